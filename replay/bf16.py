@@ -1,0 +1,27 @@
+"""bfloat16 for numpy, which has none: values travel as their 16 bits, so that no torch is needed."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+def widen(bits: Array) -> Array:
+    return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
+
+
+def narrow(values: Array) -> Array:
+    """Round finite fp32 values to the nearest bf16, ties to even."""
+    bits = values.view(np.uint32)
+    rounded = (bits >> 16) & 1
+    rounded += 0x7FFF
+    rounded += bits
+    rounded >>= 16
+    return rounded.astype(np.uint16)
+
+
+def sum_of_squares(values: Array) -> float:
+    """In doubles and without BLAS, so the sum is accurate at any size and the same on every processor."""
+    return float(np.square(values, dtype=np.float64).sum())

@@ -1,0 +1,1 @@
+"""Checkpoint ids, and reading and writing safetensors a slice at a time."""

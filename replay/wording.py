@@ -1,0 +1,44 @@
+"""Small helpers that keep messages short, uniform and free of secrets."""
+
+import re
+from collections.abc import Iterable
+from datetime import UTC, datetime
+
+_QUERY = re.compile(r"\?[^\s\"'<>?=]*=[^\s\"'<>]*")
+_USERINFO = re.compile(r"(?<=://)[^/\s@]*:[^/\s@]*@")
+
+
+def redact(text: str) -> str:
+    """Drop URL queries and passwords. A presigned query is a credential."""
+    return _USERINFO.sub("", _QUERY.sub("", text))
+
+
+def printable(text: str) -> str:
+    """One line with no control characters, so that published text cannot steer a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def brief(value: object, limit: int = 70) -> str:
+    text = f"{value:.9g}" if isinstance(value, float) else str(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def some(items: Iterable[object], limit: int = 5, separator: str = ", ") -> str:
+    listed = [str(item) for item in items]
+    more = f" and {len(listed) - limit:,} more" if len(listed) > limit else ""
+    return separator.join(listed[:limit]) + more
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(number: float) -> str:
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if number >= scale:
+            return f"{number / scale:.1f} {unit}"
+    return f"{number:.0f} bytes"
+
+
+def moment(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
