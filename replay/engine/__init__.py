@@ -1,0 +1,1 @@
+"""Streams layers forward and backward. Owns memory, summation order, ranks and resume."""

@@ -1,0 +1,152 @@
+"""One block's gradient. Tiles add to it in a fixed order: rows ascending, and within a row its tiles descending.
+
+On disk it is the number of rows that it holds (8 bytes), then its values. The file is replaced atomically,
+so it is its own resume point: rows that it already holds are not added again.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from replay.bf16 import Array
+from replay.checkpoints.checkpoint import spans
+from replay.engine.blocks import Block, Piece
+from replay.engine.settings import Tiling
+from replay.engine.workers import Workers
+from replay.store.files import atomic
+
+HEADER_BYTES = 8
+ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class Probes:
+    """Weights at which the running sum is noted after each unit of rows, which gives each unit's own gradient."""
+
+    positions: Mapping[str, Array] = field(default_factory=dict)
+    """For each tensor, ascending flat indices."""
+    unit_of_row: Sequence[int] = ()
+
+    @property
+    def units(self) -> int:
+        return max(self.unit_of_row, default=-1) + 1
+
+    def within(self, piece: Piece) -> tuple[slice, Array]:
+        """Which of its tensor's probes lie in a piece, and where."""
+        positions = self.positions.get(piece.tensor, np.empty(0, np.int64))
+        first, last = np.searchsorted(positions, [piece.start, piece.start + piece.size])
+        return slice(first, last), positions[first:last] - piece.start
+
+
+NO_PROBES = Probes()
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """A tile's place in the queue for one block."""
+
+    number: int
+    unit: int | None
+    """Set on the tile that finishes a row."""
+
+
+class Placement:
+    """Where each piece's gradient, and then its probes, lie among a block's values."""
+
+    def __init__(self, block: Block, probes: Probes) -> None:
+        self.gradient: dict[str, int] = {}
+        self.probes: dict[str, int] = {}
+        self.size = 0
+        for piece in block.pieces:
+            self.gradient[piece.name] = self.size
+            self.probes[piece.name] = self.size + piece.size
+            used = piece.size + probes.units * len(probes.within(piece)[1])
+            self.size += -(-used // ALIGNMENT) * ALIGNMENT
+
+
+@dataclass
+class _Share:
+    """Some rows of one gradient, with their own queue."""
+
+    rows: slice
+    values: Tensor
+    probe_indices: Tensor
+    probe_sums_UP: Tensor
+    serving: int = 0
+
+
+def rows_held(path: Path) -> int:
+    if not path.exists():
+        return 0
+    with path.open("rb") as file:
+        return int.from_bytes(file.read(HEADER_BYTES), "little")
+
+
+class Accumulator:
+    def __init__(self, block: Block, path: Path, probes: Probes, tiling: Tiling, like: Tensor) -> None:
+        self.path, self.rows = path, rows_held(path)
+        self._saved_rows = self.rows
+        self._unit_of_row = probes.unit_of_row
+        placement = Placement(block, probes)
+        self.values = torch.zeros(placement.size, dtype=like.dtype)
+        if self.rows:
+            with path.open("rb") as file:
+                file.seek(HEADER_BYTES)
+                file.readinto(self.values.numpy().data)
+        self.values = self.values.to(like.device)
+        self._shares = {piece.name: self._split(piece, placement, probes, tiling) for piece in block.pieces}
+
+    def _split(self, piece: Piece, placement: Placement, probes: Probes, tiling: Tiling) -> list[_Share]:
+        gradient = self.values[placement.gradient[piece.name] :][: piece.size].view(piece.shape)
+        positions = probes.within(piece)[1]
+        sums_UP = self.values[placement.probes[piece.name] :][: probes.units * len(positions)]
+        sums_UP = sums_UP.view(probes.units, len(positions))
+        width = piece.size // piece.shape[0]
+        shares = []
+        for start, stop in spans(piece.shape[0], max(1, tiling.gradient_values // width)):
+            first, last = np.searchsorted(positions, [start * width, stop * width])
+            indices = torch.from_numpy(positions[first:last] - start * width).to(gradient.device)
+            shares.append(_Share(slice(start, stop), gradient[start:stop], indices, sums_UP[:, first:last]))
+        return shares
+
+    def queue(self, rows: Sequence[int]) -> list[Ticket | None]:
+        """Start a sweep over tiles that belong to these rows. A row that is already held gets no ticket."""
+        for shares in self._shares.values():
+            for share in shares:
+                share.serving = 0
+        held = sum(row < self.rows for row in rows)
+        tickets: list[Ticket | None] = [None] * held
+        for index in range(held, len(rows)):
+            ends_row = index + 1 == len(rows) or rows[index + 1] != rows[index]
+            unit = self._unit_of_row[rows[index]] if ends_row and self._unit_of_row else None
+            tickets.append(Ticket(index - held, unit))
+        return tickets
+
+    def add(self, name: str, ticket: Ticket | None, workers: Workers, add: Callable[[Tensor, slice], object]) -> None:
+        """Call add(values, rows) on each share of a gradient, when the ticket's turn comes."""
+        if ticket is not None:
+            for share in self._shares[name]:
+                with _turn(share, ticket, workers):
+                    add(share.values, share.rows)
+
+    def save(self) -> None:
+        if self.rows > self._saved_rows:
+            with atomic(self.path) as file:
+                file.write(self.rows.to_bytes(HEADER_BYTES, "little"))
+                file.write(self.values.cpu().numpy().data)
+            self._saved_rows = self.rows
+
+
+@contextmanager
+def _turn(share: _Share, ticket: Ticket, workers: Workers) -> Iterator[None]:
+    workers.wait_for(lambda: share.serving == ticket.number)
+    yield
+    if ticket.unit is not None and len(share.probe_indices):
+        share.probe_sums_UP[ticket.unit] = share.values.take(share.probe_indices)
+    share.serving += 1
+    workers.wake()

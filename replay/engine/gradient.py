@@ -1,0 +1,90 @@
+"""A batch's gradient while it is summed, and reading it back by tensor once it is."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from replay.bf16 import Array
+from replay.engine.accumulator import HEADER_BYTES, Accumulator, Placement, Probes, rows_held
+from replay.engine.blocks import Block, Piece
+from replay.engine.settings import Tiling
+
+ASSUMED_DISK_RATE = 200e6
+SAVE_OVERHEAD = 0.02
+"""Resident gradients are saved after a wave whenever that costs no more than this share of the time."""
+
+
+class Gradient:
+    def __init__(self, blocks: Sequence[Block], folder: Path, probes: Probes, tiling: Tiling, like: Tensor) -> None:
+        self._folder, self.probes, self._tiling, self._like = folder, probes, tiling, like
+        self._dtype = np.dtype(f"<f{like.element_size()}")
+        self._resident: dict[str, Accumulator] = {}
+        self._placements = {block.key: Placement(block, probes) for block in blocks}
+        self._pieces: dict[str, list[tuple[Block, Piece]]] = defaultdict(list)
+        for block in blocks:
+            for piece in block.pieces:
+                self._pieces[piece.tensor].append((block, piece))
+        self._saved_at = time.monotonic()
+        self._save_seconds: float | None = None
+
+    def rows_held(self, block: Block) -> int:
+        return rows_held(self._folder / block.key)
+
+    @contextmanager
+    def open(self, block: Block, rows_after: int, *, resident: bool) -> Iterator[Accumulator]:
+        """A block's accumulator for one sweep, after which it holds every row below `rows_after`."""
+        accumulator = self._resident.get(block.key) or Accumulator(
+            block, self._folder / block.key, self.probes, self._tiling, self._like
+        )
+        yield accumulator
+        accumulator.rows = max(accumulator.rows, rows_after)
+        if resident:
+            self._resident[block.key] = accumulator
+        else:
+            accumulator.save()
+
+    def save_if_due(self) -> None:
+        resident_bytes = sum(accumulator.values.nbytes for accumulator in self._resident.values())
+        cost = resident_bytes / ASSUMED_DISK_RATE if self._save_seconds is None else self._save_seconds
+        if cost <= SAVE_OVERHEAD * (time.monotonic() - self._saved_at):
+            self.save()
+
+    def save(self) -> None:
+        began = time.monotonic()
+        for accumulator in self._resident.values():
+            accumulator.save()
+        self._saved_at = time.monotonic()
+        self._save_seconds = self._saved_at - began
+
+    def _values(self, block: Block, start: int, length: int) -> Array:
+        if block.key in self._resident:
+            return self._resident[block.key].values[start : start + length].cpu().numpy()
+        return np.fromfile(
+            self._folder / block.key, self._dtype, length, offset=HEADER_BYTES + start * self._dtype.itemsize
+        )
+
+    def read(self, tensor: str, start: int, stop: int) -> Array:
+        """Flat elements of one tensor's gradient, in the precision of the replay."""
+        out = np.zeros(stop - start, self._dtype)
+        for block, piece in self._pieces[tensor]:
+            first, last = max(start, piece.start), min(stop, piece.start + piece.size)
+            if first < last:
+                offset = self._placements[block.key].gradient[piece.name] + first - piece.start
+                out[first - start : last - start] += self._values(block, offset, last - first)
+        return out
+
+    def unit_gradients(self, tensor: str, active_units: Array) -> Array:
+        """[units, probes]: what each unit of rows added at the tensor's probes."""
+        units = self.probes.units
+        sums_UP = np.zeros((units, len(self.probes.positions[tensor])), self._dtype)
+        for block, piece in self._pieces[tensor]:
+            columns, positions = self.probes.within(piece)
+            start = self._placements[block.key].probes[piece.name]
+            sums_UP[:, columns] += self._values(block, start, units * len(positions)).reshape(units, len(positions))
+        sums_UP[active_units] = np.diff(sums_UP[active_units], axis=0, prepend=0)
+        return sums_UP

@@ -1,0 +1,72 @@
+"""The output layer fused with the log-softmax, one slice of the vocabulary at a time.
+
+Shapes: K scored tokens of a tile, D hidden, V rows of a slice, N top logits.
+"""
+
+import torch
+from torch import Tensor
+
+from replay.bf16 import Array
+from replay.engine.blocks import MATRIX
+from replay.models.ops import Context
+from replay.training.batch import Scores
+
+
+class TileLogits:
+    """What one tile has learnt from the slices so far. Slices come in order, so the sums have one order."""
+
+    def __init__(self, targets: Array, top_k: int, like: Tensor) -> None:
+        self._targets_K1 = torch.from_numpy(targets).to(like.device)[:, None]
+        self._top_k = top_k
+        self._log_total_K1 = like.new_full((len(targets), 1), -torch.inf)
+        self._target_logit_K1 = like.new_zeros(len(targets), 1)
+        self._top_KN = like.new_empty(len(targets), 0)
+        self._top_ids_KN = self._targets_K1.new_empty(len(targets), 0)
+        self._kept: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def forward(self, ctx: Context, first_id: int, x_KD: Tensor, *, keep: bool) -> None:
+        logits_KV = ctx.round(x_KD @ ctx.weight(MATRIX).T)
+        columns_K1, inside_K1 = _columns(self._targets_K1, first_id, logits_KV)
+        self._target_logit_K1 += logits_KV.gather(1, columns_K1) * inside_K1
+        if self._top_k:
+            self._merge_top(logits_KV, first_id)
+        weights_KV, peak_K1 = _exponentials(logits_KV)
+        self._log_total_K1 = torch.logaddexp(self._log_total_K1, weights_KV.sum(1, keepdim=True).log_().add_(peak_K1))
+        if keep:
+            self._kept[first_id] = weights_KV, peak_K1
+
+    def _merge_top(self, logits_KV: Tensor, first_id: int) -> None:
+        top_KN, ids_KN = logits_KV.topk(min(self._top_k, logits_KV.shape[1]))
+        if first_id:
+            both = torch.cat([self._top_KN, top_KN], dim=1)
+            top_KN, order_KN = both.topk(min(self._top_k, both.shape[1]))
+            ids_KN = torch.cat([self._top_ids_KN, ids_KN + first_id], dim=1).gather(1, order_KN)
+        self._top_KN, self._top_ids_KN = top_KN, ids_KN
+
+    def scores(self) -> Scores:
+        parts = (self._target_logit_K1 - self._log_total_K1)[:, 0], self._top_KN, self._top_ids_KN
+        return Scores(*(part.cpu().numpy() for part in parts))
+
+    def backward(self, ctx: Context, first_id: int, x_KD: Tensor, dlogp_K: Array, dtop_KN: Array) -> Tensor:
+        """This slice's share of the gradient of x."""
+        matrix_VD = ctx.weight(MATRIX)
+        weights_KV, peak_K1 = self._kept.pop(first_id, None) or _exponentials(ctx.round(x_KD @ matrix_VD.T))
+        dlogp_K1 = torch.from_numpy(dlogp_K).to(x_KD.device)[:, None]
+        dlogits_KV = weights_KV.mul_((peak_K1 - self._log_total_K1).exp_().mul_(-dlogp_K1))
+        for ids, slopes in ((self._targets_K1, dlogp_K1), (self._top_ids_KN, torch.from_numpy(dtop_KN))):
+            columns, inside = _columns(ids, first_id, dlogits_KV)
+            dlogits_KV.scatter_add_(1, columns, slopes.to(x_KD.device) * inside)
+        dx_KD = ctx.round(dlogits_KV) @ matrix_VD
+        ctx.add_product(MATRIX, dlogits_KV, x_KD)
+        return dx_KD
+
+
+def _columns(ids: Tensor, first_id: int, logits_KV: Tensor) -> tuple[Tensor, Tensor]:
+    """Each id's column in this slice, and whether it has one."""
+    columns = (ids - first_id).clamp_(0, logits_KV.shape[1] - 1)
+    return columns, columns + first_id == ids
+
+
+def _exponentials(logits_KV: Tensor) -> tuple[Tensor, Tensor]:
+    peak_K1 = logits_KV.amax(1, keepdim=True)
+    return logits_KV.sub_(peak_K1).exp_(), peak_K1

@@ -1,0 +1,86 @@
+"""The machine that a replay runs on: its cores, its free memory, and torch set up to be repeatable."""
+
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+from replay.engine.settings import Settings
+from replay.errors import InputError
+
+DEFAULT_MEMORY_SHARE = 0.8
+
+
+def prototype(settings: Settings) -> Tensor:
+    """An empty tensor with the replay's number type and device. bf16 is held in fp32 and rounded where it counts."""
+    device = torch.device(settings.device)
+    if settings.on_gpu and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"--device: torch {torch.__version__} sees no {settings.device}; use --device cpu")
+    return torch.empty(0, dtype=torch.float64 if settings.precision == "fp64" else torch.float32, device=device)
+
+
+def _local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def thread_count(settings: Settings) -> int:
+    if settings.on_gpu:
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return settings.threads or max(1, min(cores, psutil.cpu_count(logical=False) or cores) // _local_ranks())
+
+
+def free_bytes(settings: Settings) -> int:
+    """What this process may still take. --max-memory counts what it already holds."""
+    if settings.on_gpu:
+        held = torch.cuda.memory_allocated(settings.device)
+        available = torch.cuda.mem_get_info(settings.device)[0] + torch.cuda.memory_reserved(settings.device) - held
+    else:
+        held, available = psutil.Process().memory_info().rss, psutil.virtual_memory().available
+        with suppress(OSError, ValueError):  # A container's limit, which psutil does not see.
+            available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()) - held)
+        available //= _local_ranks()
+    return max(0, settings.max_memory - held if settings.max_memory else int(available * DEFAULT_MEMORY_SHARE))
+
+
+def describe(settings: Settings) -> dict[str, str]:
+    """All that can change a replay's bytes, besides its inputs."""
+    description = {
+        "torch": str(torch.__version__),
+        "machine": platform.machine(),
+        "cpu_capability": torch.backends.cpu.get_cpu_capability(),
+        "device": torch.cuda.get_device_name(settings.device) if settings.on_gpu else "cpu",
+        "precision": settings.precision,
+    }
+    return description | {
+        name: os.environ[name] for name in ("MKL_ENABLE_INSTRUCTIONS", "MKL_CBWR") if name in os.environ
+    }
+
+
+def prepare_thread() -> None:
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
+
+
+@contextmanager
+def repeatable(settings: Settings) -> Iterator[None]:
+    """One thread for each kernel, full fp32 products (no TF32) and, on a GPU, deterministic algorithms."""
+    threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    torch.set_num_threads(1)
+    torch.set_float32_matmul_precision("highest")
+    if settings.on_gpu:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.set_float32_matmul_precision(precision)
+        if settings.on_gpu:
+            torch.use_deterministic_algorithms(deterministic)

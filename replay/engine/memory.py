@@ -1,0 +1,97 @@
+"""The memory plan: what stays resident, what is made again and what goes to disk. It never changes a result."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from replay.engine.blocks import Block, Blocks
+from replay.engine.settings import Settings
+from replay.models.config import Architecture
+from replay.models.costs import carried_values, kept_values
+
+USABLE_SHARE = 0.85
+"""The rest is left for the allocator's slack."""
+RESIDENT_SHARE = 0.6
+STREAMED_WAVE_TOKENS = 16384
+"""A wave this long hides the cost of streaming every weight and gradient once, so it is worth spilling for."""
+MAX_WAVE_TOKENS = 65536
+RESIDENT_WAVE_TILES = 8
+"""For each thread. Longer waves would only touch more memory, as nothing is streamed."""
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    threads: int
+    resident_weights: frozenset[str]
+    resident_gradients: frozenset[str]
+    stash_bytes: int
+    """For boundary activations. More go to disk."""
+    keep_bytes: int
+    """For pullbacks. A tile that gets none is run forward again."""
+    wave_tokens: int
+    least_bytes: int
+    """What one thread needs when everything else is on disk."""
+    boundary_bytes: int
+    """For each token of a wave."""
+
+
+def _fill(blocks: Sequence[Block], room: float, value_bytes: int) -> tuple[frozenset[str], int]:
+    chosen, used = set(), 0
+    for block in blocks:
+        if used + block.size * value_bytes <= room:
+            chosen.add(block.key)
+            used += block.size * value_bytes
+    return frozenset(chosen), used
+
+
+def plan_memory(
+    model: Architecture,
+    blocks: Blocks,
+    settings: Settings,
+    *,
+    free_bytes: int,
+    threads: int,
+    longest_row: int,
+    training: bool,
+    rank: int = 0,
+    ranks: int = 1,
+) -> MemoryPlan:
+    width, tiling, layers = settings.value_bytes, settings.tiling, blocks.layers_of(rank, ranks)
+    tile = min(tiling.tokens, longest_row)
+    owned = blocks.owned(rank, ranks)
+    # One block's weights, their bf16 bytes on the way in, and its gradient.
+    streaming = max((block.size for block in owned), default=0) * (width * (2 if training else 1) + 2)
+    widest = max(kept_values(model, layer) for layer in range(len(model.is_linear)))
+    logits = min(model.vocabulary, tiling.vocabulary_rows)
+    per_thread = width * tile * max(2 * widest + 3 * model.attention.heads * tile, 3 * logits)
+    usable = int(free_bytes * USABLE_SHARE)
+    threads = max(1, min(threads, (usable - streaming) // per_thread))
+    spare = max(0, usable - streaming - threads * per_thread)
+
+    gradients, used = _fill(owned if training else [], spare * RESIDENT_SHARE, width)
+    loaded = [block for block in owned if block not in blocks.embedding]
+    weights, more = _fill(loaded, spare * RESIDENT_SHARE - used, width)
+    spare -= used + more
+
+    carried = [carried_values(model, layer, tiling.tokens) for layer in layers]
+    if training:
+        boundary = width * (model.hidden * (len(layers) + 3) + sum(carried) + max(carried, default=0))
+        kept = width * (sum(kept_values(model, layer) for layer in layers) + model.vocabulary)
+    else:
+        boundary, kept = width * (2 * model.hidden + max(carried, default=0)), 0
+    if len(weights) == len(loaded) and (not training or len(gradients) == len(owned)):
+        wave = min(spare // (boundary + kept), RESIDENT_WAVE_TILES * threads * ranks * tiling.tokens)
+    else:
+        wave = min(max(spare // boundary, STREAMED_WAVE_TOKENS), MAX_WAVE_TOKENS)
+    stash = min(spare, max(wave, longest_row) * boundary)
+    return MemoryPlan(threads, weights, gradients, stash, spare - stash, max(wave, 1), streaming + per_thread, boundary)
+
+
+def waves(lengths: Sequence[int], first: int, tokens: int) -> list[range]:
+    """Consecutive rows from `first`, up to `tokens` at a time. A longer row is a wave of its own."""
+    found, start, total = [], first, 0
+    for row in range(first, len(lengths)):
+        if total and total + lengths[row] > tokens:
+            found.append(range(start, row))
+            start, total = row, 0
+        total += lengths[row]
+    return [*found, range(start, len(lengths))] if total else found

@@ -1,0 +1,37 @@
+"""Each row's scores in a file of its own, which serves both as a cache and as a resume point."""
+
+import hashlib
+import io
+from pathlib import Path
+
+import numpy as np
+
+from replay.store.files import atomic
+from replay.training.batch import Scores, TokenRow
+
+CHECKSUM_BYTES = 32
+
+
+def row_key(row: TokenRow, top_k: int) -> str:
+    return hashlib.sha256(f"{row.prompt_length} {top_k} ".encode() + row.tokens.tobytes()).hexdigest()
+
+
+class ScoreFiles:
+    def __init__(self, folder: Path, top_k: int) -> None:
+        self._folder, self._top_k = folder, top_k
+
+    def get(self, row: TokenRow) -> Scores | None:
+        """None for a damaged file too: a rotten cache must never become an accusation."""
+        path = self._folder / row_key(row, self._top_k)
+        raw = path.read_bytes() if path.exists() else b""
+        if hashlib.sha256(raw[CHECKSUM_BYTES:]).digest() != raw[:CHECKSUM_BYTES]:
+            return None
+        body = io.BytesIO(raw[CHECKSUM_BYTES:])
+        return Scores(*(np.load(body, allow_pickle=False) for _ in range(3)))
+
+    def put(self, row: TokenRow, scores: Scores) -> None:
+        body = io.BytesIO()
+        for array in (scores.logp_K, scores.top_logits_KN, scores.top_ids_KN):
+            np.save(body, array, allow_pickle=False)
+        with atomic(self._folder / row_key(row, self._top_k), durable=False) as file:
+            file.write(hashlib.sha256(body.getvalue()).digest() + body.getvalue())

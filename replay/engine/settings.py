@@ -1,0 +1,42 @@
+"""How to run a replay. Only the precision and the kind of device can change its bytes."""
+
+from dataclasses import dataclass
+
+from replay.errors import InputError
+
+PRECISIONS = ("fp32", "fp64", "bf16")
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The fixed units of work. They set the order of sums, so they never depend on threads, ranks or memory."""
+
+    tokens: int = 512
+    vocabulary_rows: int = 8192
+    gradient_values: int = 2**22
+    """Threads take turns at a weight's gradient in pieces of this size, so that many can work on one matrix."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    precision: str = "fp32"
+    device: str = "cpu"
+    threads: int | None = None
+    max_memory: int | None = None
+    tiling: Tiling = Tiling()
+
+    def __post_init__(self) -> None:
+        if self.precision not in PRECISIONS:
+            raise InputError(f"--precision: {self.precision!r} is not known; use {', '.join(PRECISIONS)}")
+        if self.device.partition(":")[0] not in ("cpu", "cuda") or not (self.device.partition(":")[2] or "0").isdigit():
+            raise InputError(f"--device: {self.device!r} is not known; use cpu, cuda or cuda:N")
+        if self.threads is not None and self.threads < 1:
+            raise InputError(f"--threads: {self.threads} is too few; use 1 or more")
+
+    @property
+    def value_bytes(self) -> int:
+        return 8 if self.precision == "fp64" else 4
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device != "cpu"

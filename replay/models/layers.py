@@ -1,0 +1,25 @@
+"""One decoder layer: a mixer and an MLP, each behind a norm and beside a residual path."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from replay.models.attention import attention
+from replay.models.config import Architecture
+from replay.models.linear_attention import linear_attention
+from replay.models.ops import Context, Pullback, mlp, rms_norm
+
+Branch = Callable[[Tensor], tuple[Tensor, Pullback]]
+
+
+def decoder_layer(ctx: Context, model: Architecture, layer: int, x_TD: Tensor) -> tuple[Tensor, Pullback]:
+    mixer = linear_attention if model.is_linear[layer] else attention
+    x_TD, back_mixer = _residual(ctx, model, "input_layernorm.weight", lambda x: mixer(ctx, model, x), x_TD)
+    x_TD, back_mlp = _residual(ctx, model, "post_attention_layernorm.weight", lambda x: mlp(ctx, x), x_TD)
+    return x_TD, lambda dy_TD: back_mixer(back_mlp(dy_TD))
+
+
+def _residual(ctx: Context, model: Architecture, norm: str, branch: Branch, x_TD: Tensor) -> tuple[Tensor, Pullback]:
+    normed_TD, back_norm = rms_norm(ctx, norm, x_TD, model.eps, model.zero_centred_norm)
+    y_TD, back_branch = branch(normed_TD)
+    return ctx.round(y_TD.add_(x_TD)), lambda dy_TD: ctx.round(back_norm(back_branch(dy_TD)).add_(dy_TD))
