@@ -1,0 +1,1 @@
+"""Each audit yields checks; `Report.verdict` turns them into a verdict."""

@@ -1,0 +1,106 @@
+"""Everything that a site says about one decision, and the checks that every era shares."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from replay.audits.findings import CannotRunError, Findings, check
+from replay.errors import MissingFieldError
+from replay.protocols.affine import claims
+from replay.protocols.affine.cells import Cells
+from replay.protocols.affine.claims import Claim
+from replay.protocols.affine.publisher import GATE_INDEX, Publisher
+from replay.protocols.affine.turn import Turn
+from replay.protocols.document import Document
+from replay.protocols.paired import Thresholds
+from replay.report import Check
+from replay.wording import count, moment
+
+TOLERANCE = 1e-9
+
+
+@dataclass(frozen=True)
+class GateAudit:
+    checks: list[Check]
+    scope: str
+    summary: list[str]
+    section: dict[str, Any]
+    not_checked: tuple[str, ...] = ()
+
+
+@dataclass
+class Records:
+    epoch: int
+    publisher: Publisher | None = None
+    turn: Turn | None = None
+    reveal: Document | None = None
+    round: Document | None = None
+    claims: list[Claim] = field(default_factory=list)
+    block_hash: str | None = None
+    """The auditor's own reading of the chain."""
+
+    def first(self, name: str) -> Any:
+        return next((claim.get(name) for claim in self.claims if claim.get(name) is not None), None)
+
+    def needed(self, name: str) -> Any:
+        if self.first(name) is None:
+            places = [claim.where(name) for claim in self.claims if name in claim.paths]
+            raise MissingFieldError(f"{places[0] if places else name} is missing")
+        return self.first(name)
+
+    @property
+    def thresholds(self) -> Thresholds:
+        return Thresholds(*(self.needed(name) for name in claims.THRESHOLDS))
+
+    def hold(self, found: Findings, values: Mapping[str, Any], into: list[str] | None = None) -> None:
+        """Every file that states one of these values must state it so."""
+        for name, expected in values.items():
+            for claim in self.claims:
+                if claim.get(name) is not None:
+                    found.equal(claim.where(name), expected, claim.get(name), TOLERANCE, into)
+
+    def sources(self, name: str) -> int:
+        return len({claim.document.name for claim in self.claims if claim.get(name) is not None})
+
+
+@check("gate.records")
+def agreement(found: Findings, records: Records) -> str:
+    for document in filter(None, (records.turn, records.reveal)):
+        found.field(document, "epoch", records.epoch)
+    names = ("head", "candidate", "decision", *claims.THRESHOLDS)
+    records.hold(found, {name: records.first(name) for name in names})
+    files = len({claim.document.name for claim in records.claims})
+    if files < 2:
+        raise CannotRunError("there is no other file to compare with; give --source", excused=True)
+    return f"{files} files name the same head, candidate, thresholds and verdict"
+
+
+def check_cells(found: Findings, tables: Iterable[tuple[str, Cells, int | None]]) -> str:
+    """Each table is where it is, its cells, and the samples that each cell should have."""
+    total = 0
+    for where, cells, samples in tables:
+        total += len(cells)
+        for task, cell in cells.items():
+            found.failures += [f"{where}.{task}.{fault}" for fault in cell.faults()]
+            if cell.u is not None and cell.b > cell.u + (cell.x or 0):
+                found.doubts.append(
+                    f"{where}.{task} has {cell.b} cap hits, more than its unresolved and errored samples"
+                )
+        if odd := sum(samples is not None and cell.n not in (0, samples) for cell in cells.values()):
+            found.doubts.append(f"{where} has {count(odd, 'cell')} without the stated {samples} samples")
+    return f"{count(total, 'cell')} add up"
+
+
+def committed_beforehand(found: Findings, records: Records, *allowed: str) -> str:
+    """The index is rewritten on every tick, so only a copy saved before the decision shows which came first."""
+    early = []
+    for seen, index in records.publisher.archived(GATE_INDEX.kind, GATE_INDEX.link) if records.publisher else ():
+        for row in index.rows(GATE_INDEX.kind, GATE_INDEX.rows, records.epoch):
+            if row.get("decision") is None and row.get("commitment"):
+                early.append(seen)
+                if row["commitment"] not in allowed:
+                    saved = f"the commitment saved at {moment(seen)}, before the decision, was changed since:"
+                    found.equal(saved, row["commitment"], allowed[0])
+    if early:
+        return f"it was archived at {moment(early[0])}, before the decision"
+    return "no copy from before the decision is archived, so which came first is not shown"

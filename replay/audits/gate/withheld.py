@@ -1,0 +1,52 @@
+"""A decision whose grades are not public, explained from the publisher's own figures."""
+
+from replay.audits.findings import CannotRunError, Findings, check, skipped
+from replay.audits.gate import explain
+from replay.audits.gate.records import GateAudit, Records, agreement
+from replay.errors import MissingFieldError
+from replay.protocols.affine.claims import FIGURES
+from replay.protocols.paired import Thresholds
+
+SCOPE = "the publisher's own figures; nothing was recomputed from grades"
+
+
+def shortfalls(z: float | None, capped: float | None, tasks: int | None, thresholds: Thresholds) -> list[str]:
+    """The thresholds that the stated figures miss. A figure that is not stated misses none."""
+    return [
+        *(thresholds.count_reason("too few tasks ", tasks) if tasks is not None else ()),
+        *(thresholds.z_reason("z", z) if z is not None else ()),
+        *(thresholds.cap_reason(capped) if capped is not None else ()),
+    ]
+
+
+def hold_to_thresholds(found: Findings, records: Records) -> None:
+    colour, z = records.needed("decision"), records.first("z")
+    records.hold(found, {name: records.first(name) for name in ("z", "c_cap_rate", "n", "commitment")})
+    missed = shortfalls(z, records.first("c_cap_rate"), records.first("n"), records.thresholds)
+    if colour == "green" and missed:
+        found.failures.append(f"decision expected red ({'; '.join(missed)}), found green")
+    if colour == "red" and z is not None and not missed and not records.first("reasons"):
+        found.failures.append("decision expected green (every threshold is met, and no reason is given), found red")
+
+
+@check("gate.decision")
+def _own_figures(found: Findings, records: Records, absence: CannotRunError) -> str:
+    hold_to_thresholds(found, records)
+    raise absence
+
+
+def own_account(records: Records, era: str | None) -> tuple[list[str], dict[str, object]]:
+    figures = {name: records.first(name) for name in FIGURES}
+    try:
+        colour, thresholds = records.needed("decision"), records.thresholds
+    except MissingFieldError:
+        return [], {"decision": records.first("decision"), "z": records.first("z"), "era": era}
+    summary = explain.explain(colour, figures, thresholds, records.first("reasons") or ())
+    return [f"By the publisher's figures, {summary[0]}", *summary[1:]], explain.section(
+        era, colour, figures, thresholds
+    )
+
+
+def audit_withheld(records: Records, absence: CannotRunError) -> GateAudit:
+    checks = [skipped(name, absence) for name in ("gate.commitment", "gate.draw")]
+    return GateAudit([*checks, _own_figures(records, absence), agreement(records)], SCOPE, *own_account(records, None))

@@ -1,0 +1,77 @@
+"""A turn names its epoch, head and candidate several times over. All must agree, and the recipe must be as announced."""
+
+from replay.audits.attestation import attest, self_declared
+from replay.audits.findings import CannotRunError, Findings, check
+from replay.audits.gate.audit import threshold_values
+from replay.audits.gate.records import Records
+from replay.audits.turn.case import Case
+from replay.hashing import digest
+from replay.protocols.affine.recipe import Stated
+from replay.protocols.affine.turn import epoch_number
+
+
+@check("turn.identity")
+def identity(found: Findings, case: Case) -> str:
+    turn = case.turn
+    found.field(turn, "epoch", case.epoch)
+    with found.apart():
+        epoch_id = turn["dispatch.header.epoch"]
+        found.equal(turn.where("dispatch.header.epoch"), case.epoch, epoch_number(epoch_id))
+        found.optional(turn, "training.input.epoch", epoch_id)
+    found.optional(turn, "training.input.run", turn.run_id)
+    if manifest_sha := turn.get("dispatch.header.manifest_sha256"):
+        found.optional(turn, "training.runtime_context.manifest_sha256", manifest_sha)
+    if (before := turn.get("training.optimizer_step_before")) is not None:
+        found.optional(turn, "training.input.optimizer_step", before)
+        for path in ("training", "training.optimizer", "training.optimizer.sgd"):
+            found.optional(turn, f"{path}.optimizer_step", before + 1)
+    if (promoted := turn.get("promoted")) is not None:
+        found.optional(turn, "candidate.promoted", promoted)
+        _promotion(found, case, promoted)
+    found.field(turn, "dispatch.header.checkpoint", turn.head_id)
+    for path in ("turn.head", "decision.head", "training.input.checkpoint"):
+        found.optional(turn, path, turn.head_id)
+    return f"every field names epoch {case.epoch} and head {turn.head_id[:12]}"
+
+
+def _promotion(found: Findings, case: Case, promoted: bool) -> None:
+    colour = case.turn.get("decision.decision")
+    if promoted and colour == "red":
+        found.equal(case.turn.where("promoted"), False, True)
+    elif promoted != (colour == "green"):
+        ordinary = "a GREEN judged in parallel is paid but not applied, and a gate that times out promotes"
+        found.warnings.append(f"the decision is {colour} and promoted is {promoted}; {ordinary}")
+
+
+@check("candidate.id")
+def candidate_id(found: Findings, case: Case) -> str:
+    turn = case.turn
+    expected = digest(turn["candidate.files_sha256"])
+    found.field(turn, "candidate.id", expected)
+    found.field(turn, "training.output_checkpoint", expected)
+    if turn.get("decision.candidate"):
+        found.field(turn, "decision.candidate", expected)
+    if expected == turn.get("training.input_checkpoint"):
+        found.warnings.append("the candidate is its own head: the step changed nothing")
+    return f"{expected[:12]} is the digest of its {len(turn['candidate.files_sha256'])} file hashes"
+
+
+@check("dispatch.signature")
+def native_signature(found: Findings, case: Case) -> str:
+    authority = case.publisher.authority
+    if authority and case.turn.get("dispatch.signer", authority) != authority:
+        found.field(case.turn, "dispatch.signer", authority, into=found.doubts)
+    raise CannotRunError("a native dispatch also signs other miners' rows, which are withheld", excused=True)
+
+
+@check("recipe.attested")
+def recipe_attested(found: Findings, case: Case, gate: Records) -> str:
+    turn, values = case.turn, case.values | threshold_values(gate)
+    for name in ("token_budget", "max_rows"):
+        if (value := turn.get(f"training.microbatch.{name}")) is not None:
+            values[name] = Stated(value, turn.where(f"training.microbatch.{name}"))
+    witnesses = attest(found, values, case.publisher, case.epoch, turn.run_id)
+    if not witnesses:
+        found.warnings.append(self_declared("the recipe is", case.epoch))
+    case.recipe()
+    return f"the recipe and thresholds agree with {' and '.join(witnesses)}"

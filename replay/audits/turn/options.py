@@ -1,0 +1,40 @@
+"""What the user asks of a turn's audit."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from replay.engine.settings import Settings
+from replay.errors import InputError
+
+DEPTHS = ("documents", "weights", "full")
+
+
+@dataclass(frozen=True)
+class Options:
+    depth: str = "full"
+    given: Mapping[str, str] = field(default_factory=dict)
+    """The user's own head, reference, candidate or master: a folder, a URL or hf://repo@revision."""
+    batch: Path | None = None
+    out: Path | None = None
+    sample: int | None = None
+    seed: int | None = None
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    settings: Settings = Settings()
+
+    def __post_init__(self) -> None:
+        if self.depth not in DEPTHS:
+            raise InputError(f"--depth: {self.depth!r} is not known; use {', '.join(DEPTHS)}")
+        if self.sample is not None and (self.sample < 1 or self.depth != "full"):
+            raise InputError("--sample: give a number of rollouts from 1 up, at depth full")
+        if self.seed is not None and self.seed < 0:
+            raise InputError("--seed: give a whole number of 0 or more")
+        if self.out and not self.replays:
+            raise InputError("--out: only a whole replay makes a checkpoint; use depth full, without --sample")
+        if self.out and self.out.exists() and (not self.out.is_dir() or any(self.out.iterdir())):
+            raise InputError(f"{self.out}: already holds files; give --out a new or empty folder")
+
+    @property
+    def replays(self) -> bool:
+        return self.depth == "full" and self.sample is None

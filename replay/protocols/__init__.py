@@ -1,0 +1,1 @@
+"""Published files turned into our own types. Every quirk of a publisher lives here."""

@@ -1,0 +1,1 @@
+"""The files that Affine (Bittensor subnet 120) publishes."""
