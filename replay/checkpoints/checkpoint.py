@@ -69,6 +69,11 @@ class StoredTensor:
     def values(self, start: int = 0, stop: int | None = None) -> Array:
         return self.decode(self.bits(start, stop))
 
+    def at(self, positions: Array) -> Array:
+        """The values at some flat positions."""
+        width = self.nbytes // self.size
+        return self.decode(np.array(np.memmap(self.path, f"<u{width}", "r", self.offset, self.size)[positions]))
+
     def index(self, flat: int) -> list[int]:
         return [int(axis) for axis in np.unravel_index(flat, self.shape)]
 

@@ -61,6 +61,11 @@ class Gradient:
         self._saved_at = time.monotonic()
         self._save_seconds = self._saved_at - began
 
+    def release(self) -> None:
+        """Move to disk, which frees the memory and lets a later run resume from the finished sum."""
+        self.save()
+        self._resident.clear()
+
     def _values(self, block: Block, start: int, length: int) -> Array:
         if block.key in self._resident:
             return self._resident[block.key].values[start : start + length].cpu().numpy()

@@ -10,7 +10,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from replay.engine.settings import Settings
+from replay.engine.settings import Settings, local_ranks
 from replay.errors import InputError
 
 DEFAULT_MEMORY_SHARE = 0.8
@@ -24,15 +24,8 @@ def prototype(settings: Settings) -> Tensor:
     return torch.empty(0, dtype=torch.float64 if settings.precision == "fp64" else torch.float32, device=device)
 
 
-def _local_ranks() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-
-
 def thread_count(settings: Settings) -> int:
-    if settings.on_gpu:
-        return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return settings.threads or max(1, min(cores, psutil.cpu_count(logical=False) or cores) // _local_ranks())
+    return 1 if settings.on_gpu else settings.cpu_threads
 
 
 def free_bytes(settings: Settings) -> int:
@@ -44,7 +37,7 @@ def free_bytes(settings: Settings) -> int:
         held, available = psutil.Process().memory_info().rss, psutil.virtual_memory().available
         with suppress(OSError, ValueError):  # A container's limit, which psutil does not see.
             available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()) - held)
-        available //= _local_ranks()
+        available //= local_ranks()
     return max(0, settings.max_memory - held if settings.max_memory else int(available * DEFAULT_MEMORY_SHARE))
 
 

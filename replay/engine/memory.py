@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from replay.engine.blocks import Block, Blocks
-from replay.engine.settings import Settings
+from replay.engine.settings import Settings, Tiling
 from replay.models.config import Architecture
 from replay.models.costs import carried_values, kept_values
 
@@ -43,6 +43,13 @@ def _fill(blocks: Sequence[Block], room: float, value_bytes: int) -> tuple[froze
     return frozenset(chosen), used
 
 
+def boundary_values(model: Architecture, layers: range, tiling: Tiling, training: bool) -> int:
+    """What a wave holds between layers, for each token."""
+    carried = [carried_values(model, layer, tiling.tokens) for layer in layers]
+    held = model.hidden * (len(layers) + 3) + sum(carried) if training else 2 * model.hidden
+    return held + max(carried, default=0)
+
+
 def plan_memory(
     model: Architecture,
     blocks: Blocks,
@@ -72,12 +79,8 @@ def plan_memory(
     weights, more = _fill(loaded, spare * RESIDENT_SHARE - used, width)
     spare -= used + more
 
-    carried = [carried_values(model, layer, tiling.tokens) for layer in layers]
-    if training:
-        boundary = width * (model.hidden * (len(layers) + 3) + sum(carried) + max(carried, default=0))
-        kept = width * (sum(kept_values(model, layer) for layer in layers) + model.vocabulary)
-    else:
-        boundary, kept = width * (2 * model.hidden + max(carried, default=0)), 0
+    boundary = width * boundary_values(model, layers, tiling, training)
+    kept = width * (sum(kept_values(model, layer) for layer in layers) + model.vocabulary) if training else 0
     if len(weights) == len(loaded) and (not training or len(gradients) == len(owned)):
         wave = min(spare // (boundary + kept), RESIDENT_WAVE_TILES * threads * ranks * tiling.tokens)
     else:

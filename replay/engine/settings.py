@@ -1,10 +1,15 @@
 """How to run a replay. Only the precision and the kind of device can change its bytes."""
 
+import os
 from dataclasses import dataclass
 
 from replay.errors import InputError
 
 PRECISIONS = ("fp32", "fp64", "bf16")
+
+
+def local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,14 @@ class Settings:
     @property
     def value_bytes(self) -> int:
         return 8 if self.precision == "fp64" else 4
+
+    @property
+    def cpu_threads(self) -> int:
+        """By default the physical cores that this process may use, shared between the machine's ranks."""
+        import psutil
+
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return self.threads or max(1, min(cores, psutil.cpu_count(logical=False) or cores) // local_ranks())
 
     @property
     def on_gpu(self) -> bool:

@@ -1,4 +1,4 @@
-"""A tile is a fixed run of one rollout's positions: the unit of work. Its context is what a layer sees of the engine."""
+"""A tile is a fixed run of one rollout's positions: the unit of work. Its context is a layer's view of it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""A turn names its epoch, head and candidate several times over. All must agree, and the recipe must be as announced."""
+"""A turn names its epoch, head and candidate several times over, and all must agree."""
 
 from replay.audits.attestation import attest, self_declared
 from replay.audits.findings import CannotRunError, Findings, check
@@ -62,16 +62,3 @@ def native_signature(found: Findings, case: Case) -> str:
     if authority and case.turn.get("dispatch.signer", authority) != authority:
         found.field(case.turn, "dispatch.signer", authority, into=found.doubts)
     raise CannotRunError("a native dispatch also signs other miners' rows, which are withheld", excused=True)
-
-
-@check("recipe.attested")
-def recipe_attested(found: Findings, case: Case, gate: Records) -> str:
-    turn, values = case.turn, case.values | threshold_values(gate)
-    for name in ("token_budget", "max_rows"):
-        if (value := turn.get(f"training.microbatch.{name}")) is not None:
-            values[name] = Stated(value, turn.where(f"training.microbatch.{name}"))
-    witnesses = attest(found, values, case.publisher, case.epoch, turn.run_id)
-    if not witnesses:
-        found.warnings.append(self_declared("the recipe is", case.epoch))
-    case.recipe()
-    return f"the recipe and thresholds agree with {' and '.join(witnesses)}"

@@ -23,14 +23,15 @@ class Index:
     kind: str
     link: str
     rows: str
+    key: str = "epoch"
 
 
 TURNS = Index("turns-index", "/k1/turns/index.json", "turns")
 GATE_INDEX = Index("gate-index", "/gate/index.json", "entries")
 LEDGER = Index("ledger", "/gate.json", "entries")
 REVEALS = Index("reveal-index", "/gate/reveal/index.json", "reveals")
-ROUNDS = Index("rounds-index", "/gate/heldout/index.json", "rounds")
-K1 = Index("k1", "/k1.json", "turns")
+ROUNDS = Index("rounds-index", "/gate/heldout/index.json", "rounds", "round_id")
+K1 = Index("k1", "/k1.json", "turns", "epoch_index")
 INDEXES = (TURNS, GATE_INDEX, LEDGER, REVEALS, ROUNDS, K1)
 
 
@@ -109,6 +110,20 @@ class Publisher:
             return None
         return rows[-1] if rows else None
 
+    def all_rows(self, index: Index) -> list[Document]:
+        """The live index merged with every archived copy. The newest copy of each row wins."""
+        copies = [*(copy for _, copy in self.archived(index.kind, index.link)), self.rolling(index.kind, index.link)]
+        merged: dict[object, list[Document]] = {}
+        for copy in filter(None, copies):
+            grouped: dict[object, list[Document]] = {}
+            try:
+                for row in copy.rows(index.kind, index.rows):
+                    grouped.setdefault(row[index.key], []).append(row)
+            except InputError as error:
+                self.unreadable[index.link] = str(error)
+            merged |= grouped
+        return sorted((row for rows in merged.values() for row in rows), key=lambda row: row[index.key])
+
     @property
     def manifest(self) -> Document | None:
         return self.rolling("manifest", MANIFEST)
@@ -141,8 +156,7 @@ class Publisher:
         return self._is_default or real_run.RUN_ID in (run_id, announced)
 
     def epochs(self) -> list[int]:
-        index = self.rolling(TURNS.kind, TURNS.link)
-        return sorted({row["epoch"] for row in index.rows(TURNS.kind, TURNS.rows)}) if index else []
+        return sorted({row["epoch"] for row in self.all_rows(TURNS)})
 
     def resolve(self, epoch: int | str) -> int:
         if str(epoch).strip().lower() != "latest":

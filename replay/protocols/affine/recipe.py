@@ -112,10 +112,9 @@ def stated_values(
 ) -> dict[str, Stated]:
     """The trainer's values under their own names, the miner's as miner.<name>, and `kl` as it was applied."""
     values = {name: Stated(turn[path], turn.where(path)) for name, path in FIELDS.items() if turn.get(path) is not None}
-    trains = [turn.part("training.train_params"), turn.part("dispatch.train")]
-    trains += [miner_file.part("train")] if miner_file else []
-    train = next((train for train in trains if train.data), trains[0])
-    values |= {f"miner.{name}": stated for name, stated in miner_settings(train).items()}
+    train = turn.part("training.train_params")
+    for block in (*([miner_file.part("train")] if miner_file else []), turn.part("dispatch.train"), train):
+        values |= {f"miner.{name}": stated for name, stated in miner_settings(block).items()}
     if train.get("kl_applied") is not None:
         values["kl"] = Stated(train["kl_applied"], train.where("kl_applied"))
     elif real and turn.is_withheld and turn.get("decision.decided_at", 0) >= real_run.KL_REMOVED_AT:

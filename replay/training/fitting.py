@@ -1,0 +1,101 @@
+"""The weight that each unit of rollouts had in a published step, fitted at a sample of the model's weights.
+
+Shapes: U units, P probed weights. An honest step has every weight at 1.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from replay.bf16 import Array
+from replay.checkpoints.checkpoint import spans
+
+PRIOR_SPREAD = 1.0
+"""A ridge towards 1, which keeps a unit with no influence there, with an interval to match."""
+MAX_STEPS = 40
+LEAST_NOISE = 1e-3
+SURPRISE = 0.002
+"""The share of signs taken to be wrong at random, so that a few planted ones cannot steer the fit."""
+
+
+@dataclass(frozen=True)
+class Fit:
+    weights_U: Array
+    errors_U: Array
+
+
+def _information(x_UP: Array, weights_P: Array) -> Array:
+    total = np.zeros((len(x_UP), len(x_UP)))
+    for start, stop in spans(x_UP.shape[1], 4096):
+        block = x_UP[:, start:stop] * np.sqrt(weights_P[start:stop])
+        total += block @ block.T
+    return total
+
+
+def _times(vector: Array, matrix: Array) -> Array:
+    return (vector.astype(matrix.dtype) @ matrix).astype(np.float64)
+
+
+def _sign_likelihood(margin_P: Array) -> tuple[float, Array, Array]:
+    """The log-likelihood of the published signs, and its slope and expected curvature in each margin."""
+    p = 1 / (1 + np.exp(-margin_P.clip(-40, 40)))
+    q, rise = SURPRISE + (1 - 2 * SURPRISE) * p, (1 - 2 * SURPRISE) * p * (1 - p)
+    return float(np.log(q).sum()), rise / q, rise**2 / (q * (1 - q))
+
+
+def fit_signs(x_UP: Array, fall_P: Array) -> Fit | None:
+    """Logistic regression of each weight's direction on the units' gradients, given in units of that weight's noise."""
+    x_UP = x_UP * np.sign(fall_P).astype(x_UP.dtype)
+    units, total_P = len(x_UP), x_UP.sum(axis=0, dtype=np.float64)
+    sharpness = max(2.0 ** np.arange(-14, 4, 0.5), key=lambda k: _sign_likelihood(k * total_P)[0])
+    beta_U, centring = np.full(units, sharpness), np.eye(units) - 1 / units
+    for _ in range(MAX_STEPS):
+        scale = max(abs(float(np.median(beta_U))), 1e-9)
+        ridge = centring / (PRIOR_SPREAD * scale) ** 2 + np.eye(units) * 1e-3
+        likelihood, slope_P, curvature_P = _sign_likelihood(_times(beta_U, x_UP))
+        covariance = np.linalg.inv(_information(x_UP, curvature_P) + ridge)
+        step_U = covariance @ (_times(slope_P, x_UP.T) - ridge @ beta_U)
+        before, gain = likelihood - beta_U @ ridge @ beta_U / 2, 0.0
+        for length in 0.5 ** np.arange(8):
+            trial_U = beta_U + length * step_U
+            if (gain := _sign_likelihood(_times(trial_U, x_UP))[0] - trial_U @ ridge @ trial_U / 2 - before) > 0:
+                beta_U = trial_U
+                break
+        if gain < 0.05:
+            break
+    return _relative(beta_U, covariance)
+
+
+def fit_changes(x_UP: Array, fall_P: Array, tensor_of_P: Array) -> Fit | None:
+    """Robust least squares of the master's change, with a scale for each tensor, in units of each weight's noise."""
+    units = len(x_UP)
+    beta_U, trust_P = np.ones(units), np.ones(len(fall_P))
+    for _ in range(8):
+        fitted_P = _times(beta_U, x_UP)
+        sums = [np.bincount(tensor_of_P, trust_P * fitted_P * each) for each in (fall_P, fitted_P)]
+        scale_P = (sums[0] / np.maximum(sums[1], 1e-300))[tensor_of_P]
+        usable_P = scale_P > 0
+        if not usable_P.any():
+            return None
+        residual_P = np.where(usable_P, fall_P / np.where(usable_P, scale_P, 1) - fitted_P, 0)
+        spread = max(1.4826 * float(np.median(np.abs(residual_P[usable_P]))), 0.05)
+        trust_P = usable_P / (1 + (residual_P / (3 * spread)) ** 2)
+        ridge = np.eye(units) / PRIOR_SPREAD**2
+        covariance = np.linalg.inv(_information(x_UP, trust_P / spread**2) + ridge)
+        beta_U += covariance @ (_times(trust_P * residual_P / spread**2, x_UP.T) - ridge @ (beta_U - 1))
+    return _relative(beta_U, covariance)
+
+
+def _relative(beta_U: Array, covariance: Array) -> Fit | None:
+    """Only ratios can be fitted, so divide by the median of the better determined half. None if that is not positive."""
+    variance_U = np.diag(covariance)
+    anchors_U = variance_U <= np.median(variance_U)
+    scale, mean_U = float(np.median(beta_U[anchors_U])), anchors_U / anchors_U.sum()
+    if scale <= 6 * np.sqrt(mean_U @ covariance @ mean_U):
+        return None
+    weights_U = beta_U / scale
+    contrast = (np.eye(len(beta_U)) - np.outer(weights_U, mean_U)) / scale
+    errors_U = np.sqrt(np.einsum("ij,ij->i", contrast @ covariance, contrast).clip(1e-12))
+    # Noise is correlated between weights, so plain errors flatter. Most units are honest, and show by how much.
+    scatter = 1.4826 * float(np.median(np.abs(weights_U - 1) / errors_U))
+    return Fit(weights_U, errors_U * max(1.0, scatter))
