@@ -1,1 +1,11 @@
-"""placeholder"""
+"""Deterministic replay and audit of published GRPO training steps.
+
+The names below are the whole public API. Every other module may change between releases.
+"""
+
+from replay.api import audit_turn, verify_gate
+from replay.errors import ReplayError
+from replay.report import Check, Report, Verdict
+from replay.version import __version__
+
+__all__ = ["Check", "ReplayError", "Report", "Verdict", "__version__", "audit_turn", "verify_gate"]

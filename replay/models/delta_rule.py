@@ -16,7 +16,6 @@ from torch.nn.functional import pad
 from replay.models.costs import DELTA_CHUNK as CHUNK
 from replay.models.ops import Context
 
-
 LOG_DECAY_FLOOR = -60.0
 """A factor of exp(-60) is lost in any sum, and smaller ones take the processor's slow path."""
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from replay import bf16
 from replay.bf16 import Array
 from replay.training import update
 from replay.training.recipe import Update

@@ -87,7 +87,7 @@ def fit_changes(x_UP: Array, fall_P: Array, tensor_of_P: Array) -> Fit | None:
 
 
 def _relative(beta_U: Array, covariance: Array) -> Fit | None:
-    """Only ratios can be fitted, so divide by the median of the better determined half. None if that is not positive."""
+    """Only ratios can be fitted, so divide by the median of the better determined half, if it is positive."""
     variance_U = np.diag(covariance)
     anchors_U = variance_U <= np.median(variance_U)
     scale, mean_U = float(np.median(beta_U[anchors_U])), anchors_U / anchors_U.sum()

@@ -1,15 +1,15 @@
 """Everything that a site says about one decision, and the checks that every era shares."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from replay.audits.findings import CannotRunError, Findings, check
 from replay.errors import MissingFieldError
-from replay.protocols.affine import claims
+from replay.protocols.affine import claims, real_run, rounds
 from replay.protocols.affine.cells import Cells
 from replay.protocols.affine.claims import Claim
-from replay.protocols.affine.publisher import GATE_INDEX, Publisher
+from replay.protocols.affine.publisher import CURRENT_ROUND, GATE_INDEX, ROUNDS, Publisher
 from replay.protocols.affine.turn import Turn
 from replay.protocols.document import Document
 from replay.protocols.paired import Thresholds
@@ -50,7 +50,13 @@ class Records:
 
     @property
     def thresholds(self) -> Thresholds:
-        return Thresholds(*(self.needed(name) for name in claims.THRESHOLDS))
+        own = rounds.own_thresholds(self.round) if self.round else {}
+        unstated = {name: value for name, value in own.items() if self.first(name) is None}
+        return Thresholds(*(unstated[name] if name in unstated else self.needed(name) for name in claims.THRESHOLDS))
+
+    @property
+    def is_real_run(self) -> bool:
+        return self.publisher is not None and self.publisher.is_real_run(self.turn.run_id if self.turn else None)
 
     def hold(self, found: Findings, values: Mapping[str, Any], into: list[str] | None = None) -> None:
         """Every file that states one of these values must state it so."""
@@ -69,6 +75,8 @@ def agreement(found: Findings, records: Records) -> str:
         found.field(document, "epoch", records.epoch)
     names = ("head", "candidate", "decision", *claims.THRESHOLDS)
     records.hold(found, {name: records.first(name) for name in names})
+    if records.round and records.epoch not in real_run.RELAXED_BAR_EPOCHS and records.first("z_min") is not None:
+        found.optional(records.round, "bar_z", records.first("z_min"))
     files = len({claim.document.name for claim in records.claims})
     if files < 2:
         raise CannotRunError("there is no other file to compare with; give --source", excused=True)
@@ -91,16 +99,30 @@ def check_cells(found: Findings, tables: Iterable[tuple[str, Cells, int | None]]
     return f"{count(total, 'cell')} add up"
 
 
-def committed_beforehand(found: Findings, records: Records, *allowed: str) -> str:
-    """The index is rewritten on every tick, so only a copy saved before the decision shows which came first."""
-    early = []
-    for seen, index in records.publisher.archived(GATE_INDEX.kind, GATE_INDEX.link) if records.publisher else ():
+def _early_commitments(records: Records) -> Iterator[tuple[float, str]]:
+    """The indexes are rewritten on every tick, so only a copy saved before the decision shows which came first."""
+    if records.publisher is None:
+        return
+    for seen, index in records.publisher.archived(GATE_INDEX.kind, GATE_INDEX.link):
         for row in index.rows(GATE_INDEX.kind, GATE_INDEX.rows, records.epoch):
             if row.get("decision") is None and row.get("commitment"):
-                early.append(seen)
-                if row["commitment"] not in allowed:
-                    saved = f"the commitment saved at {moment(seen)}, before the decision, was changed since:"
-                    found.equal(saved, row["commitment"], allowed[0])
+                yield seen, row["commitment"]
+    if records.round:
+        listed = records.publisher.archived(ROUNDS.kind, ROUNDS.link)
+        copies = [(seen, row) for seen, index in listed for row in index.rows(ROUNDS.kind, ROUNDS.rows)]
+        for seen, row in copies + records.publisher.archived("round", CURRENT_ROUND):
+            if row["round_id"] == records.round["round_id"] and row.get("commitment") and not row.get("closed"):
+                turns = row.get("turns")
+                if not turns or (isinstance(turns, list) and not rounds.rows_of(row, records.epoch)):
+                    yield seen, row["commitment"]
+
+
+def committed_beforehand(found: Findings, records: Records, *allowed: str) -> str:
+    early = sorted(_early_commitments(records))
+    for seen, saved in early:
+        if saved not in allowed:
+            what = f"the commitment saved at {moment(seen)}, before the decision, was changed since:"
+            found.equal(what, saved, allowed[0])
     if early:
-        return f"it was archived at {moment(early[0])}, before the decision"
+        return f"it was archived at {moment(early[0][0])}, before the decision"
     return "no copy from before the decision is archived, so which came first is not shown"

@@ -7,7 +7,7 @@ from replay.audits.findings import Attempt, CannotRunError, Findings, check
 from replay.audits.gate import explain
 from replay.audits.gate.records import GateAudit, Records, agreement, check_cells, committed_beforehand
 from replay.errors import UnknownRecipeError
-from replay.protocols.affine import draws
+from replay.protocols.affine import draws, rounds
 from replay.protocols.affine.cells import Cell, Cells, read_cells
 from replay.protocols.affine.scoring import Decision, decide, pair_up
 from replay.protocols.document import Document
@@ -33,8 +33,7 @@ def audit_sampled(records: Records, reveal: Document) -> GateAudit:
 
     decision = Attempt(lambda: judge(head(), candidate()))
     checks = [
-        commitment(records, reveal, "sample_seed", "sample_indices"),
-        draw(records, reveal, "sample_seed", "sample_indices"),
+        *seed_checks(records, reveal),
         _plan_seed(reveal),
         _cells(reveal, head, candidate),
         batch_exclusion(records, reveal, reveal, "sample_indices"),
@@ -43,6 +42,10 @@ def audit_sampled(records: Records, reveal: Document) -> GateAudit:
         agreement(records),
     ]
     return concluded("B" if reveal.get("standing_id") else "A", records, checks, decision)
+
+
+def seed_checks(records: Records, reveal: Document) -> list[Check]:
+    return [each(records, reveal, "sample_seed", "sample_indices") for each in (commitment, draw)]
 
 
 def concluded(era: str, records: Records, checks: list[Check], decision: Attempt[Decision]) -> GateAudit:
@@ -75,7 +78,9 @@ def draw(found: Findings, records: Records, file: Document, seed: str, ids: str)
     if not isinstance(pool, int):
         raise file.malformed("pool", pool, "a number of tasks")
     found.equal(file.where(ids), draws.draw(file[seed], pool, len(sample)), sample)
-    records.hold(found, {"set_size": len(sample)} | ({"sample_size": len(sample)} if records.round is None else {}))
+    # In a round, a decision's sample_size counts only the kept tasks.
+    in_round = records.round is not None or rounds.is_of_a_round(file)
+    records.hold(found, dict.fromkeys(["set_size"] if in_round else ["set_size", "sample_size"], len(sample)))
     return f"the seed draws these {len(sample):,} of {pool:,} tasks"
 
 

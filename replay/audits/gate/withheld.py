@@ -1,11 +1,14 @@
 """A decision whose grades are not public, explained from the publisher's own figures."""
 
+from collections.abc import Sequence
+
 from replay.audits.findings import CannotRunError, Findings, check, skipped
 from replay.audits.gate import explain
 from replay.audits.gate.records import GateAudit, Records, agreement
 from replay.errors import MissingFieldError
 from replay.protocols.affine.claims import FIGURES
 from replay.protocols.paired import Thresholds
+from replay.report import Check
 
 SCOPE = "the publisher's own figures; nothing was recomputed from grades"
 
@@ -21,7 +24,9 @@ def shortfalls(z: float | None, capped: float | None, tasks: int | None, thresho
 
 def hold_to_thresholds(found: Findings, records: Records) -> None:
     colour, z = records.needed("decision"), records.first("z")
-    records.hold(found, {name: records.first(name) for name in ("z", "c_cap_rate", "n", "commitment")})
+    records.hold(found, {name: records.first(name) for name in ("z", "c_cap_rate", "n")})
+    if records.round is None and not records.first("heldout_round"):
+        records.hold(found, {"commitment": records.first("commitment")})
     missed = shortfalls(z, records.first("c_cap_rate"), records.first("n"), records.thresholds)
     if colour == "green" and missed:
         found.failures.append(f"decision expected red ({'; '.join(missed)}), found green")
@@ -30,12 +35,14 @@ def hold_to_thresholds(found: Findings, records: Records) -> None:
 
 
 @check("gate.decision")
-def _own_figures(found: Findings, records: Records, absence: CannotRunError) -> str:
+def own_figures(found: Findings, records: Records, absence: CannotRunError) -> str:
     hold_to_thresholds(found, records)
     raise absence
 
 
-def own_account(records: Records, era: str | None) -> tuple[list[str], dict[str, object]]:
+def own_account(
+    records: Records, era: str | None, differences: Sequence[float] = ()
+) -> tuple[list[str], dict[str, object]]:
     figures = {name: records.first(name) for name in FIGURES}
     try:
         colour, thresholds = records.needed("decision"), records.thresholds
@@ -43,10 +50,10 @@ def own_account(records: Records, era: str | None) -> tuple[list[str], dict[str,
         return [], {"decision": records.first("decision"), "z": records.first("z"), "era": era}
     summary = explain.explain(colour, figures, thresholds, records.first("reasons") or ())
     return [f"By the publisher's figures, {summary[0]}", *summary[1:]], explain.section(
-        era, colour, figures, thresholds
+        era, colour, figures, thresholds, differences
     )
 
 
-def audit_withheld(records: Records, absence: CannotRunError) -> GateAudit:
-    checks = [skipped(name, absence) for name in ("gate.commitment", "gate.draw")]
-    return GateAudit([*checks, _own_figures(records, absence), agreement(records)], SCOPE, *own_account(records, None))
+def audit_withheld(records: Records, absence: CannotRunError, seeds: Sequence[Check] = ()) -> GateAudit:
+    checks = seeds or [skipped(name, absence) for name in ("gate.commitment", "gate.draw")]
+    return GateAudit([*checks, own_figures(records, absence), agreement(records)], SCOPE, *own_account(records, None))

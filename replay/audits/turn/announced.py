@@ -39,7 +39,9 @@ def _miner_settings(found: Findings, case: Case, trainer: dict[str, Stated]) -> 
         for name, stated in settings.items() if is_known else ():
             if witness := asked.get(name) or signed.get(name):
                 if witness.value != stated.value:
-                    found.failures.append(f"{contrast(stated.origin, witness.value, stated.value)}, by {witness.origin}")
+                    found.failures.append(
+                        f"{contrast(stated.origin, witness.value, stated.value)}, by {witness.origin}"
+                    )
             elif name in defaults and defaults[name] != stated.value:
                 unasked = f"{contrast(stated.origin, defaults[name], stated.value)}, which the miner did not ask for"
                 (found.failures if signed else found.doubts).append(unasked)

@@ -73,7 +73,12 @@ def _design(rerun: "Rerun", active: Array, linear: bool) -> tuple[Array, Array, 
         shared_P = (np.abs(x_UP).max(axis=0) < 0.99 * length_P) & (length_P * step.clip > 0.1 * step.rule.eps)
         if shared_P.sum() < PROBES_PER_UNIT:
             continue
-        x_UP, other_UP, length_P, fall_P = x_UP[:, shared_P], other_UP[:, shared_P], length_P[shared_P], fall_P[shared_P]
+        x_UP, other_UP, length_P, fall_P = (
+            x_UP[:, shared_P],
+            other_UP[:, shared_P],
+            length_P[shared_P],
+            fall_P[shared_P],
+        )
         # A floor of the tensor's usual size allows for noise that does not shrink with a weight's own gradient.
         length_P = np.hypot(length_P, 0.3 * np.median(length_P))
         share = np.sqrt(np.mean(((other_UP.sum(axis=0) - x_UP.sum(axis=0)) / length_P) ** 2))
@@ -131,9 +136,12 @@ def rollout_weights(found: Findings, source: Callable[[], list[Attributed] | Non
     for unit in sorted((unit for unit in units if unit.is_suspect), key=lambda unit: -unit.z):
         fitted = f"{unit.weight:.2f} ± {1.96 * unit.error:.2f} (z = {unit.z:.0f}), as if {unit.kind}"
         found.failures.append(f"{unit.name}: weight in the step expected 1, found {fitted}")
-    noun, testable = "rollout" if all(len(unit.rows) == 1 for unit in units) else "group", sum(
-        unit.is_testable for unit in units
+    noun, testable = (
+        "rollout" if all(len(unit.rows) == 1 for unit in units) else "group",
+        sum(unit.is_testable for unit in units),
     )
     if not testable:
         raise CannotRunError(f"every {noun} is too faint to test", excused=True)
-    return f"none of {count(testable, noun)} was dropped, doubled or flipped; {len(units) - testable:,} too faint to test"
+    return (
+        f"none of {count(testable, noun)} was dropped, doubled or flipped; {len(units) - testable:,} too faint to test"
+    )

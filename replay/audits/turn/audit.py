@@ -92,7 +92,12 @@ def _document_checks(case: Case, gate: Records) -> list[Check]:
     if case.turn.is_free_file:
         files = [free_checks.signature, free_checks.file_hash, free_checks.selection, free_checks.tokens]
     else:
-        files = [identity.native_signature, native_checks.document_hashes, native_checks.grades, native_checks.selection]
+        files = [
+            identity.native_signature,
+            native_checks.document_hashes,
+            native_checks.grades,
+            native_checks.selection,
+        ]
     counted = [rollouts.batch_hashes, rollouts.records, rollouts.totals, rollouts.plan]
     ruled = [rollouts.lengths, rollouts.reward_values, rollouts.advantages, rollouts.losses, rollouts.step_figures]
     return [

@@ -74,7 +74,9 @@ def _describe_sample(rerun: "Rerun", outcome: Outcome) -> None:
     )
     outcome.not_checked.append("the gradient, and so whether the step follows from the batch: leave out --sample")
     if not rerun.case.has_records:
-        outcome.checks = [replace(each, undecided=each.undecided or each.status == "skipped") for each in outcome.checks]
+        outcome.checks = [
+            replace(each, undecided=each.undecided or each.status == "skipped") for each in outcome.checks
+        ]
 
 
 def _describe_replay(rerun: "Rerun", outcome: Outcome) -> None:

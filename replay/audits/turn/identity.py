@@ -1,12 +1,8 @@
 """A turn names its epoch, head and candidate several times over, and all must agree."""
 
-from replay.audits.attestation import attest, self_declared
 from replay.audits.findings import CannotRunError, Findings, check
-from replay.audits.gate.audit import threshold_values
-from replay.audits.gate.records import Records
 from replay.audits.turn.case import Case
 from replay.hashing import digest
-from replay.protocols.affine.recipe import Stated
 from replay.protocols.affine.turn import epoch_number
 
 

@@ -1,5 +1,6 @@
 """What the user asks of a turn's audit."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,3 +39,7 @@ class Options:
     @property
     def replays(self) -> bool:
         return self.depth == "full" and self.sample is None
+
+
+def given_places(**places: str | os.PathLike[str] | None) -> dict[str, str]:
+    return {role: os.fspath(place) for role, place in places.items() if place is not None}

@@ -127,7 +127,9 @@ def derail(found: Findings, source: "Source") -> str:
         gap = max(-float(means[:at].min(initial=0)), float(means[at : at + 1].max(initial=0)))
         ours = rewards.derail_index(_logp(scored, index), rule)
         text = contrast(rerun.case.records[row].where("derail_index"), ours, cut)
-        _judge(found, text, gap, NEAR_EXACT, partial(_window_noise, rerun, index, rule.window), ACCUSING["derail_index"])
+        _judge(
+            found, text, gap, NEAR_EXACT, partial(_window_noise, rerun, index, rule.window), ACCUSING["derail_index"]
+        )
     return f"the cuts of {count(len(liable), 'capped, losing rollout')} follow from the head's log-probs"
 
 

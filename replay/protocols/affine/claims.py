@@ -68,7 +68,8 @@ def of_reveal(reveal: Document) -> Claim:
 
 
 def of_gate_index(row: Document) -> Claim:
-    return Claim(row, _WHO | _INDEXED | {"z": "paired_z", "n": "paired_tasks", "set_size": "sample_size"})
+    paths = {"z": "paired_z", "n": "paired_tasks", "set_size": "sample_size"}
+    return Claim(row, _WHO | _INDEXED | _same("heldout_round") | paths)
 
 
 def of_ledger(row: Document) -> Claim:

@@ -13,6 +13,7 @@ from replay.sources.site import Site
 from replay.wording import brief
 
 MANIFEST = "/mining.json"
+CURRENT_ROUND = "/gate/heldout/current.json"
 LORA_SCHEMA = "sn120-v2-public-1"
 
 

@@ -1,0 +1,90 @@
+"""Options that several commands take, and how a report leaves the program."""
+
+import json
+import re
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+from rich.console import Console
+
+from replay.errors import InputError
+from replay.rendering import terminal
+from replay.report import Report
+from replay.store.files import write_bytes
+from replay.wording import brief
+
+_SOURCE, _OUTPUT = "Source", "Output"
+
+
+def option(name: str, text: str, metavar: str | None = None, panel: str | None = None) -> Any:
+    return typer.Option(name, help=text, metavar=metavar, rich_help_panel=panel, show_default=False)
+
+
+def argument(metavar: str, text: str) -> Any:
+    return typer.Argument(metavar=metavar, help=text, show_default=False)
+
+
+SourceFlag = Annotated[
+    str | None, option("--source", "The site. Default: REPLAY_SOURCE, else https://affine.io.", "URL|DIR", _SOURCE)
+]
+AuthorityFlag = Annotated[str | None, option("--authority", "The publisher's public key.", "HEX", _SOURCE)]
+OfflineFlag = Annotated[bool, option("--offline", "Work from the store alone.", panel=_SOURCE)]
+AsOfFlag = Annotated[str | None, option("--as-of", "Use the store's copies as of this time.", "ISO-TIME", _SOURCE)]
+JsonFlag = Annotated[bool, option("--json", "Print one JSON object, and nothing else.", panel=_OUTPUT)]
+HtmlFlag = Annotated[Path | None, option("--html", "Also write a self-contained page.", "FILE", _OUTPUT)]
+RequireFlag = Annotated[
+    list[str] | None, option("--require", "Inconclusive if this check is skipped.", "CHECK_ID", _OUTPUT)
+]
+VerboseFlag = Annotated[bool, option("--verbose", "List every check and every row.", panel=_OUTPUT)]
+
+
+def parse_size(text: str | None, flag: str) -> int | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?", text.strip().lower())
+    number = int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")) if match else 0
+    if number < 10**6:
+        raise InputError(f"{flag}: {brief(text)!r} is not a usable size; write it as 8GB or 512MiB")
+    return number
+
+
+def parse_time(text: str | None) -> float | None:
+    try:
+        moment = None if text is None else datetime.fromisoformat(text)
+    except ValueError:
+        raise InputError(f"--as-of: {brief(text)!r} is not a time; write it as 2026-11-01T12:00:00Z") from None
+    # Times are shown to the second, so one names the whole of that second.
+    return moment and moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() + (0 if moment.microsecond else 0.999999)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, allow_nan=False))
+
+
+@dataclass(frozen=True)
+class Output:
+    as_json: bool = False
+    html: Path | None = None
+    require: list[str] | None = None
+    verbose: bool = False
+
+    def __post_init__(self) -> None:
+        if self.html and (self.html.is_dir() or any(parent.is_file() for parent in self.html.parents)):
+            raise InputError(f"{self.html}: a page cannot be written there; give --html a file name")
+
+    def emit(self, report: Report, exit_code: int | None = None) -> NoReturn:
+        from replay.audits.reporting import finished
+
+        report = finished(report, self.require or ())
+        if self.as_json:
+            print_json(report.to_dict())
+        else:
+            terminal.show(Console(), report, verbose=self.verbose)
+        if self.html:
+            from replay.rendering.page import render_page
+
+            write_bytes(self.html, render_page(report).encode("utf-8", "backslashreplace"))
+        raise typer.Exit(report.exit_code if exit_code is None else exit_code)

@@ -1,0 +1,84 @@
+"""A report that can be read in ten seconds: the verdict, then what is wrong, then the rest.
+
+Published text is only ever passed as `Text`, so it cannot be taken for markup.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from replay.rendering.views import MEANINGS, Grid, grids, headline
+from replay.report import Check, Report
+from replay.wording import count, printable
+
+COLOURS = {"exact": "green", "consistent": "green", "mismatch": "red", "inconclusive": "yellow"}
+_MARKS = {"fail": "bold red", "undecided": "bold yellow", "warn": "yellow", "skipped": "dim", "pass": "green"}
+SHOWN_ROWS = 40
+
+
+def plain(text: object, style: str = "") -> Text:
+    return Text(printable(str(text)), style, overflow="fold")
+
+
+def _label(check: Check) -> str:
+    return "undecided" if check.undecided and check.status != "fail" else check.status
+
+
+def _check_table(checks: Iterable[Check]) -> Table:
+    table = Table.grid(padding=(0, 2))
+    for column in range(3):
+        table.add_column(no_wrap=column < 2, overflow="fold")
+    merged: dict[tuple[str, str], list[str]] = {}
+    for check in sorted(checks, key=lambda check: list(_MARKS).index(_label(check))):
+        merged.setdefault((_label(check), check.detail), []).append(check.id)
+    for (label, detail), ids in merged.items():
+        name = ids[0] + (f" +{len(ids) - 1}" if len(ids) > 1 else "")
+        table.add_row(Text(label, _MARKS[label]), plain(name, "bold"), plain(detail))
+    return table
+
+
+def _bullets(lines: Sequence[str], style: str = "") -> Table:
+    table = Table.grid(padding=(0, 1))
+    table.add_column()
+    table.add_column(overflow="fold")
+    for line in lines:
+        table.add_row(Text("-", style), plain(line, style))
+    return table
+
+
+def show_grid(console: Console, grid: Grid, everything: bool = True) -> None:
+    table = Table(box=None, title=plain(grid.title, "bold"), title_justify="left", pad_edge=False, header_style="dim")
+    for column in grid.columns:
+        table.add_column(plain(column), overflow="fold")
+    shown = grid.rows if everything else grid.rows[-SHOWN_ROWS:] if grid.latest_last else grid.rows[:SHOWN_ROWS]
+    for row in shown:
+        table.add_row(*(plain(cell, COLOURS.get(cell, cell if cell in ("green", "red") else "")) for cell in row))
+    console.print(Padding(table, (1, 0, 0, 0), expand=False))
+    if len(shown) < len(grid.rows):
+        console.print(Text(f"and {len(grid.rows) - len(shown):,} more (--verbose)", "dim"))
+
+
+def show(console: Console, report: Report, *, verbose: bool = False) -> None:
+    verdict = report.verdict.value
+    badge = Text(f" {verdict.upper()} ", f"bold reverse {COLOURS[verdict]}")
+    console.print(Text.assemble(badge, " ", plain(headline(report), "bold")))
+    console.print(plain(f"{MEANINGS[verdict]} Scope: {report.scope}."))
+    notable = [each for each in report.checks if verbose or each.undecided or each.status in ("fail", "warn")]
+    for block in (_check_table(notable), _bullets(report.summary)):
+        if block.row_count:
+            console.print(Padding(block, (1, 0, 0, 0), expand=False))
+    for grid in grids(report):
+        show_grid(console, grid, verbose)
+    passed = sum(each.status == "pass" for each in report.checks)
+    console.print(
+        Text(
+            f"\n{passed} of {count(len(report.checks), 'check')} passed"
+            + ("." if verbose else " (--verbose lists them).")
+        )
+    )
+    if report.not_checked:
+        console.print(Text("Not checked:", "dim"))
+        console.print(_bullets(report.not_checked, "dim"))

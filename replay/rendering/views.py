@@ -1,0 +1,56 @@
+"""The parts of a report that the terminal and the HTML page both show."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from replay.hashing import is_sha256
+from replay.report import Report
+
+MEANINGS = {
+    "exact": "The replay gives the published checkpoint, bit for bit.",
+    "consistent": "Every check that could apply ran, and none failed.",
+    "mismatch": "The published data contradicts itself or our recomputation.",
+    "inconclusive": "Nothing failed, but the main check could not run or could not decide.",
+}
+
+
+@dataclass(frozen=True)
+class Grid:
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    latest_last: bool = False
+
+
+def headline(report: Report) -> str:
+    gate = report.sections.get("gate") or {}
+    decision = gate.get("published_decision") or gate.get("decision")
+    return report.subject + (f" ({decision.upper()})" if decision else "")
+
+
+def _cell(value: Any) -> str:
+    if is_sha256(value):
+        return value[:12]
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return "-" if value is None else f"{value:,}" if type(value) is int and value > 9999 else str(value)
+
+
+def _grid(title: str, rows: Sequence[dict[str, Any]], keys: str, latest_last: bool = False) -> Iterator[Grid]:
+    names = keys.split()
+    if rows:
+        cells = [[_cell(row.get(key)) for key in names] for row in rows]
+        yield Grid(title, [key.replace("_", " ") for key in names], cells, latest_last)
+
+
+def grids(report: Report) -> Iterator[Grid]:
+    sections = report.sections
+    sql, diff = sections.get("sql") or {}, sections.get("diff") or {}
+    yield from _grid("Turns", sections.get("turns", ()), "epoch verdict decision note", True)
+    yield from _grid("Timeline", sections.get("timeline", ()), "epoch uid decision z cap head candidate note", True)
+    yield from _grid(
+        "Tensors that differ", diff.get("tensors", ()), "name differing largest_gap moved agreement cosine"
+    )
+    yield from _grid("By difficulty", sql.get("by_difficulty", ()), "difficulty questions correct accuracy soft_f1")
+    yield from _grid("Systems", sql.get("systems", ()), "file correct accuracy soft_f1")
