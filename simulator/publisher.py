@@ -1,0 +1,163 @@
+"""A simulated publisher: it trains, judges and writes a site in the published formats, honestly or not."""
+
+import math
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer
+
+from simulator import dispatch, gates, indexes, optimizer, report
+from simulator.batches import Task, make_batch
+from simulator.lies import HONEST, Lie
+from simulator.models import make_checkpoint
+from simulator.trainer import Rules, Tensors, Trainer
+from simulator.wire import Json, Signer, compact, folder_hashes, named, write
+
+RUN_ID = "simulated-run"
+LIVELY = Rules(lr=2e-5, tensor_cap=8e-4)
+"""A step large enough to move thousands of a tiny model's weights."""
+
+
+def start(folder: Path, family: str = "qwen3_5", seed: int = 0, **shape: Any) -> "Publisher":
+    """A new run in folder/site, on a random head and a KL reference near it."""
+    head = make_checkpoint(folder / "head", family, seed, drift=0.15, **shape)
+    return Publisher(folder / "site", head, make_checkpoint(folder / "reference", family, seed, **shape))
+
+
+class Publisher:
+    def __init__(self, site: Path, head: Path, reference: Path) -> None:
+        self.site, self.signer = site, Signer("the simulated authority")
+        self.head, self.reference = self._mirror(head), self._mirror(reference)
+        self.tokenizer: Any = Tokenizer.from_file(str(head / "tokenizer.json"))
+        self.history: list[tuple[Json, gates.Gate]] = []
+        self.master: Tensors | None = None
+        self.uploads: dict[int, dict[str, bytes]] = {}
+        """What miners sent, published or not."""
+
+    def folder(self, checkpoint_id: str) -> Path:
+        return self.site / "checkpoints" / checkpoint_id
+
+    def _mirror(self, folder: Path) -> str:
+        files = folder_hashes(folder)
+        shutil.copytree(folder, self.folder(named(files)), dirs_exist_ok=True, copy_function=shutil.copyfile)
+        write(self.folder(named(files)).with_suffix(".json"), {"id": named(files), "files": files})
+        return named(files)
+
+    def trainer(
+        self,
+        rules: Rules = Rules(),
+        precision: str = "fp32",
+        *,
+        seed: int = 0,
+        sizes: tuple[int, ...] = (4, 4, 4),
+        tasks: list[Task] | None = None,
+        kind: type[Trainer] = Trainer,
+    ) -> Trainer:
+        tasks = tasks or make_batch(self.tokenizer, seed, list(sizes), rules.cap)
+        return kind(self.folder(self.head), self.folder(self.reference), tasks, rules, precision)
+
+    def publish(
+        self,
+        epoch: int,
+        trainer: Trainer,
+        *,
+        free_file: bool = False,
+        era: str = "A",
+        green: bool = True,
+        lie: Lie = HONEST,
+    ) -> Json:
+        """Announce, train, judge and publish one turn. A GREEN candidate becomes the head."""
+        seat, tasks = indexes.seat(len(self.history) + 1), trainer.tasks
+        header = {"epoch": f"{RUN_ID}-e{epoch:06d}", "run_id": RUN_ID, "checkpoint": self.head}
+        if free_file:
+            admitted = dispatch.free_file(tasks, epoch, header, self.signer, seat, trainer.rules.miner)
+        else:
+            admitted = dispatch.native(tasks, epoch, header, self.signer)
+        files, figures = self._train(epoch, trainer, lie, green)
+        candidate, batch = named(files), admitted.fields.get("task_indices", [])
+        gate = gates.judge(gates.Judged(epoch, self.head, candidate, batch, green), era)
+        ids = {"input_checkpoint": self.head, "output_checkpoint": candidate}
+        turn = admitted.fields | {
+            "schema": "sn120-k1-transparency-v1", "epoch": epoch, "promoted": green, "decision": gate.decision,
+            "turn": admitted.fields["turn"] | seat | {"tasks": len(tasks), "head": self.head},
+            "candidate": {"id": candidate, "files_sha256": files},
+            "training": report.training(trainer, admitted.groups, self.reference, figures) | ids,
+        }
+        self.uploads[epoch] = admitted.files
+        if is_withheld := free_file and not green:
+            dispatch.withhold(turn)
+        for path, content in ({} if is_withheld else admitted.files).items():
+            write(self.site / path, content)
+        write(self.site / f"k1/turns/{epoch}/turn.json", turn)
+        for path, value in gate.files.items():
+            write(self.site / path, compact(value))
+        self.history.append((turn, gate))
+        indexes.write_indexes(self.site, self.history)
+        self._announce(epoch, trainer.rules, gate.decision, candidate if green else self.head)
+        return turn
+
+    def _train(self, epoch: int, trainer: Trainer, lie: Lie, green: bool) -> tuple[dict[str, str], Json]:
+        rules, stored = trainer.rules, optimizer.read_tensors(self.folder(self.head))
+        old = {name: tensor.float() for name, tensor in stored.items()} | (self.master or {})
+        before = {name: old[name] for name in trainer.honest[1]}
+        stepped, figures = optimizer.step(before, lie.gradient(trainer), lie.rules(rules))
+        if lie.hides_norm and lie is not HONEST:
+            figures = optimizer.step(before, trainer.honest[1], rules)[1]
+        new = lie.edit(old, old | stepped)
+        rounded = {name: tensor.bfloat16() for name, tensor in new.items()}
+        figures["sgd"] |= {
+            "projected_changed_elements": sum(int((rounded[name] != stored[name]).sum()) for name in before),
+            "update_norm_bf16": math.hypot(*(optimizer.length(rounded[n].float() - stored[n].float()) for n in before)),
+            "weight_norm_live": math.hypot(*(optimizer.length(stored[name]) for name in before)),
+        }
+        optimizer.write_like(self.folder(self.head), rounded, draft := self.site / "draft")
+        files = folder_hashes(draft)
+        if green:
+            self._mirror(draft)
+        shutil.rmtree(draft)
+        if rules.step != "sign":
+            after = {name: new[name] for name in before}
+            figures["sgd"]["fp32_master"] = {
+                "source": "disk" if self.master else "bootstrap-upcast",
+                "input_master_digest": optimizer.tensor_digest(before),
+                "output_master_digest": optimizer.tensor_digest(after),
+                "input_bf16_sha256": optimizer.tensor_digest({name: stored[name] for name in before}),
+                "output_bf16_sha256": optimizer.tensor_digest({name: rounded[name] for name in before}),
+            }
+            if green:
+                self.offer_master(epoch, named(files), after)
+        return files, figures
+
+    def offer_master(self, epoch: int, checkpoint_id: str, master: dict[str, torch.Tensor]) -> None:
+        self.master, link = master, f"/k1/fp32-master/{checkpoint_id}"
+        (folder := self.site / link[1:]).mkdir(parents=True, exist_ok=True)
+        save_file(master, folder / "master.safetensors")
+        files = {name: {"sha256": sha} for name, sha in folder_hashes(folder).items()}
+        links = {name: f"{link}/{name}" for name in files}
+        listing = {"checkpoint": checkpoint_id, "epoch": epoch, "files": files, "download": {"files": links}}
+        write(folder.with_suffix(".json"), listing)
+
+    def _announce(self, epoch: int, rules: Rules, decision: Json, new_head: str) -> None:
+        announced = {
+            "epoch_index": epoch, "head": {"checkpoint": self.head},
+            "loss": report.loss_settings(rules, self.reference) | {"loss_scale": rules.loss_scale},
+            "optimizer": {"learning_rate": rules.lr, "tensor_relative_cap": rules.tensor_cap},
+            "promotion_gate": {"z_min": decision["z_min"], "cap_hit_max": gates.CAP_MAX, "min_tasks": gates.MIN_TASKS},
+        }
+        manifest = {"authority": self.signer.public, "run_id": RUN_ID, "current_url": "/open/current.json"}
+        write(self.site / "mining.json", manifest | {"training": announced, "group_contract": dispatch.CONTRACT})
+        parent, self.head = self.head, new_head
+        self.sign_links(parent)
+
+    def sign_links(self, parent: str, prefix: str = "/checkpoints", query: str = "") -> None:
+        """The signed chain from mining.json to the head's files."""
+        head = {"id": self.head, "files": (files := folder_hashes(self.folder(self.head)))}
+        urls = {name: f"{prefix}/{self.head}/{name}{query}" for name in files}
+        authorization = self.signer.envelope({"run_id": RUN_ID, "checkpoint": head, "input_checkpoint": parent})
+        payload = {"checkpoint": head | {"read_urls": urls}, "mimo_checkpoint_authorization": authorization}
+        write(self.site / "open/opening.json", compact(opening := self.signer.envelope(payload)))
+        current = {"checkpoint": self.head, "manifest_url": "/open/opening.json", "manifest_sha256": named(opening)}
+        write(self.site / "open/current.json", self.signer.envelope(current))
