@@ -58,12 +58,11 @@ def native(tasks: list[Task], epoch: int, header: Json, signer: Signer) -> Admit
         )
         shared = {"prompt": task.prompt, "task_hash": about["task_hash"]}
         admission = bound | {
-            "version": "affine-mimo-native-training-projection-v1", "document_sha256": hashed(raw),
-
-                "contract_sha256": named(CONTRACT),
-                "trusted_prompt": task.prompt,
-                "task": about | {"index": task.index}
-            ,
+            "version": "affine-mimo-native-training-projection-v1",
+            "document_sha256": hashed(raw),
+            "contract_sha256": named(CONTRACT),
+            "trusted_prompt": task.prompt,
+            "task": about | {"index": task.index},
             "native_results": [r | shared | {"output": x.tokens} for r, x in zip(results, task.replies, strict=True)],
         }
         groups.append(_group(task, named(about), named(admission), False))

@@ -50,9 +50,17 @@ class Judged:
         assert self.green != bool(reasons), "the simulated grades did not give the verdict that was asked for"
         return {
             "decision": "red" if reasons else "green",
-            "reasons": reasons, "head": self.head, "candidate": self.candidate, "commitment": commitment,
-            "evaluated": evaluated, "sample_size": sample_size, "decided_at": 1.79e9 + self.epoch,
-            "z_min": z_min, "z_inclusive": False, "cap_max": CAP_MAX, "min_tasks": MIN_TASKS,
+            "reasons": reasons,
+            "head": self.head,
+            "candidate": self.candidate,
+            "commitment": commitment,
+            "evaluated": evaluated,
+            "sample_size": sample_size,
+            "decided_at": 1.79e9 + self.epoch,
+            "z_min": z_min,
+            "z_inclusive": False,
+            "cap_max": CAP_MAX,
+            "min_tasks": MIN_TASKS,
         }
 
     def draw(self) -> tuple[list[int], str]:
@@ -63,14 +71,24 @@ class Judged:
         ids, commitment = self.draw()
         return {
             f"gate/reveal/{self.epoch}.json": {
-                "schema": "sn120-k1-transparency-v1-gate-reveal", "version": VERSION, "epoch": self.epoch,
-                "pool": POOL, "sample_seed": self.seed, "sample_indices": ids, "commitment_published": commitment,
+                "schema": "sn120-k1-transparency-v1-gate-reveal",
+                "version": VERSION,
+                "epoch": self.epoch,
+                "pool": POOL,
+                "sample_seed": self.seed,
+                "sample_indices": ids,
+                "commitment_published": commitment,
                 "revealed_after": f"DECISION.json ({decision['decision']}, today)",
                 "decision_params": {key: decision[key] for key in ("z_min", "z_inclusive", "cap_max", "min_tasks")},
                 "checks": {"commitment_matches": True, "z_published": decision["evaluated"]["z"]},
-                "head": self.head, "candidate": self.candidate, "seeded": True, "batch_tasks": self.batch,
+                "head": self.head,
+                "candidate": self.candidate,
+                "seeded": True,
+                "batch_tasks": self.batch,
                 "evaluated_tasks": [task for task in ids if task not in self.batch],
-                "head_per_task": head, "candidate_per_task": candidate, **extra,
+                "head_per_task": head,
+                "candidate_per_task": candidate,
+                **extra,
             }
         }
 
@@ -160,8 +178,14 @@ def drawn(turn: Judged) -> Gate:
     commitment = hashed(f"{PRIOR}|{seed}|{','.join(ids)}")
     decision = turn.decision(evaluated, 1.0, commitment, "weighted_z", len(ids))
     body = {
-        "baseline": "prior-v1", "secret": turn.seed, "secret_commitment": hashed(f"{PRIOR}|secret|{turn.seed}"),
-        "block_number": block, "target_block": block, "block_hash": block_hash, "seed": seed, "drawn_ids": ids,
+        "baseline": "prior-v1",
+        "secret": turn.seed,
+        "secret_commitment": hashed(f"{PRIOR}|secret|{turn.seed}"),
+        "block_number": block,
+        "target_block": block,
+        "block_hash": block_hash,
+        "seed": seed,
+        "drawn_ids": ids,
         "draw": {"n": len(ids), "draw_commitment": commitment},
         "settings": {"cap": 0.1, "cap_max": CAP_MAX, "min_scored": MIN_TASKS},
         "pool": {"tasks": 1000, "per_env": sizes},
@@ -169,10 +193,15 @@ def drawn(turn: Judged) -> Gate:
     }
     if turn.green:
         body["green_turn"] = {
-            "epoch": turn.epoch, "candidate": turn.candidate, "evaluated": evaluated, "k": 8, "head_rollouts": 12,
+            "epoch": turn.epoch,
+            "candidate": turn.candidate,
+            "evaluated": evaluated,
+            "k": 8,
+            "head_rollouts": 12,
             "plan_seed": hashed(f"{seed}:prior-baseline:cand:{turn.epoch}"),
             "head_plan_seeds": [hashed(f"{seed}:prior-baseline:{each}") for each in range(3)],
-            "head_per_task": head, "candidate_per_task": candidate,
+            "head_per_task": head,
+            "candidate_per_task": candidate,
         }
     name, files = turn.round_file("sn120-heldout-gate-prior-v1", commitment, body)
     return Gate(decision, files, len(ids), name)

@@ -81,7 +81,10 @@ class Publisher:
         gate = gates.judge(gates.Judged(epoch, self.head, candidate, batch, green), era)
         ids = {"input_checkpoint": self.head, "output_checkpoint": candidate}
         turn = admitted.fields | {
-            "schema": "sn120-k1-transparency-v1", "epoch": epoch, "promoted": green, "decision": gate.decision,
+            "schema": "sn120-k1-transparency-v1",
+            "epoch": epoch,
+            "promoted": green,
+            "decision": gate.decision,
             "turn": admitted.fields["turn"] | seat | {"tasks": len(tasks), "head": self.head},
             "candidate": {"id": candidate, "files_sha256": files},
             "training": report.training(trainer, admitted.groups, self.reference, figures) | ids,
@@ -142,7 +145,8 @@ class Publisher:
 
     def _announce(self, epoch: int, rules: Rules, decision: Json, new_head: str) -> None:
         announced = {
-            "epoch_index": epoch, "head": {"checkpoint": self.head},
+            "epoch_index": epoch,
+            "head": {"checkpoint": self.head},
             "loss": report.loss_settings(rules, self.reference) | {"loss_scale": rules.loss_scale},
             "optimizer": {"learning_rate": rules.lr, "tensor_relative_cap": rules.tensor_cap},
             "promotion_gate": {"z_min": decision["z_min"], "cap_hit_max": gates.CAP_MAX, "min_tasks": gates.MIN_TASKS},

@@ -17,8 +17,13 @@ BUDGET, RANKS = 256, 2
 
 def loss_settings(rules: Rules, reference_id: str) -> Json:
     return {
-        "kl_coefficient": rules.kl, "kl_reference_checkpoint": reference_id, "clip_ratio": 0.2, "dual_clip": 3.0,
-        "overlong_soft_start": rules.overlong_start, "overlong_max_tokens": rules.cap, "overlong_penalty": 0.5,
+        "kl_coefficient": rules.kl,
+        "kl_reference_checkpoint": reference_id,
+        "clip_ratio": 0.2,
+        "dual_clip": 3.0,
+        "overlong_soft_start": rules.overlong_start,
+        "overlong_max_tokens": rules.cap,
+        "overlong_penalty": 0.5,
         **dict(zip(("derail_window", "derail_threshold", "derail_tail"), rules.derail, strict=True)),
         "derail_mask": True,
     }
@@ -43,19 +48,29 @@ def training(trainer: Trainer, groups: list[Json], reference_id: str, figures: J
         for stated, record, row in zip(given, trainer.honest[0], trainer.rows, strict=True)
     ]
     sgd = figures["sgd"] | {
-        "version": VERSIONS[rules.step], "sgd_lr": rules.lr, "adam_eps": 1e-8, "weight_decay": 0.01,
-        "sgd_tensor_rel_cap": rules.tensor_cap, "sgd_update_norm_cap": rules.norm_cap, "sgd_freeze": rules.freeze,
+        "version": VERSIONS[rules.step],
+        "sgd_lr": rules.lr,
+        "adam_eps": 1e-8,
+        "weight_decay": 0.01,
+        "sgd_tensor_rel_cap": rules.tensor_cap,
+        "sgd_update_norm_cap": rules.norm_cap,
+        "sgd_freeze": rules.freeze,
     }
     # The rate and aggregation here are stale, as they are in the real run.
     stale = {"learning_rate": 3e-3, "loss_agg_mode": "token-sum", "max_gradient_norm": rules.max_gradient_norm}
     block = {
         "config": {"settings": loss_settings(rules, reference_id) | stale},
         "loss_aggregation": {"loss_agg_mode": "seq-mean-token-mean", "loss_scale": rules.loss_scale},
-        "input": {"contract_sha256": named(CONTRACT)}, "optimizer": {"sgd": sgd}, "trajectories": records,
+        "input": {"contract_sha256": named(CONTRACT)},
+        "optimizer": {"sgd": sgd},
+        "trajectories": records,
         "admitted_groups": [{key: group[key] for key in ("task_id", "admission_sha256")} for group in groups],
-        "input_documents_sha256": [named(group) for group in groups], "data_sha256": named(groups),
-        "objective_loss": math.fsum(record["loss"] for record in records), "preclip_gradient_norm": figures["norm"],
-        "group_count": len(groups), "trained_rollouts": len(records),
+        "input_documents_sha256": [named(group) for group in groups],
+        "data_sha256": named(groups),
+        "objective_loss": math.fsum(record["loss"] for record in records),
+        "preclip_gradient_norm": figures["norm"],
+        "group_count": len(groups),
+        "trained_rollouts": len(records),
         "sampled_tokens": sum(record["tokens"] for record in records),
         "loss_tokens": sum(record["loss_tokens"] for record in records),
         "outcome_counts": Counter(record["outcome"] for record in records),

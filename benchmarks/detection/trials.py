@@ -33,12 +33,14 @@ class Bench:
         failed = [check.id for check in report.checks if check.status == "fail"]
         by_bounds = {"weights.bounds", "weights.frozen", "weights.figures"} & set(failed)
         named = [suspect["row"] for suspect in report.sections["suspects"] or ()]
+        weights = report.sections["weights"]
         return {
             "verdict": report.verdict.value,
             "depth": "weights" if by_bounds else "full",
             "flags": [
                 f"{check.id}: {check.detail}" for check in report.checks if check.status == "fail" or check.undecided
             ],
+            "differing_over_noise": weights["differing"] / max(1, (weights["noise"] or weights)["differing"]),
             "testable_share": sum(each["testable"] for each in rows) / len(self.trainer.rows),
             "largest_other_z": max((each["z"] for each in rows if each["row"] != row), default=0.0),
             "testable": row is not None and bool(rows) and rows[row]["testable"],

@@ -111,6 +111,17 @@ class Checkpoint:
         return value
 
 
+def layout_differences(first: Checkpoint, second: Checkpoint) -> dict[str, tuple[str, str]]:
+    """The tensors that are missing, extra, or of another type or shape, with what each checkpoint holds."""
+
+    def kind(checkpoint: Checkpoint, name: str) -> str:
+        tensor = checkpoint.tensors.get(name)
+        return f"{tensor.dtype} {list(tensor.shape)}" if tensor else "no such tensor"
+
+    kinds = {name: (kind(first, name), kind(second, name)) for name in sorted(first.tensors | second.tensors)}
+    return {name: pair for name, pair in kinds.items() if pair[0] != pair[1]}
+
+
 def _read_shard(path: Path) -> list[StoredTensor]:
     try:
         with safe_open(path, "numpy"):

@@ -28,6 +28,7 @@ class Offer:
     """One small file, such as the tokenizer, without the weights."""
     download_bytes: int = 0
     rebuild_bytes: int = 0
+    is_stored: bool = False
 
 
 def from_folder(folder: Path, wanted_id: str | None) -> Offer:
@@ -59,6 +60,7 @@ def from_store(store: Store, files: Mapping[str, str]) -> Offer:
         lambda stack, _: _check_out(store, files, stack),
         lambda name: store.read(_hash_of(files, name)),
         rebuild_bytes=sum(store.size(sha) for sha in files.values() if not store.whole_path(sha).exists()),
+        is_stored=True,
     )
 
 

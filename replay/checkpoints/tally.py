@@ -1,7 +1,8 @@
 """How well two updates of the same weights agree. Only weights that moved in either count: the rest agree trivially."""
 
 import math
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -38,7 +39,7 @@ class Tally:
         return cls(len(at), differing, in_first, in_second, *sums, rest[0], rest[1], rest[2], rest[3])
 
     def __add__(self, other: "Tally") -> "Tally":
-        return Tally(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
+        return Tally(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
 
     @property
     def agreement(self) -> float:
@@ -59,3 +60,12 @@ class Tally:
     @property
     def distance(self) -> float:
         return math.sqrt(max(0.0, self.first_size + self.second_size - 2 * self.product))
+
+    def figures(self) -> dict[str, Any]:
+        return {
+            "moved": self.moved,
+            "differing": self.differing,
+            "agreement": self.agreement,
+            "update_cosine": self.cosine,
+            "unexplained": self.unexplained,
+        }

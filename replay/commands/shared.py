@@ -61,7 +61,7 @@ def parse_time(text: str | None) -> float | None:
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, allow_nan=False))
+    print(json.dumps(value, allow_nan=False), flush=True)
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Output:
         if self.html and (self.html.is_dir() or any(parent.is_file() for parent in self.html.parents)):
             raise InputError(f"{self.html}: a page cannot be written there; give --html a file name")
 
-    def emit(self, report: Report, exit_code: int | None = None) -> NoReturn:
+    def show(self, report: Report) -> Report:
         from replay.audits.reporting import finished
 
         report = finished(report, self.require or ())
@@ -83,8 +83,15 @@ class Output:
             print_json(report.to_dict())
         else:
             terminal.show(Console(), report, verbose=self.verbose)
+        self.write_page(report)
+        return report
+
+    def write_page(self, report: Report) -> None:
         if self.html:
             from replay.rendering.page import render_page
 
             write_bytes(self.html, render_page(report).encode("utf-8", "backslashreplace"))
+
+    def emit(self, report: Report, exit_code: int | None = None) -> NoReturn:
+        report = self.show(report)
         raise typer.Exit(report.exit_code if exit_code is None else exit_code)

@@ -4,7 +4,7 @@ import hashlib
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,7 @@ from replay.engine.gradient import Gradient
 from replay.engine.job import Job
 from replay.engine.scorefiles import ScoreFiles, row_key
 from replay.engine.settings import Settings
-from replay.engine.team import Team
+from replay.engine.team import CURRENT, Team
 from replay.errors import SourceError
 from replay.hashing import digest
 from replay.progress import Progress
@@ -35,7 +35,7 @@ class Engine:
     settings: Settings
     store: Store
     progress: Progress
-    team: Team = Team()
+    team: Team = field(default_factory=lambda: CURRENT.get() or Team())
 
     def score(self, checkpoint: Checkpoint, rows: Sequence[TokenRow], label: str, top_k: int = 0) -> list[Scores]:
         """Scores are cached for each row, so the reference model sees a rollout only once."""

@@ -71,7 +71,7 @@ class Job:
                 gradient.save_if_due()
         if not team.is_first:
             gradient.save()
-        team.least(0)
+        team.finish()
         return gradient
 
     def _plan(self, layout: Layout, blocks: Blocks, team: Team, progress: Progress) -> MemoryPlan:

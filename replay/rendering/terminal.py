@@ -10,7 +10,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from replay.rendering.views import MEANINGS, Grid, grids, headline
+from replay.rendering.views import MEANINGS, Grid, grids, headline, label, ranked
 from replay.report import Check, Report
 from replay.wording import count, printable
 
@@ -23,20 +23,16 @@ def plain(text: object, style: str = "") -> Text:
     return Text(printable(str(text)), style, overflow="fold")
 
 
-def _label(check: Check) -> str:
-    return "undecided" if check.undecided and check.status != "fail" else check.status
-
-
 def _check_table(checks: Iterable[Check]) -> Table:
     table = Table.grid(padding=(0, 2))
     for column in range(3):
         table.add_column(no_wrap=column < 2, overflow="fold")
     merged: dict[tuple[str, str], list[str]] = {}
-    for check in sorted(checks, key=lambda check: list(_MARKS).index(_label(check))):
-        merged.setdefault((_label(check), check.detail), []).append(check.id)
-    for (label, detail), ids in merged.items():
+    for check in ranked(checks):
+        merged.setdefault((label(check), check.detail), []).append(check.id)
+    for (mark, detail), ids in merged.items():
         name = ids[0] + (f" +{len(ids) - 1}" if len(ids) > 1 else "")
-        table.add_row(Text(label, _MARKS[label]), plain(name, "bold"), plain(detail))
+        table.add_row(Text(mark, _MARKS[mark]), plain(name, "bold"), plain(detail))
     return table
 
 

@@ -1,16 +1,16 @@
 """The parts of a report that the terminal and the HTML page both show."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from replay.hashing import is_sha256
-from replay.report import Report
+from replay.report import Check, Report
 
 MEANINGS = {
-    "exact": "The replay gives the published checkpoint, bit for bit.",
+    "exact": "Nothing failed, and the checkpoint is the same, bit for bit.",
     "consistent": "Every check that could apply ran, and none failed.",
-    "mismatch": "The published data contradicts itself or our recomputation.",
+    "mismatch": "What was published or recorded contradicts itself or our recomputation.",
     "inconclusive": "Nothing failed, but the main check could not run or could not decide.",
 }
 
@@ -21,6 +21,14 @@ class Grid:
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
     latest_last: bool = False
+
+
+def label(check: Check) -> str:
+    return "undecided" if check.undecided and check.status != "fail" else check.status
+
+
+def ranked(checks: Iterable[Check]) -> list[Check]:
+    return sorted(checks, key=lambda check: ("fail", "undecided", "warn", "skipped", "pass").index(label(check)))
 
 
 def headline(report: Report) -> str:
@@ -50,7 +58,7 @@ def grids(report: Report) -> Iterator[Grid]:
     yield from _grid("Turns", sections.get("turns", ()), "epoch verdict decision note", True)
     yield from _grid("Timeline", sections.get("timeline", ()), "epoch uid decision z cap head candidate note", True)
     yield from _grid(
-        "Tensors that differ", diff.get("tensors", ()), "name differing largest_gap moved agreement cosine"
+        "Tensors that differ", diff.get("tensors", ()), "name differing largest_gap moved agreement update_cosine"
     )
     yield from _grid("By difficulty", sql.get("by_difficulty", ()), "difficulty questions correct accuracy soft_f1")
     yield from _grid("Systems", sql.get("systems", ()), "file correct accuracy soft_f1")

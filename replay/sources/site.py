@@ -53,6 +53,8 @@ class Site:
         """The hash of every file read."""
         self.edits: dict[str, str] = {}
         """Files that should be written once, but changed or vanished."""
+        self.copies: dict[str, bytes] | None = None
+        """If set, it collects the bytes of every file read."""
         if self.folder and not self.folder.is_dir() and not self.replaying:
             raise SourceError(f"{public_name(text)}: no such folder; give --source a folder or an http(s) URL")
 
@@ -73,6 +75,11 @@ class Site:
             if base and link.startswith(base + "/"):
                 return link[len(base) :]
         return link
+
+    def nearest(self, link: str | None, usual: str) -> str:
+        """A folder's own copy at the usual path is preferred to a link that leads elsewhere."""
+        is_elsewhere = link and self.folder and is_url(self.relative(link))
+        return usual if not link or (is_elsewhere and Path(self.locate(usual)).is_file()) else link
 
     def name(self, link: str) -> str:
         link = self.relative(link)
@@ -111,9 +118,15 @@ class Site:
                     raise
                 fetched = self._recall(link, limit, newest=True)
                 self.edits[fetched.name] = f"{fetched.name} is gone from the source, so the archived copy was used"
-        self.inputs[fetched.name] = sha256(fetched.raw)
+        self.noted(fetched)
         if not rolling:
             self._note_edits(link, fetched.name)
+        return fetched
+
+    def noted(self, fetched: Fetched) -> Fetched:
+        self.inputs[fetched.name] = sha256(fetched.raw)
+        if self.copies is not None:
+            self.copies[fetched.name] = fetched.raw
         return fetched
 
     def read_live(self, link: str, limit: int = jsontext.MAX_DOCUMENT_BYTES) -> Fetched:

@@ -20,6 +20,7 @@ from replay.store.history import History
 FORMAT = {"format": "grpo-replay-store", "version": 1}
 MAX_PATCH_CHAIN = 64
 MAX_PATCH_SHARE = 0.5
+MAX_BASES_TRIED = 6
 
 
 class DamagedObjectError(SourceError):
@@ -74,6 +75,18 @@ class Store:
             self.folder("objects")
             write_bytes(path, data)
         return sha
+
+    def put_file(self, path: Path, sha: str) -> None:
+        if self.has(sha):
+            return
+        self.folder("objects")
+        with path.open("rb") as file, atomic(self.whole_path(sha)) as out:
+            hasher = hashlib.sha256()
+            while block := file.read(patches.BLOCK_BYTES):
+                hasher.update(block)
+                out.write(block)
+            if hasher.hexdigest() != sha:
+                raise SourceError(f"{path}: changed while it was being read; try again")
 
     def adopt(self, path: Path, sha: str) -> None:
         """Move in a file whose hash the caller has just computed."""
@@ -152,6 +165,28 @@ class Store:
             worthwhile = rebuilt.hexdigest() == sha and patch.stat().st_size < MAX_PATCH_SHARE * self.size(sha)
             (whole if worthwhile else patch).unlink()
 
+    def make_whole(self, sha: str) -> None:
+        with atomic(self.whole_path(sha)) as out:
+            out.writelines(self.blocks(sha))
+        self.patch_path(sha).unlink(missing_ok=True)
+
+    def compact_bundle(self, bundle_id: str, like: str) -> None:
+        """Patch each weight file on the same file of a bundle: the one named, or else the newest that fits."""
+        files = self.bundle(bundle_id) or {}
+        newest = sorted(self.folder("bundles").glob("*.json"), key=lambda path: -path.stat().st_mtime)
+        for other in list(dict.fromkeys([like, *(path.stem for path in newest)]))[:MAX_BASES_TRIED]:
+            bases = self.bundle(other) or {}
+            if other != bundle_id and bases.keys() == files.keys() and self.has_bundle(other):
+                for name, sha in files.items():
+                    if sha != bases[name]:
+                        self.compact(sha, bases[name])
+                if not all(self.whole_path(sha).exists() for sha in files.values()) or other == like:
+                    return
+
+    def has_bundle(self, bundle_id: str) -> bool:
+        files = self.bundle(bundle_id)
+        return files is not None and all(map(self.has, files.values()))
+
     def put_bundle(self, files: Mapping[str, str]) -> str:
         """Name a set of files. A bundle's id is the digest of {name: SHA-256}, as a checkpoint's is."""
         bundle_id = digest(dict(files))
@@ -169,19 +204,26 @@ class Store:
         return sorted(path.stem for path in (self.root / "bundles").glob("*.json"))
 
     @contextmanager
-    def checkout(self, files: Mapping[str, str]) -> Iterator[Path]:
-        """A temporary folder that holds these files, each checked against its hash."""
+    def workspace(self) -> Iterator[Path]:
+        """A temporary folder on the store's disk. If a kill leaves it behind, the next one removes it."""
         self.sweep("checkouts")
         name = secrets.token_hex(8)
         folder = self.folder("checkouts") / name
         with self.lock(name):
             try:
                 folder.mkdir()
-                for file_name, sha in files.items():
-                    self.copy_out(sha, folder / plain_name(file_name, "checkpoint files"), link=True)
                 yield folder
             finally:
                 shutil.rmtree(folder, ignore_errors=True)
+        (self.root / "locks" / name).unlink(missing_ok=True)
+
+    @contextmanager
+    def checkout(self, files: Mapping[str, str]) -> Iterator[Path]:
+        """A temporary folder that holds these files, each checked against its hash."""
+        with self.workspace() as folder:
+            for name, sha in files.items():
+                self.copy_out(sha, folder / plain_name(name, "checkpoint files"), link=True)
+            yield folder
 
     def sweep(self, area: str) -> None:
         """Remove what dead runs left in an area. A live run holds the lock that has its entry's name."""

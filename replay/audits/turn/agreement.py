@@ -91,22 +91,13 @@ def master(found: Findings, source: Callable[[], "Rerun"]) -> str:
 
 
 def section(rerun: "Rerun") -> dict[str, Any]:
-    def figures(tally: Tally) -> dict[str, Any]:
-        return {
-            "moved": tally.moved,
-            "differing": tally.differing,
-            "agreement": tally.agreement,
-            "update_cosine": tally.cosine,
-            "unexplained": tally.unexplained,
-        }
-
     comparison, noise = rerun.published[1], rerun.noise if rerun.noise_was_measured else None
     tensors = {
-        name: figures(tally) | {"noise_agreement": noise.weights[name].agreement if noise else None}
+        name: tally.figures() | {"noise_agreement": noise.weights[name].agreement if noise else None}
         for name, tally in comparison.weights.items()
     }
-    return figures(comparison.total) | {
-        "noise": figures(noise.total) | {"precision": rerun.second_precision} if noise else None,
+    return comparison.total.figures() | {
+        "noise": noise.total.figures() | {"precision": rerun.second_precision} if noise else None,
         "outliers": outliers(rerun) if noise else [],
         "tensors": tensors,
     }

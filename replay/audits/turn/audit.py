@@ -12,11 +12,11 @@ from replay.audits.turn import free_checks, identity, native_checks, rollouts
 from replay.audits.turn.announced import recipe_attested
 from replay.audits.turn.case import Case
 from replay.audits.turn.full import Outcome, audit_full
-from replay.audits.turn.holdings import Holdings, file_hashes
+from replay.audits.turn.holdings import CANDIDATE, Holdings, file_hashes
 from replay.audits.turn.needs import require_disk
 from replay.audits.turn.options import Options
 from replay.audits.turn.weights import Weights
-from replay.errors import InputError
+from replay.errors import InputError, SourceError
 from replay.hashing import digest
 from replay.progress import Progress
 from replay.protocols.affine.publisher import Publisher
@@ -123,6 +123,9 @@ def _audit_checkpoints(case: Case, outcome: Outcome) -> None:
             outcome.checks += softened(full.checks, doubt) if doubt else full.checks
             outcome.summary, outcome.not_checked, outcome.reproduced = full.summary, full.not_checked, full.reproduced
             outcome.sections |= full.sections
+    if CANDIDATE in holdings.opened and holdings.offers[CANDIDATE]().download_bytes:
+        with suppress(OSError, SourceError):  # Saving space must not cost a finished audit.
+            case.publisher.site.store.compact_bundle(holdings.opened[CANDIDATE].id, case.turn.head_id)
 
 
 @contextmanager

@@ -56,7 +56,7 @@ class Case:
         if self.turn.is_withheld:
             raise CannotRunError("a RED turn's batch is withheld; its miner can supply it with --batch FILE")
         try:
-            link = self.turn.get("batch.url") or f"/k1/turns/{self.epoch}/batch.json"
+            link = self.publisher.site.nearest(self.turn.get("batch.url"), self.turn.batch_path)
             return read_pinned(self.publisher.site, link, sha, limit)
         except SourceError as error:
             raise CannotRunError(f"the batch cannot be had: {error}") from None

@@ -9,7 +9,7 @@ from replay.audits.turn.case import Case
 from replay.audits.turn.holdings import CANDIDATE, HEAD, Holdings
 from replay.audits.turn.master import Masters
 from replay.audits.turn.survey import PROBES, Change, Survey
-from replay.checkpoints.checkpoint import INDEX_FILE, SHARD_SUFFIX, Checkpoint, StoredTensor, spans
+from replay.checkpoints.checkpoint import INDEX_FILE, SHARD_SUFFIX, Checkpoint, StoredTensor, layout_differences, spans
 from replay.models.layout import trainables
 from replay.report import Check
 from replay.training import bounds, update
@@ -35,7 +35,7 @@ class Weights:
 
     def comparable(self) -> tuple[Checkpoint, Checkpoint]:
         head, candidate = self.pair()
-        if _layout_faults(head, candidate):
+        if layout_differences(head, candidate):
             raise CannotRunError("the candidate does not have the head's tensors")
         return head, candidate
 
@@ -51,19 +51,12 @@ class Weights:
         return survey.run(case.options.settings.cpu_threads, case.progress)
 
 
-def _layout_faults(head: Checkpoint, candidate: Checkpoint) -> list[str]:
-    def kinds(checkpoint: Checkpoint) -> dict[str, str]:
-        return {name: f"{tensor.dtype} {list(tensor.shape)}" for name, tensor in checkpoint.tensors.items()}
-
-    old, new = kinds(head), kinds(candidate)
-    names = [name for name in sorted(old.keys() | new.keys()) if old.get(name) != new.get(name)]
-    return [contrast(brief(name, 120), old.get(name, "no such tensor"), new.get(name, "none")) for name in names]
-
-
 @check("weights.tensors")
 def _tensors(found: Findings, weights: Weights) -> str:
     head, candidate = weights.pair()
-    found.failures += _layout_faults(head, candidate)
+    found.failures += [
+        contrast(brief(name, 120), *kinds) for name, kinds in layout_differences(head, candidate).items()
+    ]
     return f"the candidate has the head's {count(len(head.tensors), 'tensor')}, with their shapes and types"
 
 

@@ -68,8 +68,7 @@ def input_digests(groups: Sequence[Group]) -> tuple[list[str], str]:
 def read_pinned(site: Site, link: str, sha: str, limit: int = jsontext.MAX_DOCUMENT_BYTES) -> Fetched:
     """A file whose hash is published. Other bytes are returned only if a second, fresh copy has them too."""
     if site.replaying and site.store.has(sha):
-        site.inputs[site.name(link)] = sha
-        return site.stored(link, sha, limit)
+        return site.noted(site.stored(link, sha, limit))
     fetched = site.read(link, limit=limit)
     if sha256(fetched.raw) == sha:
         return fetched

@@ -55,7 +55,12 @@ def given_checkpoint(
 
 
 def find_checkpoint(
-    publisher: Publisher, checkpoint_id: str, given: str | None = None, files: Mapping[str, str] | None = None
+    publisher: Publisher,
+    checkpoint_id: str,
+    given: str | None = None,
+    files: Mapping[str, str] | None = None,
+    *,
+    on_hub: bool = True,
 ) -> Offer:
     site = publisher.site
     files = files or site.store.bundle(checkpoint_id)
@@ -73,17 +78,19 @@ def find_checkpoint(
             site, "the mirror", listed, {name: mirror_link(checkpoint_id, name) for name in listed}
         )
 
-    def on_hub() -> Offer:
+    def from_hub() -> Offer:
         return given_checkpoint(site, real_run.REFERENCE_REPOSITORY, checkpoint_id)
 
     routes: list[Callable[[], Offer]] = [stored, mirrored, lambda: current_head(publisher, checkpoint_id)]
     reasons = []
-    for route in [*routes, on_hub] if checkpoint_id == real_run.REFERENCE_ID else routes:
+    kind: type[SourceError] = NotFoundError
+    for route in [*routes, from_hub] if on_hub and checkpoint_id == real_run.REFERENCE_ID else routes:
         try:
             return route()
         except (SourceError, MissingFieldError) as error:
             reasons.append(str(error))
-    raise NotFoundError(f"{checkpoint_id[:12]} cannot be had ({'; '.join(dict.fromkeys(reasons))})")
+            kind = kind if isinstance(error, NotFoundError | MissingFieldError) else SourceError
+    raise kind(f"{checkpoint_id[:12]} cannot be had ({'; '.join(dict.fromkeys(reasons))})")
 
 
 def current_head(publisher: Publisher, checkpoint_id: str) -> Offer:

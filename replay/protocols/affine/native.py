@@ -22,11 +22,8 @@ class Submitted:
 
 def fetch_documents(site: Site, turn: Turn) -> list[Submitted]:
     def fetch(selected: Document) -> Submitted:
-        sha = selected["document.sha256"]
-        link = (
-            selected.get("document.url") or f"/k1/turns/{turn.epoch}/docs/{selected['document.slot']}-{sha[:12]}.json"
-        )
-        return Submitted(selected, read_pinned(site, link, sha))
+        link = site.nearest(selected.get("document.url"), turn.document_path(selected))
+        return Submitted(selected, read_pinned(site, link, selected["document.sha256"]))
 
     return [fetch(selected) for selected in turn.each("dispatch.selected")]
 

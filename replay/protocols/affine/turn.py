@@ -51,6 +51,13 @@ class Turn(Document):
         return self.get("dispatch.header.run_id", self.get("training.input.run"))
 
     @property
+    def batch_path(self) -> str:
+        return f"/k1/turns/{self.epoch}/batch.json"
+
+    def document_path(self, selected: Document) -> str:
+        return f"/k1/turns/{self.epoch}/docs/{selected.get('document.slot', 0)}-{selected['document.sha256'][:12]}.json"
+
+    @property
     def sgd(self) -> Document:
         return self.part("training.optimizer.sgd")
 

@@ -1,0 +1,81 @@
+"""What the store holds of one site, written as a mirror."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+
+from replay.audits.archive.crawl import batch_files, is_rolling
+from replay.audits.archive.mirror import Mirror, scrubbed
+from replay.errors import NotFoundError
+from replay.hashing import digest, file_sha256
+from replay.progress import Progress
+from replay.protocols.affine.masters import master_files
+from replay.protocols.affine.publisher import INDEXES, MANIFEST, Publisher, master_link, turn_link
+from replay.protocols.affine.recipe import FIELDS
+from replay.protocols.affine.turn import Turn
+from replay.protocols.document import Document
+from replay.report import Check
+from replay.store.files import write_bytes, write_json
+from replay.wording import count
+
+FORMAT = {"format": "grpo-replay-archive", "version": 1}
+
+
+def export(publisher: Publisher, folder: Path, progress: Progress) -> Check:
+    """The publisher must be offline, so that the mirror holds what an offline audit would read."""
+    site, mirror = publisher.site, Mirror(folder)
+    links = site.archived_links()
+    if not links:
+        raise NotFoundError(f"{site.origin}: nothing of it is in the store; run `replay archive` while online")
+    turns = [
+        Turn(each.name, each.data) for e in publisher.epochs() for _, each in publisher.archived("turn", turn_link(e))
+    ]
+    pinned = {usual: sha for turn in turns for _, usual, sha in batch_files(turn) if site.store.has(sha)}
+    for usual, sha in pinned.items():
+        write_bytes(mirror.path(usual), site.store.read(sha))
+    for link in links:
+        hashes = list(dict.fromkeys(version.sha256 for version in site.versions(link) if version.sha256))
+        if link not in pinned and hashes:
+            mirror.write_published(link, site.store.read(hashes[-1 if is_rolling(link) else 0]))
+        for sha in () if is_rolling(link) else hashes[1:]:
+            mirror.write_published(f"/versions/{sha}.json", site.store.read(sha))
+    for index in INDEXES:
+        newest, rows = publisher.rolling(index.kind, index.link), publisher.all_rows(index)
+        if newest and len(rows) > len(newest[index.rows]):
+            write_json(mirror.path(index.link), scrubbed(newest.data | {index.rows: [row.data for row in rows]}))
+    checkpoints = _export_checkpoints(publisher, turns, mirror, progress)
+    history = {link: [asdict(version) for version in site.versions(link)] for link in links}
+    write_json(mirror.path("/archive.json"), FORMAT | {"source": site.origin, "files": history})
+    return Check(
+        "archive.export", "pass", f"{count(len(links), 'file')} and {count(checkpoints, 'checkpoint')} in {folder}"
+    )
+
+
+def _export_checkpoints(publisher: Publisher, turns: list[Turn], mirror: Mirror, progress: Progress) -> int:
+    store = publisher.site.store
+    ids = {
+        turn.get(path) for turn in turns for path in ("training.input_checkpoint", "candidate.id", FIELDS["reference"])
+    }
+    ids |= {copy.get("payload.checkpoint") for copy in _pointers(publisher)}
+    held = sorted(each for each in ids if each and store.has_bundle(each))
+    progress.start("Exporting checkpoints", len(held))
+
+    def copy(files: Mapping[str, str], targets: dict[str, Path]) -> None:
+        for name, target in targets.items():
+            if target.is_symlink() or not target.is_file() or file_sha256(target) != files[name]:
+                store.copy_out(files[name], target)
+
+    for each in held:
+        files = store.bundle(each) or {}
+        copy(files, mirror.add_checkpoint(each, files))
+        listing = publisher.rolling("master", master_link(each))
+        if listing and store.has_bundle(digest(files := master_files(listing))):
+            copy(files, mirror.add_master(each, files, listing.get("epoch")))
+        progress.advance(1)
+    return len(held)
+
+
+def _pointers(publisher: Publisher) -> list[Document]:
+    """Every archived current.json, which names heads that no turn may have named yet."""
+    links = {copy.get("current_url") for _, copy in publisher.archived("manifest", MANIFEST)}
+    return [copy for link in links if link for _, copy in publisher.archived("current", link)]

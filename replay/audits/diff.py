@@ -1,0 +1,87 @@
+"""Two checkpoints, tensor by tensor."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from replay.audits.findings import contrast
+from replay.checkpoints.checkpoint import SHARD_SUFFIX, Checkpoint, StoredTensor, layout_differences, spans
+from replay.checkpoints.tally import Tally
+from replay.errors import InputError
+from replay.hashing import is_sha256
+from replay.progress import Progress
+from replay.protocols.affine.locate import find_checkpoint, given_checkpoint
+from replay.protocols.affine.publisher import Publisher
+from replay.report import Check, Report
+from replay.wording import count, some
+
+
+def _tensor(first: StoredTensor, second: StoredTensor, base: StoredTensor | None) -> tuple[dict[str, Any], Tally]:
+    differing, largest, example, tally = 0, 0.0, None, Tally()
+    for start, stop in spans(first.size):
+        a, b = first.bits(start, stop), second.bits(start, stop)
+        if len(at := np.flatnonzero(a != b)):
+            with np.errstate(all="ignore"):
+                values = [first.decode(bits[at]).astype(np.float64) for bits in (a, b)]
+                largest = max(largest, float(np.nan_to_num(np.abs(values[0] - values[1])).max()))
+            where = f"{first.name}{first.index(start + at[0])}"
+            differing, example = differing + len(at), example or contrast(where, *(float(each[0]) for each in values))
+        if base:
+            tally += Tally.of(base.values(start, stop), first.decode(a), second.decode(b))
+    row = {"name": first.name, "differing": differing, "largest_gap": largest, "example": example}
+    return row | (tally.figures() | {"differing": differing} if base else {}), tally
+
+
+def compare(publisher: Publisher, first: str, second: str, base: str | None, progress: Progress) -> Report:
+    with ExitStack() as stack:
+
+        def opened(place: str) -> Checkpoint:
+            is_id = is_sha256(place.lower()) and not Path(place).exists()
+            offer = (
+                find_checkpoint(publisher, place.lower()) if is_id else given_checkpoint(publisher.site, place, None)
+            )
+            return offer.open(stack, progress)
+
+        a, b, head = opened(first), opened(second), opened(base) if base else None
+        if head and (misfits := layout_differences(a, head)):
+            raise InputError(f"{base}: its tensors are not A's ({some(misfits, 2)}); give --base their common head")
+        misfits = layout_differences(a, b)
+        progress.start("Comparing", len(a.tensors))
+        results = []
+        for name, tensor in a.tensors.items():
+            if name not in misfits:
+                results.append(_tensor(tensor, b.tensors[name], head.tensors[name] if head else None))
+            progress.advance(1)
+    changed = sorted((row for row, _ in results if row["differing"]), key=lambda row: -row["differing"])
+    files = sorted(name for name in a.files.keys() | b.files.keys() if a.files.get(name) != b.files.get(name))
+    others = [name for name in files if not name.endswith(SHARD_SUFFIX)]
+    differing = sum(row["differing"] for row in changed)
+    faults = [contrast(name, *kinds) for name, kinds in misfits.items()] + [row["example"] for row in changed]
+    if faults:
+        summary = f"{count(differing, 'value')} differ in {count(len(changed), 'tensor')}"
+        summary += f", and {len(misfits):,} tensors are missing, extra or of another shape." if misfits else "."
+    else:
+        summary = f"Files differ, tensors equal ({some(files)})." if files else "The files are identical."
+    checks = (
+        Check("diff.tensors", "fail" if faults else "pass", some(faults, 3, "; ") or f"{len(results):,} are equal"),
+        Check("diff.files", "warn" if others else "pass", f"other files differ: {some(others)}" if others else "equal"),
+    )
+    sections: dict[str, Any] = {
+        "diff": {
+            "a": a.id,
+            "b": b.id,
+            "tensors_equal": not faults,
+            "files": files,
+            "differing": differing,
+            "tensors": changed,
+        }
+    }
+    lines = [summary]
+    if head:
+        total = sum((tally for _, tally in results), Tally())
+        sections["weights"] = total.figures() | {"tensors": {row["name"]: tally.figures() for row, tally in results}}
+        lines.append(f"{total.agreement:.2%} of {total.moved:,} moved weights agree; the cosine is {total.cosine:.4f}.")
+    scope = "a comparison of two checkpoints, which accuses nobody"
+    return Report(f"{a.id[:12]} against {b.id[:12]}", scope, checks, tuple(lines), (), sections, a.id == b.id)

@@ -1,0 +1,36 @@
+"""`replay demo`."""
+
+from dataclasses import replace
+
+import typer
+from rich.console import Console
+
+from replay.commands import shared
+from replay.commands.shared import Output
+from replay.resources import resource
+
+_STORY = {
+    "honest": "An honest turn of a tiny simulated run.",
+    "rollout-dropped": "The same turn from a trainer that left one rollout out of the step. Every hash is in order.",
+}
+
+
+def demo(as_json: shared.JsonFlag = False, html: shared.HtmlFlag = None, verbose: shared.VerboseFlag = False) -> None:
+    """Audit the embedded run, offline: an honest turn, then a tampered one."""
+    from replay.audits.fixtures import audit_fixture
+    from replay.audits.reporting import finished
+    from replay.engine.settings import Settings
+    from replay.rendering.progress import TerminalProgress
+
+    output, reports = Output(False, html, None, verbose), []
+    for name, story in _STORY.items():
+        if not as_json:
+            Console().print(f"\n{story}\n", style="italic")
+        with TerminalProgress() as progress:
+            reports.append(audit_fixture(resource("fixtures") / name, progress, Settings()))
+        if not as_json:
+            replace(output, html=None).show(reports[-1])
+    output.write_page(finished(reports[-1]))
+    if as_json:
+        shared.print_json({"schema": "replay-demo-v1", "reports": [finished(report).to_dict() for report in reports]})
+    raise typer.Exit(0 if [report.exit_code for report in reports] == [0, 1] else 1)

@@ -1,0 +1,82 @@
+"""`replay fixture record` and `check`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from replay.commands import shared, turn
+from replay.commands.shared import Output, argument, option
+from replay.errors import InputError, ReplayError
+from replay.report import EXIT_NO_REPORT, Check, Report, worst_exit_code
+from replay.store.files import write_bytes
+from replay.wording import count
+
+
+def record(
+    epoch: Annotated[str, argument("EPOCH", "The turn to freeze.")],
+    folder: Annotated[Path | None, argument("[DIR]", "A new folder. Default: fixtures/turn-EPOCH.")] = None,
+    out: Annotated[Path | None, option("--out", "The same as DIR.", "DIR")] = None,
+    overrides: turn.SetFlag = None,
+    head: turn.HeadFlag = None,
+    reference: turn.ReferenceFlag = None,
+    candidate: turn.CandidateFlag = None,
+    master: turn.MasterFlag = None,
+    batch: turn.BatchFlag = None,
+    threads: turn.ThreadsFlag = None,
+    max_memory: turn.MemoryFlag = None,
+    source: shared.SourceFlag = None,
+    authority: shared.AuthorityFlag = None,
+    offline: shared.OfflineFlag = False,
+    as_json: shared.JsonFlag = False,
+) -> None:
+    """Copy a turn's inputs into a folder, with the results of an fp64 replay."""
+    options = turn.build_options(locals() | {"out": None})
+    from replay.audits import fixtures
+    from replay.protocols.affine.source import Source
+    from replay.rendering.progress import TerminalProgress
+
+    if folder and out:
+        raise InputError("--out: the folder is named twice; give it once")
+    publisher = Source(source, authority, offline).open()
+    number = publisher.resolve(epoch)
+    folder = folder or out or Path("fixtures") / f"turn-{number}"
+    with TerminalProgress() as progress:
+        fixtures.record(publisher, number, options, folder, progress)
+    shared.print_json({"fixture": str(folder), "epoch": number}) if as_json else print(f"Recorded {folder}")
+
+
+def check(
+    paths: Annotated[list[Path] | None, argument("[DIR]...", "Searched for fixtures. Default: fixtures.")] = None,
+    update: Annotated[bool, option("--update", "Accept what is found now as expected.")] = False,
+    junit: Annotated[Path | None, option("--junit", "Write JUnit XML.", "FILE")] = None,
+    threads: turn.ThreadsFlag = None,
+    max_memory: turn.MemoryFlag = None,
+    as_json: shared.JsonFlag = False,
+    verbose: shared.VerboseFlag = False,
+) -> None:
+    """Replay fixtures, and say at which stage each first diverges."""
+    settings = turn.build_options(locals()).settings
+    from replay.audits import fixtures
+    from replay.rendering.junit import junit_xml
+    from replay.rendering.progress import TerminalProgress
+
+    checks, entries = [], []
+    with TerminalProgress() as progress:
+        for folder in fixtures.find_fixtures(paths or [Path("fixtures")]):
+            try:
+                differences = fixtures.check_fixture(folder, progress, settings, update=update).differences
+            except ReplayError as error:
+                checks.append(Check(str(folder), "skipped", str(error), undecided=True))
+                entries.append({"fixture": str(folder), "error": str(error), "first_diverged": None, "differences": {}})
+                continue
+            stage = next(iter(differences), None)
+            text = f"first diverges at {stage}: {differences[stage]}" if stage else "every stage is as recorded"
+            checks.append(Check(str(folder), "fail" if stage and not update else "pass", "updated; " * update + text))
+            entries.append(
+                {"fixture": str(folder), "first_diverged": stage, "differences": {} if update else differences}
+            )
+    if junit:
+        write_bytes(junit, junit_xml(entries, fixtures.STAGES))
+    scope = "each replay against its own record"
+    report = Report(count(len(checks), "fixture"), scope, tuple(checks), sections={"fixtures": entries})
+    codes = [{"fail": 1, "skipped": EXIT_NO_REPORT}.get(each.status, 0) for each in checks]
+    Output(as_json, verbose=verbose or update).emit(report, worst_exit_code(codes))

@@ -1,0 +1,44 @@
+"""Running under torchrun: rank 0 audits, and the other ranks run their layers of each job that it sends."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import timedelta
+
+from replay.engine.settings import Settings
+from replay.progress import Progress
+
+PATIENCE = timedelta(days=30)
+"""Ranks wait while rank 0 downloads, and while another rank works through a wave."""
+
+
+@contextmanager
+def leading(settings: Settings) -> Iterator[Settings | None]:
+    """The leader's settings. Any other rank serves until the leader is done, and then gets None."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
+        yield settings
+        return
+    import torch
+    from torch import distributed
+
+    from replay.engine import machine, team
+
+    if settings.device == "cuda":
+        settings = replace(settings, device=f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
+    device = machine.prototype(settings).device
+    if settings.on_gpu:
+        torch.cuda.set_device(device)
+    distributed.init_process_group("cpu:gloo,cuda:nccl" if settings.on_gpu else "gloo", timeout=PATIENCE)
+    ranks = team.DistributedTeam()
+    reset = team.CURRENT.set(ranks)
+    try:
+        while not ranks.is_first and (job := ranks.broadcast(None)):
+            replace(job, settings=replace(job.settings, device=settings.device)).run(ranks, Progress())
+        yield settings if ranks.is_first else None
+    finally:
+        team.CURRENT.reset(reset)
+        if not ranks.is_busy:
+            if ranks.is_first:
+                ranks.broadcast(None)
+            distributed.destroy_process_group()

@@ -1,0 +1,139 @@
+"""Listing, verifying and pruning the store. Pruning never removes evidence unless it is named."""
+
+import shutil
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from replay.errors import InputError, SourceError
+from replay.hashing import is_sha256
+from replay.progress import Progress
+from replay.store.files import TEMPORARY_SUFFIX
+from replay.store.store import Store
+from replay.wording import brief, moment
+
+GRACE_SECONDS = 3600
+"""A file this new may belong to a run that has not yet recorded it."""
+
+
+def _stored(store: Store) -> dict[str, list[Path]]:
+    paths: dict[str, list[Path]] = {}
+    for path in (*store.root.glob("objects/*/*"), *store.root.glob("patches/*")):
+        if is_sha256(path.name):
+            paths.setdefault(path.name, []).append(path)
+    return paths
+
+
+def _bytes(paths: Iterable[Path]) -> int:
+    total = 0
+    for path in paths:
+        with suppress(FileNotFoundError):
+            total += path.stat().st_size if path.is_file() else 0
+    return total
+
+
+def listing(store: Store) -> dict[str, Any]:
+    stored = _stored(store)
+    checkpoints = [
+        {
+            "id": bundle_id,
+            "files": len(files),
+            "complete": store.has_bundle(bundle_id),
+            "bytes": sum(store.size(sha) for sha in files.values() if sha in stored),
+            "bytes_on_disk": _bytes(path for sha in files.values() for path in stored.get(sha, ())),
+        }
+        for bundle_id in store.bundle_ids()
+        if (files := store.bundle(bundle_id))
+    ]
+    urls = [
+        {
+            "url": url,
+            "versions": [
+                {"sha256": v.sha256, "first_seen": moment(v.first_seen), "last_seen": moment(v.last_seen)}
+                for v in versions
+            ],
+        }
+        for url, versions in store.history
+    ]
+    return {"root": str(store.root), "bytes": _bytes(store.root.rglob("*")), "checkpoints": checkpoints, "urls": urls}
+
+
+def faults(store: Store, progress: Progress, *, repair: bool) -> tuple[int, list[str]]:
+    """How many files were checked, and what is wrong. A repair moves damaged files aside, to be fetched again."""
+    stored, damaged, found = _stored(store), list[Path](), []
+    progress.start("Verifying", len(stored))
+    for sha, paths in stored.items():
+        if not store.is_sound(sha) and store.has(sha):
+            found.append(f"file {sha} does not have its hash, or cannot be rebuilt")
+            damaged += paths
+        progress.advance(1)
+    for path in store.history.paths():
+        try:
+            url, versions = store.history.read(path)
+        except SourceError:
+            found.append(f"the record {path.name} cannot be read")
+            damaged.append(path)
+            continue
+        lost = {v.sha256 for v in versions if v.sha256 and not store.has(v.sha256)}
+        found += [f"version {sha[:12]} of {url} is lost" for sha in lost if not _aside(store, sha).exists()]
+        for sha in lost if repair else ():
+            _aside(store, sha).parent.mkdir(exist_ok=True)
+            _aside(store, sha).touch()
+    for bundle_id in store.bundle_ids():
+        if store.bundle(bundle_id) is None:
+            found.append(f"the file list of {bundle_id[:12]} does not have that id")
+            damaged.append(store.root / "bundles" / f"{bundle_id}.json")
+    for path in damaged if repair else ():
+        path.replace(store.folder("damaged") / path.name)
+    return len(stored), found
+
+
+def _aside(store: Store, name: str) -> Path:
+    return store.root / "damaged" / name
+
+
+def _referenced(store: Store, without: set[str]) -> set[str]:
+    named = {version.sha256 for _, versions in store.history for version in versions if version.sha256}
+    for bundle_id in set(store.bundle_ids()) - without:
+        named |= set((store.bundle(bundle_id) or {}).values())
+    return named
+
+
+def _resolve(store: Store, prefixes: Iterable[str]) -> Iterator[str]:
+    for prefix in prefixes:
+        matches = [each for each in store.bundle_ids() if each.startswith(prefix.lower())]
+        if len(matches) != 1 or len(prefix) < 6:
+            raise InputError(f"--checkpoint: {brief(prefix)!r} does not name one checkpoint; see `replay store list`")
+        yield matches[0]
+
+
+def prune(store: Store, checkpoints: Iterable[str], *, dry_run: bool) -> int:
+    """Remove caches, dead runs' leftovers and the checkpoints named. Returns the bytes freed."""
+    dropped, old = set(_resolve(store, checkpoints)), time.time() - GRACE_SECONDS
+    caches = [path for area in ("scratch", "partial", "checkouts", "scores") for path in (store.root / area).rglob("*")]
+    with store.lock("patches"):
+        keep = _referenced(store, dropped)
+        named = {sha for each in dropped for sha in (store.bundle(each) or {}).values()}
+        doomed = {
+            sha: paths
+            for sha, paths in _stored(store).items()
+            if sha not in keep and (sha in named or paths[0].stat().st_mtime < old)
+        }
+        strays = [path for path in store.root.rglob(f".*{TEMPORARY_SUFFIX}") if path.stat().st_mtime < old]
+        before = _bytes(store.root.rglob("*"))
+        if dry_run:
+            return _bytes({*caches, *strays, *(path for paths in doomed.values() for path in paths)})
+        for sha in sorted(keep, key=lambda sha: len(store.bases(sha))):
+            if doomed.keys() & set(store.bases(sha)):
+                store.make_whole(sha)
+        for path in (*(store.root / "bundles" / f"{each}.json" for each in dropped), *strays):
+            path.unlink(missing_ok=True)
+        for sha in sorted(doomed, key=lambda sha: -len(store.bases(sha))):
+            store.discard(sha)
+    for area in ("scratch", "partial", "checkouts"):
+        store.sweep(area)
+    if not any((store.root / "scratch").glob("*")):
+        shutil.rmtree(store.root / "scores", ignore_errors=True)
+    return before - _bytes(store.root.rglob("*"))

@@ -1,0 +1,41 @@
+"""Writes fixtures/: `python -m simulator.fixtures`."""
+
+import os
+import shutil
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from replay.audits.fixtures import record
+from replay.audits.turn.options import Options
+from replay.progress import Progress
+from replay.protocols.affine.source import Source
+from simulator import lies
+from simulator.publisher import LIVELY, start
+
+TARGET = Path(__file__).parent.parent / "fixtures"
+
+
+def _record(site: Path, epoch: int, name: str) -> None:
+    shutil.rmtree(TARGET / name, ignore_errors=True)
+    record(Source(site).open(), epoch, Options(), TARGET / name, Progress())
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        os.environ["REPLAY_CACHE"], folder = f"{name}/store", Path(name)
+        for title, lie in (("honest", lies.HONEST), ("rollout-dropped", lies.reweighted(13, 0.0))):
+            run = start(folder / title)
+            run.publish(1, run.trainer(LIVELY, "fp32" if lie is lies.HONEST else "bf16", sizes=(8,) * 4), lie=lie)
+            _record(run.site, 1, title)
+        run = start(folder / "later", "qwen3", tied=True)
+        run.publish(2, run.trainer(replace(LIVELY, step="master")), era="C")
+        _record(run.site, 2, "master")
+        miner = {"kl": 0.0, "step_mult": 2, "lr_scale_mlp": 0.5}
+        rules = replace(LIVELY, step="direction", support=(1.0, 200, 0.9), miner=miner)
+        run.publish(3, run.trainer(rules, seed=1, sizes=(3, 5, 1, 4)), free_file=True, era="D")
+        _record(run.site, 3, "free-file")
+
+
+if __name__ == "__main__":
+    main()
