@@ -1,5 +1,7 @@
 """Every error that a user can meet. Each message is one line: the file, the field and the remedy."""
 
+import importlib.util
+
 
 class ReplayError(Exception):
     """The root. A command prints the message and exits with 2."""
@@ -34,3 +36,8 @@ class HashMismatchError(ReplayError):
 
     def __init__(self, name: str, expected: str, found: str) -> None:
         super().__init__(f"{name}: SHA-256 expected {expected}, found {found}")
+
+
+def require_extra(module: str, extra: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise InputError(f"{module} is not installed; run: pip install 'grpo-replay[{extra}]'")

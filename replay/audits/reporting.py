@@ -34,7 +34,7 @@ def finished(report: Report, require: Iterable[str] = ()) -> Report:
 
 @check("source.files")
 def _source_files(found: Findings, publisher: Publisher) -> str:
-    found.warnings += [*publisher.site.edits.values(), *publisher.unreadable.values()]
+    found.warnings += filter(None, (publisher.moved_on, *publisher.site.edits.values(), *publisher.unreadable.values()))
     return ""
 
 

@@ -43,3 +43,9 @@ class Thresholds:
 
     def count_reason(self, label: str, tasks: int) -> list[str]:
         return [] if tasks >= self.min_tasks else [f"{label}({tasks}<{self.min_tasks})"]
+
+
+def sign_test(gained: int, lost: int) -> float:
+    """The exact two-sided chance of a split at least this uneven, were each change a fair coin."""
+    tail = sum(math.comb(gained + lost, k) for k in range(min(gained, lost) + 1))
+    return min(1.0, 2 * tail / 2 ** (gained + lost))

@@ -134,6 +134,6 @@ def _report(entries: list[Entry], absent: list[int], depth: str) -> Report:
     if all(entry["verdict"] == "withheld" for entry in entries):
         checks.append(Check("range.turns", "pass", "no turn in it has anything public to audit"))
     gaps = (f"epochs {some(absent, 10)}: no turn is published",) if absent else ()
-    scope = f"{count(len(entries) - tally['withheld'], 'turn')} at depth {depth}; what the protocol withholds is counted apart"
+    scope = f"{count(len(entries) - tally['withheld'], 'turn')} at depth {depth}; withheld turns are counted apart"
     subject = f"turns {entries[0]['epoch']} to {entries[-1]['epoch']}" if entries else "no new turns"
     return Report(subject, scope, tuple(checks), (f"{summary}.",), gaps, {"turns": entries, "counts": dict(tally)})

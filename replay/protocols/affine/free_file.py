@@ -27,18 +27,18 @@ class Encoder:
         from tokenizers import Tokenizer
 
         try:
-            self._tokenizer = Tokenizer.from_buffer(raw)
+            self.tokenizer = Tokenizer.from_buffer(raw)
         except Exception as error:  # The library raises plain Exception.
             raise InputError(f"{name}: not a tokenizer ({brief(error)}); give an unedited checkpoint") from None
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
-        self.end = self._tokenizer.token_to_id(END_OF_TURN)
+        self.tokenizer.no_padding()
+        self.tokenizer.no_truncation()
+        self.end = self.tokenizer.token_to_id(END_OF_TURN)
         if self.end is None:
             raise InputError(f"{name}: has no {END_OF_TURN} token, which a free file needs; check the checkpoint")
 
     def encode(self, document: Document, path: str, template: str = "{}") -> list[int]:
         try:
-            return self._tokenizer.encode(template.format(document[path]), add_special_tokens=False).ids
+            return self.tokenizer.encode(template.format(document[path]), add_special_tokens=False).ids
         except (TypeError, UnicodeError):
             raise document.malformed(path, document[path], "valid Unicode text") from None
 

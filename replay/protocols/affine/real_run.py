@@ -9,6 +9,7 @@ RUN_ID = "affine-mimo9b-grpo-20261013"
 AUTHORITY = "3301134b38401196d006a621ac4a772bb4b0e6afa15a7d34a0d1ae5f2c630bcd"
 TABLE = "our table of the real run, as of 2026-11-14"
 LAST_KNOWN_EPOCH = 1311
+TASKS_SHA256 = "77a4524abc279d0e6e95ec87d0e5604f501c8e409ac5ab656ecabf060ab50fe3"
 
 REFERENCE_ID = "87de8304e9d33dde39b81a41fdbbf306426ea6fd993b7d85332e6a48e8a4bbae"
 REFERENCE_REPOSITORY = "hf://XiaomiMiMo/MiMo-V2.6-Distill-Qwen-9B@2367e865d009c13ac81713a2878291d33ab28177"
@@ -19,6 +20,8 @@ DIRECTION_STEP = "v833i-normgrad-fp32-master-v1"
 
 KL_REMOVED_AT = datetime(2026, 11, 5, tzinfo=UTC).timestamp()
 """Only the day is known."""
+SCALED_SHARES = datetime(2026, 11, 2, tzinfo=UTC).timestamp(), datetime(2026, 11, 4, 6, tzinfo=UTC).timestamp()
+"""From epoch 581 until 3 November, shares were scaled by private factors."""
 RELAXED_BAR_EPOCHS = range(513, 553)
 """The gate's bar fell with the time since the last GREEN, so no one value can be expected."""
 EARLIER_CAP = 8192

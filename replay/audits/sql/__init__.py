@@ -1,0 +1,1 @@
+"""Audits of text-to-SQL runs."""

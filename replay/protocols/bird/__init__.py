@@ -1,0 +1,1 @@
+"""BIRD's evaluators and FINER-SQL's reward: their files and their rules."""
