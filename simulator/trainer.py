@@ -74,7 +74,7 @@ class Trainer:
         self.rows = rows_of(tasks, rules)
 
     @cached_property
-    def _models(self) -> tuple[Any, dict[str, Any], Any]:
+    def models(self) -> tuple[Any, dict[str, Any], Any]:
         dtype = torch.bfloat16 if self.precision == "bf16" else torch.float32
         return *load_with_transformers(self.head, dtype), load_with_transformers(self.reference, dtype)[0]
 
@@ -84,7 +84,7 @@ class Trainer:
         return self.run(self.rows)
 
     def run(self, rows: list[Row], kl: float | None = None) -> tuple[list[Json], Tensors]:
-        model, parameters, _ = self._models
+        model, parameters, _ = self.models
         records, total = [], {name: torch.zeros(each.shape) for name, each in parameters.items()}
         for row in rows:
             model.zero_grad()
@@ -101,7 +101,7 @@ class Trainer:
             return logits, logits.log_softmax(-1).gather(1, targets[:, None])[:, 0]
 
         ids, targets = torch.tensor(row.task.prompt + row.reply.tokens), torch.tensor(row.reply.tokens)
-        logits, logp = scored(self._models[0])
+        logits, logp = scored(self.models[0])
         (window, threshold, tail), cut = self.rules.derail, None
         if row.reply.capped and row.advantage < 0:
             ends = range(window - 1, len(logp))
@@ -122,7 +122,7 @@ class Trainer:
         )
         if kl:
             with torch.no_grad():
-                reference = scored(self._models[2])[1][:kept]
+                reference = scored(self.models[2])[1][:kept]
             gap = (reference - logp).clamp(-20, 20)
             k3 = (gap.exp() - gap - 1).clamp(-10, 10).mean()
             loss, record["k3_kl_mean"] = loss + kl * k3, k3.item()

@@ -99,7 +99,7 @@ def turn(
 
 
 def doctor(
-    epoch: Annotated[str, argument("EPOCH", "The turn to plan for. Default: latest.")] = "latest",
+    epoch: Annotated[str | None, argument("[EPOCH]", "Default: latest with a source, else the machine alone.")] = None,
     depth: DepthFlag = "full",
     sample: SampleFlag = None,
     overrides: SetFlag = None,
@@ -121,8 +121,11 @@ def doctor(
 ) -> None:
     """Say what download, disk, memory and time a turn needs, before any of it is spent."""
     options, output = build_options(locals()), Output(as_json, html, None, verbose)
-    from replay.audits.turn.doctor import examine
+    from replay.audits.turn.doctor import describe_machine, examine
     from replay.protocols.affine.source import Source
 
-    publisher = Source(source, authority, offline).open()
-    output.emit(examine(publisher, publisher.resolve(epoch), options))
+    site = Source(source, authority, offline)
+    if epoch is None and site.named is None:
+        output.emit(describe_machine(options))
+    publisher = site.open()
+    output.emit(examine(publisher, publisher.resolve(epoch or "latest"), options))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from replay.engine.settings import Settings, local_ranks
 from replay.errors import InputError
+from replay.models import fused
 
 DEFAULT_MEMORY_SHARE = 0.8
 
@@ -49,6 +50,7 @@ def describe(settings: Settings) -> dict[str, str]:
         "cpu_capability": torch.backends.cpu.get_cpu_capability(),
         "device": torch.cuda.get_device_name(settings.device) if settings.on_gpu else "cpu",
         "precision": settings.precision,
+        "delta_rule": "fla" if fused.applies(settings.precision == "bf16", settings.on_gpu) else "own",
     }
     return description | {
         name: os.environ[name] for name in ("MKL_ENABLE_INSTRUCTIONS", "MKL_CBWR") if name in os.environ

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
+from replay.models import fused
 from replay.models.config import Architecture
 from replay.models.delta_rule import delta_rule
 from replay.models.ops import (
@@ -37,7 +38,8 @@ def linear_attention(ctx: Context, model: Architecture, x_TD: Tensor) -> tuple[T
     beta_TH = ctx.round(b_TH.sigmoid_())
     rate_H = -ctx.weight("linear_attn.A_log").exp()
     g_TH = rate_H * softplus(a_TH.add_(ctx.weight("linear_attn.dt_bias")))
-    o_THV, back_rule = delta_rule(ctx, q_TGK, k_TGK, v.unflatten(1, (shape.value_heads, -1)), g_TH, beta_TH)
+    rule = fused.fused_delta_rule if fused.applies(ctx.rounds, x_TD.is_cuda) else delta_rule
+    o_THV, back_rule = rule(ctx, q_TGK, k_TGK, v.unflatten(1, (shape.value_heads, -1)), g_TH, beta_TH)
     o_THV, back_norm = rms_norm(ctx, "linear_attn.norm.weight", ctx.round(o_THV.contiguous()), model.eps, False)
     normed = o_THV.view(tokens, -1)
 

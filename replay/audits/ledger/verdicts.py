@@ -73,8 +73,8 @@ def thresholds(found: Findings, history: History) -> str:
         found.gaps += local.gaps
     timed_out = [e for e in history.turns if "timeout-promote" in (e.of(K1, "verdict"), e.of(LEDGER, "applied"))]
     warn_of(found, timed_out, "timeout", "promoted without a verdict when the gate timed out, which earns nothing")
-    tabled = (
-        (history.publisher is None and not own) or (history.publisher is not None and history.publisher.is_real_run())
+    tabled = (history.publisher is None and not own) or (
+        history.publisher is not None and history.publisher.is_real_run()
     )
     for epoch in history.turns if tabled else ():
         if epoch.verdict == "green" and (missed := _by_our_table(epoch)):

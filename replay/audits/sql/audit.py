@@ -174,9 +174,10 @@ def audit_sql(request: Request, progress: Progress) -> Report:
     if request.rule == "finer":
         sql["finer"] = own = scoring.finer_section(main, request.atomic)
         low, high = (fmean(column) for column in zip(*own["rewards"], strict=True))
+        disputed = f"{count(len(own['disagreements']), 'question')} ({some(own['disagreements']) or 'none'})"
         summary.append(
-            f"FINER-SQL's rule matches {own['accuracy']:.2f}%, for a mean reward of {low:.3f} to {high:.3f}. It "
-            f"disagrees with BIRD's on {count(len(own['disagreements']), 'question')} ({some(own['disagreements']) or 'none'})."
+            f"FINER-SQL's rule matches {own['accuracy']:.2f}%, for a mean reward of {low:.3f} to {high:.3f}. "
+            f"It disagrees with BIRD's on {disputed}."
         )
         not_checked.append("the atomic-operation bonus, which is given as a range, and the memory reward, taken as off")
     sections = {"sql": sql, "inputs": inputs, "environment": {"sqlite": sqlite3.sqlite_version}}

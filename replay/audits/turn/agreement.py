@@ -72,7 +72,7 @@ def weights(found: Findings, source: Callable[[], "Rerun"]) -> str:
         against = count(theirs.loud_opposed, "weight")
         found.doubts.append(f"{against} moved against a large gradient, where noise reverses {noise.loud_opposed:,}")
     if odd := outliers(rerun):
-        found.doubts.append(f"well above their own noise: {some(odd, 3)}")
+        found.doubts.append(f"well above their own noise: {some(odd, 2)}")
     return f"{agree}, within noise ({noise.agreement:.2%}); {shares}"
 
 

@@ -134,7 +134,7 @@ def rollout_weights(found: Findings, source: Callable[[], list[Attributed] | Non
     if units is None:
         return "the replay matches the published step, so every rollout has its stated weight"
     for unit in sorted((unit for unit in units if unit.is_suspect), key=lambda unit: -unit.z):
-        fitted = f"{unit.weight:.2f} ± {1.96 * unit.error:.2f} (z = {unit.z:.0f}), as if {unit.kind}"
+        fitted = f"{unit.weight:z.2f} ± {1.96 * unit.error:.2f} (z = {unit.z:.0f}), as if {unit.kind}"
         found.failures.append(f"{unit.name}: weight in the step expected 1, found {fitted}")
     noun, testable = (
         "rollout" if all(len(unit.rows) == 1 for unit in units) else "group",

@@ -4,6 +4,7 @@ import math
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from replay import jsontext
 from replay.audits.turn.case import Case
@@ -29,11 +30,11 @@ class Disk:
         return self.download + self.rebuilt + self.scratch
 
 
-def architecture(holdings: Holdings) -> Architecture | None:
+def model_of(holdings: Holdings) -> tuple[dict[str, Any], Architecture] | None:
     """From the head's config.json alone. Any fault in it is reported later, once the whole head is hashed."""
     try:
         config = jsontext.parse(holdings.offers[HEAD]().side_file("config.json"), "config.json")
-        return read_architecture(config, "config.json")
+        return config, read_architecture(config, "config.json")
     except (SourceError, HashMismatchError, InputError):
         return None
 
@@ -44,7 +45,8 @@ def parameters(model: Architecture) -> int:
 
 def disk_needed(case: Case, holdings: Holdings, roles: list[str]) -> Disk:
     offers, options, scratch, out = [holdings.offers[role]() for role in roles], case.options, 0, 0
-    if roles and options.replays and not case.groups.error and (model := architecture(holdings)):
+    if roles and options.replays and not case.groups.error and (found := model_of(holdings)):
+        model = found[1]
         blocks = [block.size for block in Blocks.of(Layout(model), options.settings.tiling).owned()]
         lengths = [len(each.prompt) + len(each.output) for group in case.groups() for each in group.rollouts]
         wave = min(sum(lengths), max([STREAMED_WAVE_TOKENS, *lengths]))

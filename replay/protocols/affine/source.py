@@ -18,12 +18,12 @@ class Source:
     as_of: float | None = None
 
     @property
-    def _named(self) -> str | os.PathLike[str] | None:
+    def named(self) -> str | os.PathLike[str] | None:
         return self.place or os.environ.get("REPLAY_SOURCE") or None
 
     def open(self, *, archiving: bool = False, store: Store | None = None) -> Publisher:
         site = Site(
-            self._named or real_run.SOURCE,
+            self.named or real_run.SOURCE,
             store or Store(),
             offline=self.offline,
             as_of=self.as_of,
@@ -34,7 +34,7 @@ class Source:
 
     def beside(self, file: Path) -> Publisher | None:
         """For a file that the user gives: the source named, or else the site that it lies in. Never the default."""
-        if self._named:
+        if self.named:
             return self.open()
         parents = file.resolve().parents
         if len(parents) > 2 and parents[1].name == "gate":
