@@ -1,4 +1,4 @@
-"""How a replay grows with the batch and with the model: python -m benchmarks.scale rollouts|extremes|full-size|weights"""
+"""How a replay grows with the batch and the model: python -m benchmarks.scale rollouts|extremes|full-size|weights"""
 
 import argparse
 import shutil
@@ -55,9 +55,7 @@ def extremes(site: Path) -> None:
 def full_size(site: Path) -> None:
     head = synthetic.write_checkpoint(site, NINE_B, vision=True, shards=10)
     reference, tensors = synthetic.twin(site, head), open_folder(head, Progress()).tensors.values()
-    print(
-        f"{len(tensors)} tensors, {sum(t.size for t in tensors):,} parameters, {sum(t.nbytes for t in tensors) / 1e9:.1f} GB"
-    )
+    print(f"{len(tensors)} tensors, {sum(tensor.size for tensor in tensors):,} parameters")
     for name, lengths in (("a 72-rollout turn of 250,000 tokens", [3472] * 72), ("the short turn", [256] * 4)):
         synthetic.publish_untrained(site, head, reference, synthetic.tasks_of(lengths, NINE_B["vocab_size"]))
         print(f"doctor, for {name}: {run(site, 'doctor', '--max-memory', '8GB').output['doctor']}", flush=True)

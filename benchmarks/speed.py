@@ -94,9 +94,8 @@ def main() -> None:
             ["cli.py", "doctor", EPOCH, "--source", site, "--device", arguments.device, "--json"], Path(temporary)
         )
     limit = 4 * forward_flops(read_architecture(EIGHTH, "config"), LENGTHS) / rate
-    print(
-        f"The limit is {limit:.1f} s, at {rate / 1e9:.0f} GFLOP/s.\n\n| | Seconds | Share of the limit | Peak GB | Gradient norm |\n|---|---|---|---|---|"
-    )
+    print(f"The limit is {limit:.1f} s, at {rate / 1e9:.0f} GFLOP/s.\n")
+    print("| | Seconds | Share of the limit | Peak GB | Gradient norm |\n|---|---|---|---|---|")
     for name, each in runs.items():
         seconds, peak = min(run.output["seconds"] for run in each), max(run.peak_bytes for run in each)
         print(f"| {name} | {seconds:.1f} | {limit / seconds:.0%} | {peak / 1e9:.2f} | {each[0].output['norm']:.6f} |")

@@ -1,5 +1,6 @@
 """Small random checkpoints of each architecture, as transformers saves them."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -87,6 +88,12 @@ def make_checkpoint(
     return folder
 
 
+def _widened_linear(module: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
+    """What a bf16 kernel computes, summing in fp32, at nine times its speed on a processor without bf16."""
+    bias = None if module.bias is None else module.bias.float()
+    return torch.nn.functional.linear(x.float(), module.weight.float(), bias).bfloat16()
+
+
 def load_with_transformers(folder: Path, dtype: torch.dtype) -> tuple[Any, dict[str, Any]]:
     """The model, and its trained parameters under their names in the checkpoint."""
     import transformers
@@ -99,6 +106,9 @@ def load_with_transformers(folder: Path, dtype: torch.dtype) -> tuple[Any, dict[
     multimodal = transformers.AutoConfig.from_pretrained(folder).model_type == "qwen3_5"
     loader = transformers.Qwen3_5ForConditionalGeneration if multimodal else transformers.AutoModelForCausalLM
     model = loader.from_pretrained(folder, dtype=dtype).eval()
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear) and dtype == torch.bfloat16:
+            module.forward = partial(_widened_linear, module)  # type: ignore[method-assign]
     parameters = dict(model.named_parameters())
     names = trainables(Checkpoint(folder, {path.name: "" for path in folder.iterdir()}))
     return model, {name: parameters[name if multimodal else name.replace(".language_model", "")] for name in names}

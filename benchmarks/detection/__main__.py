@@ -12,8 +12,12 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from benchmarks.detection.trials import REWEIGHTINGS, Bench, catalogue
 from simulator import lies, smollm
@@ -60,21 +64,29 @@ def table(results: dict[str, list[dict[str, Any]]]) -> Iterator[str]:
     yield f"Largest z of an honest turn's row: {max((t['largest_other_z'] for t in results['honest']), default=0):.1f}."
 
 
+def run_seed(arguments: argparse.Namespace, seed: int) -> list[tuple[str, dict[str, Any]]]:
+    torch.set_num_threads(1)
+    results = []
+    with tempfile.TemporaryDirectory() as name:
+        os.environ["REPLAY_CACHE"], folder = f"{name}/store", Path(name)
+        trials = real_model(folder, seed) if arguments.smollm else small_models(folder, seed, seed < arguments.lying)
+        for kind, trial in trials:
+            results.append((kind, trial))
+            print(seed, kind, json.dumps(trial), file=sys.stderr, flush=True)
+    return results
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--honest", type=int, default=100)
     parser.add_argument("--lying", type=int, default=10)
     parser.add_argument("--smollm", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
     arguments, results = parser.parse_args(), defaultdict(list)
-    for seed in range(arguments.smollm or arguments.honest):
-        with tempfile.TemporaryDirectory() as name:
-            os.environ["REPLAY_CACHE"], folder = f"{name}/store", Path(name)
-            trials = (
-                real_model(folder, seed) if arguments.smollm else small_models(folder, seed, seed < arguments.lying)
-            )
+    with ProcessPoolExecutor(arguments.jobs) as pool:
+        for trials in pool.map(partial(run_seed, arguments), range(arguments.smollm or arguments.honest)):
             for kind, trial in trials:
                 results[kind].append(trial)
-                print(seed, kind, json.dumps(trial), file=sys.stderr, flush=True)
     print("\n".join(table(results)))
 
 

@@ -28,7 +28,7 @@ class Bench:
         return site
 
     def audit(self, lie: Lie, row: int | None = None) -> dict[str, Any]:
-        report = replay.audit_turn(EPOCH, self.publish(lie))
+        report = replay.audit_turn(EPOCH, self.publish(lie), threads=1)
         rows = report.sections.get("attribution", {}).get("rows", [])
         failed = [check.id for check in report.checks if check.status == "fail"]
         by_bounds = {"weights.bounds", "weights.frozen", "weights.figures"} & set(failed)

@@ -47,6 +47,8 @@ def fit_signs(x_UP: Array, fall_P: Array) -> Fit | None:
     """Logistic regression of each weight's direction on the units' gradients, given in units of that weight's noise."""
     x_UP = x_UP * np.sign(fall_P).astype(x_UP.dtype)
     units, total_P = len(x_UP), x_UP.sum(axis=0, dtype=np.float64)
+    if np.mean(total_P > 0) < 0.5 + 3 / np.sqrt(len(total_P)):
+        return None
     sharpness = max(2.0 ** np.arange(-14, 4, 0.5), key=lambda k: _sign_likelihood(k * total_P)[0])
     beta_U, centring = np.full(units, sharpness), np.eye(units) - 1 / units
     for _ in range(MAX_STEPS):
@@ -91,7 +93,7 @@ def _relative(beta_U: Array, covariance: Array) -> Fit | None:
     variance_U = np.diag(covariance)
     anchors_U = variance_U <= np.median(variance_U)
     scale, mean_U = float(np.median(beta_U[anchors_U])), anchors_U / anchors_U.sum()
-    if scale <= 6 * np.sqrt(mean_U @ covariance @ mean_U):
+    if scale <= 0:
         return None
     weights_U = beta_U / scale
     contrast = (np.eye(len(beta_U)) - np.outer(weights_U, mean_U)) / scale

@@ -11,7 +11,7 @@ from replay.wording import count, some
 if TYPE_CHECKING:
     from replay.audits.turn.rerun import Rerun
 
-NOISE_FACTOR = 2.5
+NOISE_FACTOR = 2.0
 TENSOR_NOISE_FACTOR = 5.0
 """One tensor's noise varies more from run to run than the whole model's."""
 ENOUGH_WEIGHTS = 64
