@@ -28,7 +28,7 @@ def _miner_scale(name: str, depth: int, miner: Json) -> float:
 
 def step(weights: Tensors, gradient: Tensors, rules: Rules) -> tuple[Tensors, Json]:
     """New fp32 weights, and the step's figures."""
-    miner, norm = dict(rules.miner), torch.tensor(math.hypot(*map(length, gradient.values())), dtype=torch.float32)
+    miner, norm = dict(rules.miner), torch.tensor([length(g) for g in gradient.values()]).double().norm().float()
     clip = (rules.max_gradient_norm / (norm + 1e-6)).clamp(max=1)
     depth = 1 + max(int(match[1]) for name in weights if (match := re.search(r"layers\.(\d+)\.", name)))
     moves, default, sizes, mode = {}, {}, {}, miner.get("clamp_mode", "per_tensor")

@@ -1,6 +1,98 @@
+import json
+import os
+import shutil
+from dataclasses import dataclass, replace
+
 import pytest
+from hypothesis import HealthCheck, settings
+
+from replay.commands.main import replay_app, run
+from replay.protocols.schema import validate
+from tests.server import Server
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def own_store(tmp_path, monkeypatch):
+def store_root(tmp_path, monkeypatch):
+    """Each test has its own store, and a source that cannot be the live site."""
     monkeypatch.setenv("REPLAY_CACHE", str(tmp_path / "store"))
+    monkeypatch.delenv("REPLAY_SOURCE", raising=False)
+    monkeypatch.setenv("COLUMNS", "200")
+    return tmp_path / "store"
+
+
+@dataclass
+class Ran:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def report(self):
+        report = json.loads(self.out)
+        validate("report", report, "the report")
+        return report
+
+    def check(self, check_id):
+        return next(check for check in self.report["checks"] if check["id"] == check_id)
+
+    def assert_refused(self, *words):
+        lines = [line for line in self.err.splitlines() if line.startswith("error: ")]
+        assert (self.code, self.out, len(lines)) == (2, "", 1), self.out + self.err
+        assert "a fault in grpo-replay" not in self.err
+        assert all(word in lines[0] for word in words), lines[0]
+
+
+@pytest.fixture
+def cli(capsys):
+    def invoke(*arguments):
+        capsys.readouterr()
+        code = run(replay_app, "replay", [str(argument) for argument in arguments])
+        return Ran(code, *capsys.readouterr())
+
+    return invoke
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    from replay.sources import http
+
+    quick = http.Patience(attempts=3, timeout=0.5, backoff=0.01)
+    monkeypatch.setattr(http, "Patience", lambda: quick)
+    servers = []
+
+    def start(folder):
+        servers.append(Server(folder))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.close()
+
+
+@pytest.fixture(scope="session")
+def run_of_every_era(tmp_path_factory):
+    """Turns 1 and 2 (RED) are native with gates A and B, 3 starts a master under gate C, and 4 to 6 are free files
+    under gate D, of which 5 is RED and withheld."""
+    from simulator.publisher import LIVELY, start
+
+    publisher = start(tmp_path_factory.mktemp("run"))
+    later = replace(LIVELY, step="direction", support=(1.0, 200, 0.9), miner={"kl": 0.01, "step_mult": 2})
+    for epoch, rules, how in (
+        (1, LIVELY, {}),
+        (2, LIVELY, {"era": "B", "green": False}),
+        (3, replace(LIVELY, step="master"), {"era": "C"}),
+        (4, later, {"era": "D", "free_file": True}),
+        (5, later, {"era": "D", "free_file": True, "green": False}),
+        (6, replace(later, miner={"kl": 0.0}), {"era": "D", "free_file": True}),
+    ):
+        publisher.publish(epoch, publisher.trainer(rules, seed=epoch), **how)
+    return publisher
+
+
+@pytest.fixture
+def site(run_of_every_era, tmp_path):
+    return shutil.copytree(run_of_every_era.site, tmp_path / "site")

@@ -30,7 +30,7 @@ class Step:
         self.weights, self.rule, self.threads = dict(sorted(weights.items())), rule, threads
         self._gradient, self._progress = gradient, progress or Progress()
         self.gradient_norms = {name: norms[0] for name, norms in self._norms("Taking norms", self._raw).items()}
-        self.preclip_norm = float(np.float32(math.hypot(*self.gradient_norms.values())))
+        self.preclip_norm = update.total_norm(self.gradient_norms.values())
         if not math.isfinite(self.preclip_norm):
             raise InputError("the batch's gradient is not finite, so it has no step; check its rewards and the head")
         self.clip = update.clip_factor(self.preclip_norm, rule)

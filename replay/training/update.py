@@ -36,6 +36,12 @@ class StepPlan:
     tensors_capped: int
 
 
+def total_norm(tensor_norms: Iterable[float]) -> float:
+    """The fp32 norm of the tensors' fp32 norms."""
+    with np.errstate(over="ignore"):
+        return float(np.float32(math.hypot(*(np.float32(norm) for norm in tensor_norms))))
+
+
 def clip_factor(norm: float, rule: Update) -> np.float32:
     return min(np.float32(1), np.float32(rule.max_gradient_norm) / (np.float32(norm) + np.float32(1e-6)))
 

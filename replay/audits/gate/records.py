@@ -55,6 +55,11 @@ class Records:
         return Thresholds(*(unstated[name] if name in unstated else self.needed(name) for name in claims.THRESHOLDS))
 
     @property
+    def states_thresholds(self) -> bool:
+        """If not, some are only the usual ones, and cannot accuse."""
+        return all(self.first(name) is not None for name in claims.THRESHOLDS)
+
+    @property
     def is_real_run(self) -> bool:
         return self.publisher is not None and self.publisher.is_real_run(self.turn.run_id if self.turn else None)
 

@@ -166,8 +166,8 @@ def recomputed(found: Findings, records: Records, decision: Attempt[Decision]) -
     if any(claim.was_not_judged for claim in records.claims) and records.first("decision") == "red":
         found.doubts.append(f"RED without a judgement: {brief(records.first('reasons'), 200)}")
     else:
-        records.hold(found, {"decision": decision().colour})
-        if not found.failures:
+        records.hold(found, {"decision": decision().colour}, None if records.states_thresholds else found.doubts)
+        if not found.failures and not found.doubts:
             # The wording of a reason may change without the rule changing.
             records.hold(found, {"reasons": decision().reasons}, found.warnings if decision().reasons else None)
     return f"the cells give {decision().colour.upper()} with z = {decision().figures['z']:.4f}, as published"

@@ -15,6 +15,7 @@ NOISE_FACTOR = 2.0
 TENSOR_NOISE_FACTOR = 5.0
 """One tensor's noise varies more from run to run than the whole model's."""
 ENOUGH_WEIGHTS = 64
+LEAST_COSINE = 0.5
 
 
 def is_near_exact(tally: Tally) -> bool:
@@ -66,7 +67,9 @@ def weights(found: Findings, source: Callable[[], "Rerun"]) -> str:
         if fault := contradiction(tally, rerun.noise.weights[name]):
             found.failures.append(f"{name}: {fault}")
     shares = f"{theirs.unexplained:.1%} of the update is unexplained, and noise leaves {noise.unexplained:.1%}"
-    if _exceeds(theirs.differing, noise.differing, NOISE_FACTOR):
+    if noise.cosine < LEAST_COSINE:
+        found.doubts.append(f"the noise is too high to judge: our own two precisions have cosine {noise.cosine:.2f}")
+    elif _exceeds(theirs.differing, noise.differing, NOISE_FACTOR):
         found.doubts.append(f"{agree}, where noise allows {noise.agreement:.2%}; {shares}")
     elif _exceeds(theirs.loud_opposed, noise.loud_opposed + 0.001 * theirs.loud, TENSOR_NOISE_FACTOR):
         against = count(theirs.loud_opposed, "weight")

@@ -1,0 +1,85 @@
+"""Each rule and knob against the simulator's trainer and optimizer, which share no code with the product."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import replay
+from replay import bf16
+from replay.checkpoints.folders import open_folder
+from replay.engine.step import Step
+from replay.progress import Progress
+from replay.training.recipe import Update
+from simulator.publisher import LIVELY, Publisher, start
+
+DIRECTION = replace(LIVELY, step="direction")
+KNOBS = [
+    {"lr": 1e-5},
+    {"lr": 8e-5},
+    {"kl": 0.5},
+    {"step_mult": 3},
+    {"adam_eps": 1e-3},
+    {"weight_decay": 30.0, "clamp_mode": "global_norm"},
+    {"clamp_mode": "global_norm", "lr": 8e-5},
+    {"clamp_mode": "both", "global_norm_cap": 1e-3},
+    {"adv_center": "none"},
+    {"adv_center": "group_norm"},
+    {"adv_clip": 0.3},
+    {"loss_agg": "token_mean"},
+    *({f"lr_scale_{part}": 0.25} for part in ("lm_head", "embed", "attn", "mlp", "early")),
+    {"lr_scale_late": 0.0},
+]
+RULES = [replace(DIRECTION, miner=knobs) for knobs in KNOBS] + [
+    replace(DIRECTION, support=(0.7, 100, 0.5)),
+    replace(DIRECTION, freeze=("embed_tokens", "layers.0.")),
+    replace(DIRECTION, norm_cap=1e-3),
+    replace(DIRECTION, step="master"),
+]
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    run = start(tmp_path_factory.mktemp("plain"), "llama")
+    trainer = run.trainer(DIRECTION, sizes=(5, 1, 3))
+    return trainer, run.publish(1, trainer, free_file=True)
+
+
+@pytest.mark.parametrize("rules", RULES, ids=lambda rules: str(rules.miner or RULES.index(rules)))
+def test_each_setting_changes_the_step_and_is_replayed(tmp_path, plain, rules):
+    trainer, default = plain
+    run = Publisher(tmp_path / "site", trainer.head, trainer.reference)
+    turn = run.publish(1, run.trainer(rules, tasks=trainer.tasks), free_file=True)
+    assert turn["candidate"]["id"] != default["candidate"]["id"]
+    report = replay.audit_turn(1, run.site)
+    assert report.exit_code == 0, [check for check in report.checks if check.status != "pass"]
+    assert report.sections["weights"]["differing"] <= 5
+
+
+@pytest.mark.parametrize("norm_cap", [1.0, 1e-4])
+def test_the_step_is_adamw_plus_the_caps(tmp_path, norm_cap):
+    torch.manual_seed(0)
+    shapes = {"big.weight": ((600, 500), 0.05), "small.weight": ((300, 200), 2e-3), "a.bias": ((900,), 1e-3)}
+    old = {name: (torch.randn(shape) * scale).bfloat16() for name, (shape, scale) in shapes.items()}
+    gradient = {name: torch.randn(w.shape) * 10 ** torch.empty(w.shape).uniform_(-9, 0) for name, w in old.items()}
+    parameters = {name: w.double().requires_grad_() for name, w in old.items()}
+    for name, parameter in parameters.items():
+        parameter.grad = gradient[name].double()
+    torch.nn.utils.clip_grad_norm_(parameters.values(), 1.0)
+    groups = [{"params": [p], "weight_decay": 0.01 * (p.ndim > 1)} for p in parameters.values()]
+    torch.optim.AdamW(groups, lr=5e-7, eps=1e-8).step()
+    moves = {name: p.detach() - old[name].double() for name, p in parameters.items()}
+    moves = {n: d * min(1, 2e-5 * (1 - 1e-6) * old[n].double().norm() / d.norm()) for n, d in moves.items()}
+    shrink = min(1, norm_cap / torch.cat([d.flatten() for d in moves.values()]).norm())
+    save_file(old, tmp_path / "model.safetensors")
+    tensors = open_folder(tmp_path, Progress()).tensors
+    step = Step(
+        tensors, lambda name, a, b: gradient[name].numpy().ravel()[a:b], Update(5e-7, 1e-8, 0.01, 2e-5, norm_cap, 1.0)
+    )
+    assert (step.plan.tensors_capped, step.plan.cap_scale < 1) == (2, norm_cap < 1)
+    for name, tensor in tensors.items():
+        expected = (old[name].double() + shrink * moves[name]).float().bfloat16().float().numpy().ravel()
+        assert (expected != tensor.values()).any()
+        np.testing.assert_array_equal(bf16.widen(bf16.narrow(step.new_values(name, 0, tensor.size))), expected)
