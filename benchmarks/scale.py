@@ -65,16 +65,13 @@ def full_size(site: Path) -> None:
 def weights(site: Path) -> None:
     """Depth `weights`, and the store's patch, on two checkpoints of 2.2 GB that differ by one sign step."""
     head = open_folder(synthetic.write_checkpoint(site, narrowed(NINE_B, 2048, 16, 65536), shards=2), Progress())
-    signs, sums = np.random.default_rng(0).choice(np.float32([-3e-7, 3e-7]), 2**18), np.zeros(3)
+    signs, sums = np.random.default_rng(0).choice(np.array([-3e-7, 3e-7], np.float32), 2**18), np.zeros(3)
 
     def step(old_bits: bf16.Array) -> bf16.Array:
         old = bf16.widen(old_bits)
         new = bf16.narrow(old + signs[: len(old)])
-        sums[:] += (
-            np.count_nonzero(new != old_bits),
-            bf16.sum_of_squares(bf16.widen(new) - old),
-            bf16.sum_of_squares(old),
-        )
+        squares = (bf16.sum_of_squares(each) for each in (bf16.widen(new) - old, old))
+        sums[:] += [int(np.count_nonzero(new != old_bits)), *squares]
         return new
 
     files = rewrite(head, lambda tensor: (step(tensor.bits(*span)) for span in spans(tensor.size)), site / "draft")

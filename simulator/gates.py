@@ -173,7 +173,14 @@ def drawn(turn: Judged) -> Gate:
         per_env[env] = {"n": len(tasks), "share": sizes[env] / 1000, "gain": mean, "se": se}
     gain = sum(each["share"] * each["gain"] for each in per_env.values())
     se = math.hypot(0.003, *(each["share"] * each["se"] for each in per_env.values()))
-    evaluated = {"z": gain / se, "gain": gain, "se": se, "sigma_run_floor": 0.003, "per_env": per_env, "cover": 1.0}
+    evaluated: Json = {
+        "z": gain / se,
+        "gain": gain,
+        "se": se,
+        "sigma_run_floor": 0.003,
+        "per_env": per_env,
+        "cover": 1.0,
+    }
     evaluated |= {"n": len(ids), "cap_rule": "task-level", "c_cap_rate": _share(candidate, "b")}
     commitment = hashed(f"{PRIOR}|{seed}|{','.join(ids)}")
     decision = turn.decision(evaluated, 1.0, commitment, "weighted_z", len(ids))

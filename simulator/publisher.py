@@ -86,7 +86,7 @@ class Publisher:
             "promoted": green,
             "decision": gate.decision,
             "turn": admitted.fields["turn"] | seat | {"tasks": len(tasks), "head": self.head},
-            "candidate": {"id": candidate, "files_sha256": files},
+            "candidate": {"id": candidate, "files_sha256": files, "promoted": green},
             "training": report.training(trainer, admitted.groups, self.reference, figures) | ids,
         }
         self.uploads[epoch] = admitted.files

@@ -143,8 +143,8 @@ def test_documents_and_gates_do_not_import_torch(site):
     code = f"""
 import sys
 from replay.commands.main import replay_app, run
-for words in (["turn", "4", "--depth", "documents"], ["turn", "1", "--depth", "weights"], ["verify", "gate-reveal", "1"]):
-    assert run(replay_app, "replay", [*words, "--source", {str(site)!r}]) == 0
+for words in ("turn 4 --depth documents", "turn 1 --depth weights", "verify gate-reveal 1"):
+    assert run(replay_app, "replay", [*words.split(), "--source", {str(site)!r}]) == 0
 assert "torch" not in sys.modules
 """
     assert python("-c", code).returncode == 0

@@ -97,7 +97,9 @@ def test_draws_and_seeds():
     case = vector("gate", "seeds")
     seed, plan = case["seed"], draws.plan_seed(case["seed"])
     assert case == {
-        "seed": seed, "plan": plan, "round_suffix": draws.round_suffix(seed),
+        "seed": seed,
+        "plan": plan,
+        "round_suffix": draws.round_suffix(seed),
         **{f"req_17_{j}": draws.request_seed(plan, "affine_math", 17, j) for j in (0, 3)},
         **{f"block{block}": draws.block_seed(seed, block) for block in (0, 1)},
         "standing_suffix": draws.standing_suffix(seed),

@@ -1,7 +1,7 @@
 """`replay fixture record` and `check`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from replay.commands import shared, turn
 from replay.commands.shared import Output, argument, option
@@ -59,7 +59,7 @@ def check(
     from replay.rendering.junit import junit_xml
     from replay.rendering.progress import TerminalProgress
 
-    checks, entries = [], []
+    checks, entries = [], list[dict[str, Any]]()
     with TerminalProgress() as progress:
         for folder in fixtures.find_fixtures(paths or [Path("fixtures")]):
             try:

@@ -52,12 +52,14 @@ def parse_size(text: str | None, flag: str) -> int | None:
 
 
 def parse_time(text: str | None) -> float | None:
+    if text is None:
+        return None
     try:
-        moment = None if text is None else datetime.fromisoformat(text)
+        moment = datetime.fromisoformat(text)
     except ValueError:
         raise InputError(f"--as-of: {brief(text)!r} is not a time; write it as 2026-11-01T12:00:00Z") from None
     # Times are shown to the second, so one names the whole of that second.
-    return moment and moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() + (0 if moment.microsecond else 0.999999)
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() + (0 if moment.microsecond else 0.999999)
 
 
 def print_json(value: Any) -> None:

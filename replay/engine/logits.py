@@ -50,7 +50,8 @@ class TileLogits:
     def backward(self, ctx: Context, first_id: int, x_KD: Tensor, dlogp_K: Array, dtop_KN: Array) -> Tensor:
         """This slice's share of the gradient of x."""
         matrix_VD = ctx.weight(MATRIX)
-        weights_KV, peak_K1 = self._kept.pop(first_id, None) or _exponentials(ctx.round(x_KD @ matrix_VD.T))
+        kept = self._kept.pop(first_id, None)
+        weights_KV, peak_K1 = kept or _exponentials(ctx.round(x_KD @ matrix_VD.T))
         dlogp_K1 = torch.from_numpy(dlogp_K).to(x_KD.device)[:, None]
         dlogits_KV = weights_KV.mul_((peak_K1 - self._log_total_K1).exp_().mul_(-dlogp_K1))
         for ids, slopes in ((self._targets_K1, dlogp_K1), (self._top_ids_KN, torch.from_numpy(dtop_KN))):

@@ -29,7 +29,7 @@ def write_shard(path: Path, shapes: Shapes, seed: int = 0) -> None:
         for name, shape in shapes.items():
             for start, stop in spans(math.prod(shape)):
                 bits = pool[random.integers(3 * CHUNK) :][: stop - start]
-                file.write(bf16.narrow(1 + bf16.widen(bits)) if name.endswith("norm.weight") else bits)
+                file.write((bf16.narrow(1 + bf16.widen(bits)) if name.endswith("norm.weight") else bits).data)
 
 
 def narrowed(config: Mapping[str, Any], width: int, depth: int, vocabulary: int) -> dict[str, Any]:

@@ -66,7 +66,7 @@ def _position(ctx: Context, model: Architecture, norm: str, x_THE: Tensor) -> tu
 @lru_cache(maxsize=64)
 def _rotary_table(frequencies: tuple[float, ...], position: int, tokens: int) -> Tensor:
     """The trainer forms each angle in fp32, and far into a rollout that rounding is large enough to matter."""
-    angles = np.arange(position, position + tokens, dtype=np.float32)[:, None, None] * np.float32(frequencies)
+    angles = np.arange(position, position + tokens, dtype=np.float32)[:, None, None] * np.array(frequencies, np.float32)
     return torch.from_numpy(np.stack([np.cos(angles, dtype=np.float64), np.sin(angles, dtype=np.float64)]))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import urljoin, urlsplit
 
 import requests
@@ -117,7 +117,7 @@ class Http:
         try:
             # The adapter is called directly because a session reads a redirect's whole body, however long.
             request = self._session.prepare_request(requests.Request("GET", url, headers=headers))
-            settings = self._session.merge_environment_settings(url, {}, True, None, None)
+            settings: Any = self._session.merge_environment_settings(url, {}, True, None, None)
             return self._session.get_adapter(url).send(request, timeout=self.patience.timeout, **settings)
         except requests.Timeout:
             raise TransientError("the server did not answer in time") from None

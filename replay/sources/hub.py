@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from replay.errors import InputError, SourceError
 
@@ -30,14 +31,24 @@ class HubRepository:
         return f"{SCHEME}{self.name}" + (f"@{self.revision}" if self.revision else "")
 
     def sizes(self) -> dict[str, int]:
-        """The files at the top of the repository. Offline, those in the Hub cache, which cost no download."""
-        from huggingface_hub import HfApi
+        """The checkpoint's top-level files, and the download that each needs. Offline, only those in the Hub cache."""
+        from huggingface_hub import HfApi, try_to_load_from_cache
 
-        if self.offline:
-            return {path.name: 0 for path in self.fetch(["*"]).iterdir() if path.is_file()}
         with self._errors():
-            info = HfApi().repo_info(self.name, revision=self.revision, repo_type=self.kind, files_metadata=True)
-        return {file.rfilename: file.size or 0 for file in info.siblings or [] if "/" not in file.rfilename}
+            config = try_to_load_from_cache(self.name, "config.json", revision=self.revision, repo_type=self.kind)
+            cached = (
+                {path.name for path in Path(config).parent.iterdir() if path.is_file()}
+                if isinstance(config, str)
+                else set()
+            )
+        if self.offline and not cached:
+            raise SourceError(f"{self}: not in the Hub cache; fetch it once while online, or give a folder")
+        if self.offline:
+            return dict.fromkeys(cached, 0)
+        with self._errors():
+            info: Any = HfApi().repo_info(self.name, revision=self.revision, repo_type=self.kind, files_metadata=True)
+        sizes = {file.rfilename: file.size or 0 for file in info.siblings or [] if "/" not in file.rfilename}
+        return {name: 0 if name in cached else size for name, size in sizes.items()}
 
     def fetch(self, names: Sequence[str]) -> Path:
         """Download into the Hub's own cache, which other tools share, and return the folder."""

@@ -109,9 +109,15 @@ def _resolve(store: Store, prefixes: Iterable[str]) -> Iterator[str]:
         yield matches[0]
 
 
+def _is_old(path: Path) -> bool:
+    with suppress(FileNotFoundError):
+        return path.stat().st_mtime < time.time() - GRACE_SECONDS
+    return False
+
+
 def prune(store: Store, checkpoints: Iterable[str], *, dry_run: bool) -> int:
     """Remove caches, dead runs' leftovers and the checkpoints named. Returns the bytes freed."""
-    dropped, old = set(_resolve(store, checkpoints)), time.time() - GRACE_SECONDS
+    dropped = set(_resolve(store, checkpoints))
     caches = [path for area in ("scratch", "partial", "checkouts", "scores") for path in (store.root / area).rglob("*")]
     with store.lock("patches"):
         keep = _referenced(store, dropped)
@@ -119,9 +125,9 @@ def prune(store: Store, checkpoints: Iterable[str], *, dry_run: bool) -> int:
         doomed = {
             sha: paths
             for sha, paths in _stored(store).items()
-            if sha not in keep and (sha in named or paths[0].stat().st_mtime < old)
+            if sha not in keep and (sha in named or _is_old(paths[0]))
         }
-        strays = [path for path in store.root.rglob(f".*{TEMPORARY_SUFFIX}") if path.stat().st_mtime < old]
+        strays = [path for path in store.root.rglob(f".*{TEMPORARY_SUFFIX}") if _is_old(path)]
         before = _bytes(store.root.rglob("*"))
         if dry_run:
             return _bytes({*caches, *strays, *(path for paths in doomed.values() for path in paths)})

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from replay.bf16 import Array
-from replay.checkpoints.checkpoint import spans
 
 PRIOR_SPREAD = 1.0
 """A ridge towards 1, which keeps a unit with no influence there, with an interval to match."""
@@ -26,8 +25,8 @@ class Fit:
 
 def _information(x_UP: Array, weights_P: Array) -> Array:
     total = np.zeros((len(x_UP), len(x_UP)))
-    for start, stop in spans(x_UP.shape[1], 4096):
-        block = x_UP[:, start:stop] * np.sqrt(weights_P[start:stop])
+    for start in range(0, len(weights_P), 4096):
+        block = x_UP[:, start : start + 4096] * np.sqrt(weights_P[start : start + 4096])
         total += block @ block.T
     return total
 

@@ -114,8 +114,8 @@ def _cells(found: Findings, held: _Round) -> str:
 def _same_cells(found: Findings, document: Document, path: str, expected: Cells) -> None:
     stated = read_cells(document, path)
     for task in sorted(expected.keys() | stated.keys()):
-        counts = ([cell.n, cell.c, cell.b] if cell else None for cell in (expected.get(task), stated.get(task)))
-        found.equal(document.where(f"{path}.{task}") + " [n, c, b]", *counts)
+        ours, theirs = ([cell.n, cell.c, cell.b] if cell else None for cell in (expected.get(task), stated.get(task)))
+        found.equal(document.where(f"{path}.{task}") + " [n, c, b]", ours, theirs)
 
 
 @check("gate.baseline")

@@ -14,7 +14,7 @@ from replay.protocols.document import Document
 from replay.wording import count, some
 
 MAX_PAYEES = 10
-_SERVED_BY = {
+_SERVED_BY: dict[str, list[tuple[str, ...]]] = {
     "registration-once": [("uid", "hotkey", "reg_block")],
     "hotkey-once": [("hotkey",)],
     "hotkey-registration-once": [("hotkey",), ("uid", "reg_block")],

@@ -74,8 +74,8 @@ def _databases(found: Findings, held: _Bundle) -> str:
         raise CannotRunError(f"{PROMPTS} holds no prompt")
     wanted = {db_id for _, db_id, _ in held.prompts()}
     absent = wanted - held.archives[TRAIN]().databases
-    if absent := sorted(absent and absent - held.archives[DEV]().databases):
-        found.failures.append(f"prompts name databases that no archive holds: {some(map(brief, absent))}")
+    if absent and (absent := absent - held.archives[DEV]().databases):
+        found.failures.append(f"prompts name databases that no archive holds: {some(map(brief, sorted(absent)))}")
     return f"the {count(len(wanted), 'database')} of {count(len(held.prompts()), 'prompt')} are there"
 
 
@@ -107,9 +107,8 @@ def _dev(found: Findings, held: _Bundle) -> str:
     listed, lines = held.dev_gold("dev.json"), held.dev_gold("dev_gold.sql")
     found.equal("dev_gold.sql: questions, against dev.json,", len(listed), len(lines))
     for place, pair in enumerate(zip(listed, lines, strict=False)):
-        found.equal(
-            f"dev_gold.sql: gold {place}, against dev.json,", *(f"{q.db_id}: {' '.join(q.sql.split())}" for q in pair)
-        )
+        expected, stated = (f"{each.db_id}: {' '.join(each.sql.split())}" for each in pair)
+        found.equal(f"dev_gold.sql: gold {place}, against dev.json,", expected, stated)
     if absent := sorted({question.db_id for question in listed} - held.archives[DEV]().databases):
         found.failures.append(f"dev.json names databases that {DEV} lacks: {some(absent)}")
     return f"dev.json and dev_gold.sql agree on {count(len(listed), 'question')}, whose databases are there"

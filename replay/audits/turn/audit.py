@@ -108,6 +108,10 @@ def _document_checks(case: Case, gate: Records) -> list[Check]:
 
 
 def _audit_checkpoints(case: Case, outcome: Outcome) -> None:
+    if case.options.depth == "full" and case.options.settings.on_gpu:
+        from replay.engine.machine import prototype
+
+        prototype(case.options.settings)  # Refuses a missing GPU before anything is downloaded.
     with _auditor_seed(case) as seed, ExitStack() as stack:
         holdings = Holdings(case, stack)
         roles = holdings.wanted()

@@ -56,7 +56,7 @@ def as_batch(groups: Sequence[Group]) -> Batch:
 
 def input_digests(groups: Sequence[Group]) -> tuple[list[str], str]:
     """The digest of each group and of the list of all, without holding that list."""
-    each, whole = [], hashlib.sha256()
+    each, whole = list[str](), hashlib.sha256()
     for group in groups:
         encoded = canonical(group.trainer_input())
         whole.update((b"," if each else b"[") + encoded)

@@ -18,10 +18,14 @@ def task_weight(cell: Cell) -> float:
     return 1 / (q * (1 - q))
 
 
+def _total(cells: Sequence[Cell]) -> Cell:
+    return Cell(sum(cell.n for cell in cells), sum(cell.c for cell in cells), sum(cell.b for cell in cells))
+
+
 def merge(blocks: Sequence[Cells], tasks: Iterable[int]) -> Cells:
     """The baseline. A task that any block lacks is dropped."""
     present = (task for task in map(str, tasks) if blocks and all(task in block for block in blocks))
-    return {task: Cell(*(sum(getattr(block[task], key) for block in blocks) for key in "ncb")) for task in present}
+    return {task: _total([block[task] for block in blocks]) for task in present}
 
 
 def run_sigma(selection: Cells, blocks: Sequence[Cells], kept: Iterable[int]) -> float:
