@@ -148,7 +148,12 @@ class Publisher:
             "epoch_index": epoch,
             "head": {"checkpoint": self.head},
             "loss": report.loss_settings(rules, self.reference) | {"loss_scale": rules.loss_scale},
-            "optimizer": {"learning_rate": rules.lr, "tensor_relative_cap": rules.tensor_cap},
+            "optimizer": {"learning_rate": rules.lr, "tensor_relative_cap": rules.tensor_cap, "eps": 1e-8}
+            | {
+                "weight_decay": 0.01,
+                "global_update_norm_cap": rules.norm_cap,
+                "max_gradient_norm": rules.max_gradient_norm,
+            },
             "promotion_gate": {"z_min": decision["z_min"], "cap_hit_max": gates.CAP_MAX, "min_tasks": gates.MIN_TASKS},
         }
         manifest = {"authority": self.signer.public, "run_id": RUN_ID, "current_url": "/open/current.json"}

@@ -78,6 +78,8 @@ class Records:
 def agreement(found: Findings, records: Records) -> str:
     for document in filter(None, (records.turn, records.reveal)):
         found.field(document, "epoch", records.epoch)
+    if records.reveal and records.reveal.get("revealed_after") and not claims.of_reveal(records.reveal).get("decision"):
+        found.gaps.append(f"{records.reveal.where('revealed_after')} names no verdict")
     names = ("head", "candidate", "decision", *claims.THRESHOLDS)
     records.hold(found, {name: records.first(name) for name in names})
     if records.round and records.epoch not in real_run.RELAXED_BAR_EPOCHS and records.first("z_min") is not None:
