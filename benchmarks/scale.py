@@ -1,23 +1,28 @@
-"""How a replay grows with the batch and the model: python -m benchmarks.scale rollouts|extremes|full-size|weights"""
+"""How a replay grows with the batch and the model: python -m benchmarks.scale PART"""
 
 import argparse
+import os
 import shutil
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
+import replay
 from benchmarks import synthetic
 from benchmarks.measuring import Measured, measured
 from benchmarks.synthetic import EIGHTH, EPOCH, NINE_B
 from replay import bf16
+from replay.audits.turn import survey
 from replay.checkpoints.checkpoint import spans
 from replay.checkpoints.folders import hash_files, open_folder
 from replay.checkpoints.writing import rewrite
 from replay.engine.synthetic import narrowed
 from replay.progress import Progress
 from replay.store.store import Store
+from simulator.publisher import LIVELY, start
 
 
 def run(site: Path, command: str, *flags: str) -> Measured:
@@ -106,8 +111,34 @@ def weights(site: Path) -> None:
     )
 
 
+def attribution(site: Path) -> None:
+    """The same audit of a bf16 turn with and without the fit. Small models flatter the replay least."""
+    for groups, shape in ((9, {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4}), (250, {})):
+        publisher = start(site / str(groups), "llama", **shape)
+        publisher.publish(EPOCH, publisher.trainer(LIVELY, "bf16", sizes=(8,) * groups))
+        seconds = []
+        for probes in (0, survey.PROBES):
+            with (
+                patch("replay.audits.turn.weights.PROBES", probes),
+                patch.dict(os.environ, REPLAY_CACHE=str(site / f"store-{probes}")),
+            ):
+                began, report = time.perf_counter(), replay.audit_turn(EPOCH, publisher.site, threads=1)
+                seconds.append(time.perf_counter() - began)
+        print(
+            f"{8 * groups:,} rollouts: {seconds[0]:.1f} s without, {seconds[1]:.1f} s with (x{seconds[1] / seconds[0]:.2f});",
+            end=" ",
+        )
+        print(report.check("weights.attribution").detail, flush=True)
+
+
 def main() -> None:
-    parts = {"rollouts": rollouts, "extremes": extremes, "full-size": full_size, "weights": weights}
+    parts = {
+        "rollouts": rollouts,
+        "extremes": extremes,
+        "full-size": full_size,
+        "weights": weights,
+        "attribution": attribution,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--folder", help="where the temporary files go; full-size needs 60 GB")
