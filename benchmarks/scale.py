@@ -124,10 +124,8 @@ def attribution(site: Path) -> None:
             ):
                 began, report = time.perf_counter(), replay.audit_turn(EPOCH, publisher.site, threads=1)
                 seconds.append(time.perf_counter() - began)
-        print(
-            f"{8 * groups:,} rollouts: {seconds[0]:.1f} s without, {seconds[1]:.1f} s with (x{seconds[1] / seconds[0]:.2f});",
-            end=" ",
-        )
+        without, with_fit = seconds
+        print(f"{8 * groups:,} rollouts: {without:.1f} s without, {with_fit:.1f} s with (x{with_fit / without:.2f})")
         print(report.check("weights.attribution").detail, flush=True)
 
 

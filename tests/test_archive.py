@@ -1,8 +1,10 @@
 import json
 import time
+from itertools import pairwise
 
 import pytest
 
+from replay.protocols.affine import copies
 from replay.store.store import Store
 from replay.wording import moment
 from simulator.publisher import LIVELY, start
@@ -53,6 +55,10 @@ def test_no_presigned_query_reaches_a_report_or_an_export(cli, tmp_path, serve):
 def test_an_export_cannot_write_outside_its_folder(cli, site, tmp_path):
     for name in ("mirror", "outside"):
         (tmp_path / name).mkdir()
+    (tmp_path / "mirror/notes.txt").touch()
+    for target in (tmp_path / "mirror", site):
+        cli("archive", "--source", site, "--export", target).assert_refused("a new folder")
+    (tmp_path / "mirror/archive.json").touch()
     (tmp_path / "mirror/k1").symlink_to(tmp_path / "outside")
     cli("archive", "--source", site, "--export", tmp_path / "mirror").assert_refused("leads out")
     assert list((tmp_path / "outside").iterdir()) == []
@@ -118,3 +124,35 @@ def test_watching_keeps_each_head_while_it_is_current(cli, tmp_path, serve, monk
     assert (ran.code, [json.loads(line)["verdict"] for line in ran.out.splitlines()]) == (130, ["consistent"] * 3)
     assert all(map(Store().has_bundle, heads))
     assert all(Store().bases(sha) for name, sha in Store().bundle(heads[2]).items() if name.endswith(".safetensors"))
+
+
+def test_a_refusal_is_a_gap_and_not_a_deletion(cli, site, serve):
+    server = serve(site)
+    cli("archive", "--source", server.url)
+    server.fault = lambda request: "/reveal/" in request.name and request.reply(403)
+    ran = cli("archive", "--source", server.url, "--json")
+    assert (ran.code, ran.report["archive"]["vanished"]) == (3, [])
+
+
+def test_a_malformed_edit_is_kept_as_evidence(cli, site):
+    cli("archive", "--source", site)
+    (site / "gate/reveal/1.json").write_text('{"epoch": NaN}')
+    assert cli("archive", "--source", site, "--json").report["archive"]["changed"] == ["/gate/reveal/1.json"]
+    assert cli("verify", "gate-reveal", 1, "--source", site, "--offline").code == 0
+
+
+def test_an_export_keeps_each_epochs_manifest(cli, site, tmp_path):
+    cli("archive", "--source", site)
+    edit(site / "mining.json", "training.epoch_index", 7)
+    cli("archive", "--source", site, "--export", tmp_path / "mirror")
+    ran = cli("verify", "gate-reveal", 6, "--source", tmp_path / "mirror", "--json")
+    assert ran.check("recipe.attested")["status"] == "pass"
+
+
+def test_a_long_watch_is_read_sparingly_and_loses_no_epoch():
+    looked_at = set()
+    chosen = copies.choose(20_000, lambda place: looked_at.add(place) or place // 20, 777)
+    assert set(range(777 * 20, 778 * 20)) <= set(chosen)
+    assert max(b // 20 - a // 20 for a, b in pairwise(chosen)) <= 50
+    assert len(looked_at | set(chosen)) < 100
+    assert copies.newest_epoch({"entries": [{"epoch": 3}, {"epoch": 9}, 7], "training": {"epoch_index": 5}}) == 9

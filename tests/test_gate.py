@@ -122,3 +122,30 @@ def test_the_auditors_block_hash(site):
 def test_a_round_is_found_without_the_gate_index(site):
     (site / "gate/index.json").unlink()
     assert replay.verify_gate(4, site).check("gate.draw").status == "pass"
+
+
+def test_from_epoch_296_a_native_batch_stays_in_the_sample(site, monkeypatch):
+    edit(round_file(site, 3), "turns.0.batch_tasks", None)
+    edit(reveal_file(site, 3), "batch_tasks", [])
+    edit(reveal_file(site, 3), "evaluated_tasks", DELETE)
+    assert replay.verify_gate(3, site).check("gate.batch").undecided
+    monkeypatch.setattr("replay.protocols.affine.real_run.BATCH_KEPT_FROM_EPOCH", 3)
+    assert replay.verify_gate(3, site).check("gate.batch").status == "pass"
+
+
+def test_tasks_dropped_from_block_0_are_a_warning(site):
+    file = round_file(site, 3)
+    edit(file, "baseline.blocks.0.per_task", lambda cells: dict(list(cells.items())[:60]))
+    for path in ("baseline.kept", "baseline.merged_per_task"):
+        edit(file, path, DELETE)
+    edit(turn_file(site, 3), "decision.sample_size", DELETE)
+    reveal_file(site, 3).unlink()
+    assert "enough to flip" in replay.verify_gate(3, site).check("gate.baseline").detail
+
+
+def test_era_d_cells_that_oppose_the_green_are_a_doubt(site):
+    def all_wrong(cells):
+        return {task: cell | {"c": 0, "w": cell["w"] + cell["c"]} for task, cell in cells.items()}
+
+    edit(round_file(site, 4), GREEN + "candidate_per_task", all_wrong)
+    assert "far from a GREEN" in replay.verify_gate(4, site).check("gate.coverage").detail

@@ -101,3 +101,32 @@ def test_the_lora_protocol_is_named(cli, ledger, site):
     edit(site / "mining.json", "schema", "sn120-v2-public-1")
     assert "not supported yet; the last epoch that is: 6" in ledger().check("source.files")["detail"]
     cli("turn", 7, "--source", site).assert_refused("sn120-v2-public-1", "6")
+
+
+def test_a_stale_archived_row_does_not_accuse_a_payee(cli, ledger, site):
+    whole = (site / "k1.json").read_bytes()
+    edit(site / "k1.json", "turns.0", lambda row: row | {"verdict": "pending", "z": None})
+    cli("archive", "--source", site)
+    (site / "k1.json").write_bytes(whole)
+    edit(site / "k1.json", "turns", lambda rows: rows[1:])
+    assert ledger().code == 0
+
+
+def test_a_head_that_was_later_rejudged_is_no_fault(cli, site, tmp_path):
+    edit(site / "k1.json", "turns.0", lambda row: row | {"verdict": "red", "signed_verdict": "green"})
+    ran = cli("verify", "ledger", (site / "k1.json").rename(tmp_path / "saved.json"), "--json")
+    assert ran.check("ledger.lineage")["status"] == "pass"
+
+
+@pytest.mark.parametrize(
+    ("file", "path", "value", "check_id"),
+    [
+        ("gate.json", "entries", lambda rows: rows[1:], "ledger.verdicts"),
+        ("gate.json", "entries.1.thresholds.z_min", -50.0, "ledger.verdicts"),
+        ("k1.json", "turns.1.queue_rule", None, "ledger.turns"),
+        ("k1.json", "payees", [], "ledger.shares"),
+    ],
+)
+def test_what_is_deleted_or_unexplained_buys_no_pass(ledger, site, file, path, value, check_id):
+    edit(site / file, path, value)
+    assert ledger().check(check_id)["undecided"]

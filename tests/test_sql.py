@@ -212,3 +212,17 @@ def test_odd_predictions_are_graded_and_named(grade, predictions, warning):
 )
 def test_questions_are_never_shifted_or_dropped(grade, predictions, gold, words):
     grade(predictions, gold=gold).assert_refused(words)
+
+
+def test_a_claim_that_fits_another_figure_or_a_tie_accuses_nobody(grade):
+    assert (
+        "FINER-SQL's rule"
+        in grade(packed(PREDICTED), "--claimed", 25, "--rule", "finer").check("sql.claimed")["detail"]
+    )
+    gold, other = (f"SELECT name FROM pet ORDER BY age DESC{more} LIMIT 1" for more in ("", ", name DESC"))
+    assert grade(packed([other]), "--claimed", 100, gold=questions([gold])).code == 3
+
+
+def test_two_systems_must_number_their_questions_alike(grade, tmp_path):
+    (other := tmp_path / "other.json").write_text(json.dumps(dict(zip("0234", PREDICTED, strict=True))))
+    grade(packed(PREDICTED, 0), "--against", other).assert_refused("stands beside")

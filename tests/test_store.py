@@ -142,3 +142,23 @@ def test_a_full_disk_is_one_line_and_the_next_run_finishes(cli, site, serve):
     ran = python("cli.py", "archive", "--source", url, preexec_fn=limit)
     assert (ran.returncode, ran.stderr.count("\n"), "free some disk" in ran.stderr, faults()) == (2, 1, True, [])
     assert cli("archive", "--source", url).code == 0
+
+
+def test_a_patch_outlives_the_repair_of_its_base(cli):
+    first, _, raw = two_heads(store := Store())
+    base = store.read(sha := store.bundle(first)["model.safetensors"])
+    store.whole_path(sha).write_bytes(b"rot")
+    cli("store", "verify", "--repair")
+    assert "incomplete" in cli("store", "verify").out
+    store.put(base)
+    assert store.read(sha256(raw)) == raw
+
+
+def test_pruning_spares_other_files_and_what_a_damaged_index_named(cli, store_root, monkeypatch):
+    _, second, raw = two_heads(Store())
+    (store_root / "bundles" / f"{second}.json").write_text("{")
+    (notes := store_root / "scratch/thesis/notes.txt").parent.mkdir(parents=True)
+    notes.touch()
+    monkeypatch.setattr(upkeep, "GRACE_SECONDS", -10)
+    assert cli("store", "prune").code == 0
+    assert (notes.exists(), Store().read(sha256(raw))) == (True, raw)

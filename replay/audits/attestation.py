@@ -14,7 +14,9 @@ def attest(
 ) -> list[str]:
     """Hold the values against the epoch's manifests and our table. Returns what there was to hold them against."""
     declared = {name: stated for name, stated in values.items() if not stated.is_assumed}
-    witnesses = []
+    witnesses, covered = [], 0
+    if epoch in real_run.RELAXED_BAR_EPOCHS:
+        declared.pop("z_min", None)
     manifests = [announced_values(manifest) for manifest in publisher.manifests_of(epoch)] if publisher else []
     for name, stated in declared.items():
         announced = [manifest[name] for manifest in manifests if name in manifest]
@@ -23,8 +25,9 @@ def attest(
             # A manifest that changed during the epoch supports either value. Only unanimity accuses.
             into = found.failures if len(contrary) == len(announced) else found.doubts
             into.append(contrast(stated.origin, contrary[0].value, stated.value) + f", against {contrary[0].origin}")
-        if announced:
-            witnesses = [f"the manifest of epoch {epoch}"]
+        covered += bool(announced)
+    if covered >= len(declared) / 3 > 0:
+        witnesses.append(f"the manifest of epoch {epoch}, which states {covered} of these {len(declared)} values")
     if publisher and publisher.is_real_run(run_id):
         witnesses.append(real_run.TABLE)
         for name, value in real_run.values_at(epoch).items():

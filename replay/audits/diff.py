@@ -1,5 +1,6 @@
 """Two checkpoints, tensor by tensor."""
 
+import re
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from replay.audits.findings import contrast
-from replay.checkpoints.checkpoint import SHARD_SUFFIX, Checkpoint, StoredTensor, layout_differences, spans
+from replay.checkpoints.checkpoint import INDEX_FILE, SHARD_SUFFIX, Checkpoint, StoredTensor, layout_differences, spans
 from replay.checkpoints.tally import Tally
 from replay.errors import InputError
 from replay.hashing import is_sha256
@@ -15,6 +16,7 @@ from replay.progress import Progress
 from replay.protocols.affine.locate import find_checkpoint, given_checkpoint
 from replay.protocols.affine.publisher import Publisher
 from replay.report import Check, Report
+from replay.store.upkeep import resolve
 from replay.wording import count, some
 
 
@@ -38,11 +40,18 @@ def compare(publisher: Publisher, first: str, second: str, base: str | None, pro
     with ExitStack() as stack:
 
         def opened(place: str) -> Checkpoint:
-            is_id = is_sha256(place.lower()) and not Path(place).exists()
-            offer = (
-                find_checkpoint(publisher, place.lower()) if is_id else given_checkpoint(publisher.site, place, None)
-            )
-            return offer.open(stack, progress)
+            name, is_a_folder = place.lower(), Path(place).exists()
+            if re.fullmatch("[0-9a-f]{6,63}", name) and not is_a_folder:
+                (name,) = resolve(publisher.site.store, [name])
+            is_id = is_sha256(name) and not is_a_folder
+            offer = find_checkpoint(publisher, name) if is_id else given_checkpoint(publisher.site, place, None)
+            checkpoint = offer.open(stack, progress)
+            listed = checkpoint.json(INDEX_FILE).get("weight_map") if INDEX_FILE in checkpoint.files else None
+            if isinstance(listed, dict) and (absent := sorted(set(map(str, listed.values())) - set(checkpoint.files))):
+                raise InputError(
+                    f"{place}: its index names {some(absent, 2)}, which it lacks; give the whole checkpoint"
+                )
+            return checkpoint
 
         a, b, head = opened(first), opened(second), opened(base) if base else None
         if head and (misfits := layout_differences(a, head)):

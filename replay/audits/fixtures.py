@@ -101,10 +101,10 @@ def _differences(where: str, expected: Any, found: Any) -> Iterator[str]:
 def check_fixture(folder: Path, progress: Progress, settings: Settings, *, update: bool = False) -> Result:
     stated, report = read_fixture(folder), audit_fixture(folder, progress, replace(settings, precision="fp64"))
     found = _stages(report)
+    if not report.sections["replay"] and (update or report.verdict != "mismatch"):
+        why = next(check.detail for check in report.checks if check.id in ("replay.loss", "replay.inputs"))
+        raise InputError(f"turn {stated['epoch']} cannot be replayed from the fixture: {why}")
     if update:
-        if not report.sections["replay"]:
-            why = next(check.detail for check in report.checks if check.id in ("replay.loss", "replay.inputs"))
-            raise InputError(f"turn {stated['epoch']} cannot be replayed, so it makes no fixture: {why}")
         write_json(folder / FILE, stated | {"expected": found})
     firsts = {stage: next(_differences(stage, stated["expected"].get(stage), found[stage]), None) for stage in STAGES}
     return Result(folder, {stage: text for stage, text in firsts.items() if text})

@@ -4,6 +4,7 @@ The safetensors library orders metadata at random, so writing fresh headers woul
 """
 
 import hashlib
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
@@ -11,6 +12,9 @@ from pathlib import Path
 from replay.bf16 import Array
 from replay.checkpoints.checkpoint import SHARD_SUFFIX, Checkpoint, StoredTensor, spans
 from replay.store.files import atomic
+
+DRAFT = ".partial"
+"""Files wait in this folder until all are written, so that a stopped run can be run again."""
 
 Replacement = Callable[[StoredTensor], Iterable[Array] | None]
 """The new bits of a tensor in consecutive pieces, or None to keep it."""
@@ -21,12 +25,16 @@ def rewrite(template: Checkpoint, replacement: Replacement, out: Path | None = N
     files = {}
     for name in sorted(template.files):
         hasher = hashlib.sha256()
-        with atomic(out / name) if out else nullcontext() as file:
+        with atomic(out / DRAFT / name) if out else nullcontext() as file:
             for piece in _pieces(template, name, replacement):
                 hasher.update(piece)
                 if file:
                     file.write(piece)
         files[name] = hasher.hexdigest()
+    if out:
+        for name in files:
+            (out / DRAFT / name).replace(out / name)
+        shutil.rmtree(out / DRAFT)
     return files
 
 

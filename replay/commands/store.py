@@ -45,6 +45,8 @@ def verify(
         files, faults = upkeep.faults(store, progress, repair=repair)
     remedy = "set aside" if repair else "run `replay store verify --repair`"
     checks = [Check("store.files", "warn" if repair else "fail", f"{fault}; {remedy}") for fault in faults]
+    gaps = [f"checkpoint {each[:12]} is incomplete: unfinished, or a file is lost" for each in upkeep.incomplete(store)]
+    checks += [Check("store.files", "warn", gap) for gap in gaps + ["it is empty; check REPLAY_CACHE"] * (not files)]
     checks.append(Check("store.read", "pass", summary := f"{count(files, 'file')} read, {len(faults):,} at fault"))
     scope = "your own copies; a fault here says nothing of the publisher"
     Output(as_json).emit(Report(f"store at {store.root}", scope, tuple(checks), (f"{summary}.",)))

@@ -1,6 +1,7 @@
 """A publisher's files, from a URL, a folder or what the store has seen of either."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from replay import jsontext
-from replay.errors import InputError, NotFoundError, SourceError
+from replay.errors import InputError, NotFoundError, RefusedError, SourceError
 from replay.hashing import sha256
 from replay.sources.links import is_url, public_name, site_parts, without_query
 from replay.store.history import Version
@@ -117,7 +118,9 @@ class Site:
                 if not any(version.sha256 for version in self.versions(link)):
                     raise
                 fetched = self._recall(link, limit, newest=True)
-                self.edits[fetched.name] = f"{fetched.name} is gone from the source, so the archived copy was used"
+                self.edits[fetched.name] = (
+                    f"{fetched.name} cannot be had from the source, so the archived copy was used"
+                )
         self.noted(fetched)
         if not rolling:
             self._note_edits(link, fetched.name)
@@ -135,25 +138,32 @@ class Site:
         url = name if is_url(name) else self.origin + name
         try:
             raw = self.http.read(place, limit) if isinstance(place, str) else _read_local(place, limit)
-        except NotFoundError:
-            if recording and self.versions(link):
+        except NotFoundError as error:
+            # A refusal may only be a bad moment at the server, so it is no proof that a file was deleted.
+            if recording and self.versions(link) and not isinstance(error, RefusedError):
                 self.store.history.record(url, None)
             raise
-        fetched = Fetched.parse(name, raw, limit)
-        if recording:
+        # A file that is malformed is evidence too, but an error page is not the file.
+        if recording and raw.strip() and not jsontext.looks_like_html(raw):
             self.store.history.record(url, self.store.put(raw))
-        return fetched
+        return Fetched.parse(name, raw, limit)
 
     def _recall(self, link: str, limit: int, *, newest: bool) -> Fetched:
         kept = [version.sha256 for version in self.versions(link) if version.sha256]
         if not kept:
             raise NotFoundError(f"{self.name(link)}: not in the store; run `replay archive` while online")
-        return self.stored(link, kept[-1 if newest else 0], limit)
+        *preferred, last = reversed(kept) if newest else kept
+        for sha in preferred:
+            with suppress(InputError):
+                return self.stored(link, sha, limit)
+        return self.stored(link, last, limit)
 
     def _note_edits(self, link: str, name: str) -> None:
         used = self.inputs[name]
         versions = self.versions(link)
-        if name not in self.edits and any(version.sha256 != used for version in versions):
+        if name not in self.edits and (
+            any(each.sha256 not in (used, None) for each in versions) or (versions and not versions[-1].sha256)
+        ):
             seen = ", ".join(f"{(each.sha256 or 'gone')[:12]} at {moment(each.first_seen)}" for each in versions)
             self.edits[name] = f"{name} changed after it was published (seen as {seen}); this audit read {used[:12]}"
 

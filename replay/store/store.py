@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping
@@ -60,7 +61,11 @@ class Store:
         return self.root / "patches" / self.whole_path(sha).name
 
     def has(self, sha: str) -> bool:
-        return self.whole_path(sha).exists() or self.patch_path(sha).exists()
+        """Whether the file is there, with all that it is rebuilt from."""
+        try:
+            return self.whole_path([sha, *self.bases(sha)][-1]).exists()
+        except (SourceError, FileNotFoundError):
+            return False
 
     def size(self, sha: str) -> int:
         try:
@@ -225,8 +230,14 @@ class Store:
                 self.copy_out(sha, folder / plain_name(name, "checkpoint files"), link=True)
             yield folder
 
+    def entries(self, area: str) -> list[Path]:
+        """Only names that the store itself makes, since REPLAY_CACHE may be a folder that holds other things."""
+        return [
+            entry for entry in (self.root / area).glob("*") if re.fullmatch("[0-9a-f]{16}|[0-9a-f]{64}", entry.name)
+        ]
+
     def sweep(self, area: str) -> None:
         """Remove what dead runs left in an area. A live run holds the lock that has its entry's name."""
-        for entry in (self.root / area).glob("*"):
+        for entry in self.entries(area):
             with suppress(TimeoutError, FileNotFoundError), self.lock(entry.name, wait=False):
                 shutil.rmtree(entry) if entry.is_dir() else entry.unlink()

@@ -10,6 +10,7 @@ from typing import Any
 from replay.errors import InputError, SourceError
 from replay.hashing import is_sha256
 from replay.progress import Progress
+from replay.store import patches
 from replay.store.files import TEMPORARY_SUFFIX
 from replay.store.store import Store
 from replay.wording import brief, moment
@@ -60,13 +61,29 @@ def listing(store: Store) -> dict[str, Any]:
     return {"root": str(store.root), "bytes": _bytes(store.root.rglob("*")), "checkpoints": checkpoints, "urls": urls}
 
 
+def _is_to_blame(store: Store, sha: str) -> bool:
+    """A patch on a damaged or missing base is kept: it rebuilds once the base is fetched again."""
+    try:
+        if store.whole_path(sha).exists():
+            return True
+        return store.is_sound(patches.read_header(store.patch_path(sha)).base)
+    except SourceError:
+        return True
+    except FileNotFoundError:
+        return False
+
+
+def incomplete(store: Store) -> list[str]:
+    return [each for each in store.bundle_ids() if store.bundle(each) and not store.has_bundle(each)]
+
+
 def faults(store: Store, progress: Progress, *, repair: bool) -> tuple[int, list[str]]:
     """How many files were checked, and what is wrong. A repair moves damaged files aside, to be fetched again."""
     stored, damaged, found = _stored(store), list[Path](), []
     progress.start("Verifying", len(stored))
     for sha, paths in stored.items():
-        if not store.is_sound(sha) and store.has(sha):
-            found.append(f"file {sha} does not have its hash, or cannot be rebuilt")
+        if not store.is_sound(sha) and _is_to_blame(store, sha):
+            found.append(f"file {sha} does not have its hash")
             damaged += paths
         progress.advance(1)
     for path in store.history.paths():
@@ -101,11 +118,11 @@ def _referenced(store: Store, without: set[str]) -> set[str]:
     return named
 
 
-def _resolve(store: Store, prefixes: Iterable[str]) -> Iterator[str]:
+def resolve(store: Store, prefixes: Iterable[str]) -> Iterator[str]:
     for prefix in prefixes:
         matches = [each for each in store.bundle_ids() if each.startswith(prefix.lower())]
         if len(matches) != 1 or len(prefix) < 6:
-            raise InputError(f"--checkpoint: {brief(prefix)!r} does not name one checkpoint; see `replay store list`")
+            raise InputError(f"{brief(prefix)!r} does not name one checkpoint; see `replay store list`")
         yield matches[0]
 
 
@@ -117,17 +134,20 @@ def _is_old(path: Path) -> bool:
 
 def prune(store: Store, checkpoints: Iterable[str], *, dry_run: bool) -> int:
     """Remove caches, dead runs' leftovers and the checkpoints named. Returns the bytes freed."""
-    dropped = set(_resolve(store, checkpoints))
-    caches = [path for area in ("scratch", "partial", "checkouts", "scores") for path in (store.root / area).rglob("*")]
+    dropped = set(resolve(store, checkpoints))
+    entries = [entry for area in ("scratch", "partial", "checkouts", "scores") for entry in store.entries(area)]
+    caches = [path for entry in entries for path in (entry, *entry.rglob("*"))]
+    # With an index damaged, a file that nothing names may still be evidence.
+    is_indexed = all(map(store.bundle, store.bundle_ids())) and not any(store.root.glob("damaged/*.json"))
     with store.lock("patches"):
         keep = _referenced(store, dropped)
         named = {sha for each in dropped for sha in (store.bundle(each) or {}).values()}
         doomed = {
             sha: paths
             for sha, paths in _stored(store).items()
-            if sha not in keep and (sha in named or _is_old(paths[0]))
+            if sha not in keep and (sha in named or (is_indexed and _is_old(paths[0])))
         }
-        strays = [path for path in store.root.rglob(f".*{TEMPORARY_SUFFIX}") if _is_old(path)]
+        strays = [path for path in store.root.rglob(f".{'[0-9a-f]' * 16}{TEMPORARY_SUFFIX}") if _is_old(path)]
         before = _bytes(store.root.rglob("*"))
         if dry_run:
             return _bytes({*caches, *strays, *(path for paths in doomed.values() for path in paths)})
@@ -140,6 +160,6 @@ def prune(store: Store, checkpoints: Iterable[str], *, dry_run: bool) -> int:
             store.discard(sha)
     for area in ("scratch", "partial", "checkouts"):
         store.sweep(area)
-    if not any((store.root / "scratch").glob("*")):
-        shutil.rmtree(store.root / "scores", ignore_errors=True)
+    for entry in () if store.entries("scratch") else store.entries("scores"):
+        shutil.rmtree(entry, ignore_errors=True)
     return before - _bytes(store.root.rglob("*"))

@@ -1,7 +1,7 @@
 """`replay archive`: save the files and checkpoints on offer now, and report what changed or vanished."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,19 +10,19 @@ from replay.audits.archive.crawl import Crawl, is_rolling
 from replay.audits.findings import CannotRunError, Findings, check
 from replay.audits.reporting import with_source
 from replay.checkpoints.offers import Offer
-from replay.errors import HashMismatchError, InputError, NotFoundError, ReplayError
+from replay.errors import HashMismatchError, InputError, NotFoundError, RefusedError, ReplayError
 from replay.hashing import digest
 from replay.progress import Progress
 from replay.protocols.affine import masters
 from replay.protocols.affine.envelopes import signature_fault
 from replay.protocols.affine.locate import find_checkpoint
-from replay.protocols.affine.publisher import BrokenChainError, Publisher
+from replay.protocols.affine.publisher import BrokenChainError, Publisher, master_link
 from replay.protocols.affine.recipe import FIELDS
 from replay.protocols.affine.source import Source
 from replay.report import Check, Report
 from replay.wording import count, moment
 
-RECHECKS = 200
+RECHECKS = 64
 """While watching, the files seen longest ago are fetched again, this many on each visit."""
 
 
@@ -32,7 +32,11 @@ class Archiver:
     progress: Progress
     has_news: bool = False
     """Whether the last visit was the first, or saved or found something."""
-    _tried: set[str] = field(default_factory=set)
+    settled: set[str] = field(default_factory=set)
+    """Checkpoints that are saved, or that the site does not have."""
+    parents: dict[str, str] = field(default_factory=dict)
+    """Each checkpoint that a turn names, and the one that it most resembles."""
+    _done: set[tuple[int, int]] = field(default_factory=set)
     _visits: int = 0
 
     def visit(self) -> Report:
@@ -41,7 +45,7 @@ class Archiver:
         publisher = self.source.open(archiving=True)
         site, before = publisher.site, _version_counts(publisher)
         known = sorted((link for link in before if not is_rolling(link)), key=lambda k: site.versions(k)[-1].last_seen)
-        crawl = Crawl(publisher, self.progress, set(known[RECHECKS:]) if self._visits else set())
+        crawl = Crawl(publisher, self.progress, set(known[RECHECKS:]) if self._visits else set(), self._done)
         self._visits += 1
         crawl.run()
         saved: list[str] = []
@@ -82,11 +86,6 @@ class Archiver:
             store.compact_bundle(checkpoint.id, like)
         return [checkpoint.id]
 
-    def is_new(self, what: str) -> bool:
-        is_new = what not in self._tried
-        self._tried.add(what)
-        return is_new
-
 
 def _version_counts(publisher: Publisher) -> dict[str, int]:
     return {link: len(publisher.site.versions(link)) for link in publisher.site.archived_links()}
@@ -108,6 +107,7 @@ def _edits(publisher: Publisher, links: list[str]) -> dict[str, dict[str, str]]:
 @check("archive.files")
 def _files(found: Findings, crawl: Crawl) -> str:
     found.gaps += crawl.faults
+    found.warnings += crawl.oddities
     return f"{count(len(crawl.visited), 'link')} were tried, and every file behind one is saved"
 
 
@@ -134,6 +134,14 @@ def _authorization(found: Findings, publisher: Publisher) -> str:
     return f"the authority signed head {opening['payload.checkpoint.id'][:12]}"
 
 
+def _master(found: Findings, archiver: Archiver, publisher: Publisher, head: str) -> list[str]:
+    try:
+        return archiver.save(publisher, partial(masters.find_master, publisher, head), None)
+    except NotFoundError as error:
+        found.warnings.append(f"the head is saved, but not its fp32 master: {error}")
+        return []
+
+
 @check("archive.head")
 def _head(found: Findings, archiver: Archiver, publisher: Publisher, saved: list[str]) -> str:
     try:
@@ -149,8 +157,8 @@ def _head(found: Findings, archiver: Archiver, publisher: Publisher, saved: list
     parent = opening.get("payload.mimo_checkpoint_authorization.payload.input_checkpoint", "")
     try:
         saved += archiver.save(publisher, partial(find_checkpoint, publisher, head), parent)
-        with suppress(NotFoundError):
-            saved += archiver.save(publisher, partial(masters.find_master, publisher, head), None)
+        if publisher.rolling("master", master_link(head)):
+            saved += _master(found, archiver, publisher, head)
     except HashMismatchError as error:
         found.failures.append(str(error))
     except ReplayError as error:
@@ -161,7 +169,7 @@ def _head(found: Findings, archiver: Archiver, publisher: Publisher, saved: list
 @check("archive.checkpoints")
 def _others(found: Findings, archiver: Archiver, crawl: Crawl, saved: list[str]) -> str:
     """Past heads and references, which only a mirror has. They have no signed links."""
-    publisher, parents = crawl.publisher, dict[str, str]()
+    publisher, parents = crawl.publisher, archiver.parents
     for turn in crawl.turns:
         head = turn.get("training.input_checkpoint")
         for each in (head, turn.get(FIELDS["reference"]), None if turn.is_red else turn.get("candidate.id")):
@@ -169,12 +177,16 @@ def _others(found: Findings, archiver: Archiver, crawl: Crawl, saved: list[str])
                 parents.setdefault(each, head or "")
     for each, parent in parents.items():
         finders = partial(find_checkpoint, publisher, each, on_hub=False), partial(masters.find_master, publisher, each)
-        for find, like in zip(finders, (parent, None), strict=True) if archiver.is_new(each) else ():
+        is_settled = True
+        for find, like in () if each in archiver.settled else zip(finders, (parent, None), strict=True):
             try:
                 saved += archiver.save(publisher, find, like)
-            except NotFoundError:
-                pass
+            except NotFoundError as error:
+                is_settled &= not isinstance(error, RefusedError)
             except ReplayError as error:
+                is_settled = False
                 (found.failures if isinstance(error, HashMismatchError) else found.gaps).append(str(error))
+        if is_settled:
+            archiver.settled.add(each)
     held = sum(publisher.site.store.has_bundle(each) for each in parents)
     return f"{held:,} of the {count(len(parents), 'checkpoint')} that turns name are in the store"

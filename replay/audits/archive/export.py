@@ -1,16 +1,18 @@
 """What the store holds of one site, written as a mirror."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
 from replay.audits.archive.crawl import batch_files, is_rolling
 from replay.audits.archive.mirror import Mirror, scrubbed
-from replay.errors import NotFoundError
+from replay.errors import InputError, NotFoundError
 from replay.hashing import digest, file_sha256
+from replay.jsontext import MAX_BATCH_BYTES
 from replay.progress import Progress
 from replay.protocols.affine.masters import master_files
-from replay.protocols.affine.publisher import INDEXES, MANIFEST, Publisher, master_link, turn_link
+from replay.protocols.affine.publisher import INDEXES, MANIFEST, Publisher, manifest_link, master_link, turn_link
 from replay.protocols.affine.recipe import FIELDS
 from replay.protocols.affine.turn import Turn
 from replay.protocols.document import Document
@@ -27,6 +29,15 @@ def export(publisher: Publisher, folder: Path, progress: Progress) -> Check:
     links = site.archived_links()
     if not links:
         raise NotFoundError(f"{site.origin}: nothing of it is in the store; run `replay archive` while online")
+    marker = mirror.path("/archive.json")
+    if mirror.folder == site.folder or (not marker.exists() and any(mirror.folder.glob("*"))):
+        raise InputError(f"{folder}: holds files that are not an earlier export's; give --export a new folder")
+    history = {link: [asdict(version) for version in site.versions(link)] for link in links}
+    write_json(marker, FORMAT | {"source": site.origin, "files": history})
+    for sha in filter(None, (version.sha256 for version in site.versions(MANIFEST))):
+        with suppress(InputError):
+            manifest = Document.of("manifest", site.stored(MANIFEST, sha))
+            write_json(mirror.path(manifest_link(manifest["training.epoch_index"])), scrubbed(manifest.data))
     turns = [
         Turn(each.name, each.data) for e in publisher.epochs() for _, each in publisher.archived("turn", turn_link(e))
     ]
@@ -35,17 +46,16 @@ def export(publisher: Publisher, folder: Path, progress: Progress) -> Check:
         write_bytes(mirror.path(usual), site.store.read(sha))
     for link in links:
         hashes = list(dict.fromkeys(version.sha256 for version in site.versions(link) if version.sha256))
-        if link not in pinned and hashes:
-            mirror.write_published(link, site.store.read(hashes[-1 if is_rolling(link) else 0]))
-        for sha in () if is_rolling(link) else hashes[1:]:
-            mirror.write_published(f"/versions/{sha}.json", site.store.read(sha))
+        with suppress(InputError, NotFoundError):  # A malformed version stays in the store alone.
+            if link not in pinned:
+                mirror.write_published(link, site.read(link, rolling=is_rolling(link), limit=MAX_BATCH_BYTES).raw)
+            for sha in () if is_rolling(link) else hashes[1:]:
+                mirror.write_published(f"/versions/{sha}.json", site.store.read(sha))
     for index in INDEXES:
         newest, rows = publisher.rolling(index.kind, index.link), publisher.all_rows(index)
         if newest and len(rows) > len(newest[index.rows]):
             write_json(mirror.path(index.link), scrubbed(newest.data | {index.rows: [row.data for row in rows]}))
     checkpoints = _export_checkpoints(publisher, turns, mirror, progress)
-    history = {link: [asdict(version) for version in site.versions(link)] for link in links}
-    write_json(mirror.path("/archive.json"), FORMAT | {"source": site.origin, "files": history})
     return Check(
         "archive.export", "pass", f"{count(len(links), 'file')} and {count(checkpoints, 'checkpoint')} in {folder}"
     )

@@ -49,6 +49,9 @@ def gather(
         (claims.of_ledger, ledgered),
     )
     records.claims = [claim_of(document) for claim_of, document in sources if document]
+    if any(claim.was_not_judged for claim in records.claims):
+        # Such as a turn trained on another head than the round's.
+        records.claims = [claim for claim in records.claims if claim.document is not records.round]
     return records
 
 

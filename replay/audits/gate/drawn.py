@@ -5,7 +5,7 @@ import math
 from replay.audits.findings import Attempt, CannotRunError, Findings, check
 from replay.audits.gate.records import TOLERANCE, GateAudit, Records, agreement, check_cells, committed_beforehand
 from replay.audits.gate.withheld import hold_to_thresholds, own_account, own_figures
-from replay.protocols.affine import draws, prior
+from replay.protocols.affine import draws, prior, real_run
 from replay.protocols.affine.cells import Cell, cap_rate, read_cells
 from replay.protocols.affine.scoring import pair_up
 from replay.protocols.document import Document
@@ -16,8 +16,11 @@ SCOPE = "what is public holds; z rests on private draw probabilities, and the gr
 RED_SCOPE = "the draw holds; the grades are withheld, so z is the publisher's claim"
 NOT_CHECKED = (
     "the gain, its error, z and which tasks were drawn: each task's draw probability is private",
+    "that the drawn tasks are in the pool, and that none below the draw's floor was left out: the pool is not read",
     "the grades: the gate's answers are never published, so nobody can regrade them",
 )
+
+OPPOSING_Z = -3.0
 
 Pairs = dict[str, tuple[Cell, Cell]]
 
@@ -104,17 +107,26 @@ def _coverage(found: Findings, records: Records, file: Document, green: Document
     scored, drawn = len(pairs()), len(_drawn(file))
     if scored < green["evaluated.n"]:
         raise CannotRunError(f"{green.where()} has cells for {scored:,} of the {green['evaluated.n']:,} tasks scored")
-    head, candidate = ([pair[side] for pair in pairs().values()] for side in (0, 1))
-    figures: dict[str, float | None] = {"n": scored, "cover": scored / max(1, drawn)}
-    for side, cells in (("h", head), ("c", candidate)):
-        figures |= {f"{side}_rollouts": sum(c.n for c in cells), f"{side}_cap_hits": sum(c.b for c in cells)}
-        if green.get("evaluated.cap_rule") == "task-level":
-            figures[f"{side}_cap_rate"] = cap_rate(cells)
-    records.hold(found, figures)
-    errors = sum(cell.x or 0 for cell in head)
-    if errors > 0.01 * sum(cell.n for cell in head):
-        found.warnings.append(f"the head's probe had {count(errors, 'grader error')}, each of which counts as wrong")
-    return f"{scored:,} of {drawn:,} drawn tasks are paired, and give the published counts and cap rate"
+    records.hold(found, {"n": scored, "cover": scored / max(1, drawn)})
+    rule = green.get("evaluated.cap_rule", file.get("settings.cap_rule"))
+    if rule != "task-level" and records.epoch >= real_run.CAP_BY_ROLLOUTS_FROM_EPOCH:
+        found.gaps.append(f"{green.where('evaluated.cap_rule')} is not task-level, so the cap rate is not recomputed")
+    for side, (prefix, path) in enumerate((("h", "head_per_task"), ("c", "candidate_per_task"))):
+        # Whether unpaired cells count is not known, so either way of counting will do.
+        tables = [pair[side] for pair in pairs().values()], list(read_cells(green, path).values())
+        trials = [Findings() for _ in tables]
+        for trial, cells in zip(trials, tables, strict=True):
+            totals = {f"{prefix}_rollouts": sum(c.n for c in cells), f"{prefix}_cap_hits": sum(c.b for c in cells)}
+            records.hold(trial, totals | ({f"{prefix}_cap_rate": cap_rate(cells)} if rule == "task-level" else {}))
+        found.failures += min(trials, key=lambda trial: len(trial.failures)).failures
+    errors = sum((head.x or 0) / head.n for head, _ in pairs().values())
+    margin = green["evaluated.gain"] - records.thresholds.z_min * green["evaluated.se"]
+    if (unseen := drawn - scored + errors) and unseen / max(1, drawn) >= margin:
+        gaps = f"{count(drawn - scored, 'unpaired task')} and the head's grader errors"
+        found.warnings.append(f"{gaps} are enough to flip the decision, if all tasks weigh alike")
+    if (plain := paired_z([x.rate - h.rate for h, x in pairs().values()])) < OPPOSING_Z:
+        found.doubts.append(f"with every task weighted alike the cells give z = {plain:.2f}, far from a GREEN")
+    return f"{scored:,} of {drawn:,} drawn tasks are paired, and give the published counts"
 
 
 @check("gate.decision")

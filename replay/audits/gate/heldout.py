@@ -7,7 +7,7 @@ from replay.audits.findings import Attempt, CannotRunError, Findings, check
 from replay.audits.gate import sampled
 from replay.audits.gate.records import GateAudit, Records, agreement, check_cells
 from replay.protocols.affine import draws, real_run, weighted
-from replay.protocols.affine.cells import Cells, read_cells
+from replay.protocols.affine.cells import Cell, Cells, read_cells
 from replay.protocols.affine.scoring import Decision
 from replay.protocols.document import Document
 from replay.wording import count
@@ -30,7 +30,7 @@ class _Round:
 
     @cached_property
     def tasks(self) -> list[int]:
-        return sampled.without(self.kept, self.turn.integers("batch_tasks"))
+        return sampled.without(self.kept, sampled.batch_tasks(self.records, self.turn))
 
     @cached_property
     def baseline(self) -> Cells:
@@ -118,6 +118,15 @@ def _same_cells(found: Findings, document: Document, path: str, expected: Cells)
         found.equal(document.where(f"{path}.{task}") + " [n, c, b]", ours, theirs)
 
 
+def _could_flip(held: _Round, ungraded: list[int]) -> bool:
+    """Had each been kept, and gone wholly against the verdict."""
+    colour, whole = held.judge(held.baseline, held.candidate).colour, _Round(held.records, held.file, held.turn)
+    won, lost, kept = (dict.fromkeys(map(str, ungraded), Cell(4, correct, 0)) for correct in (4, 0, 2))
+    whole.blocks = [held.blocks[0] | kept, *held.blocks[1:]]
+    head, candidate = (won, lost) if colour == "green" else (lost, won)
+    return whole.judge(held.baseline | head, held.candidate | candidate).colour != colour
+
+
 @check("gate.baseline")
 def _baseline(found: Findings, held: _Round) -> str:
     found.optional(held.file, "baseline.kept", held.kept)
@@ -128,23 +137,26 @@ def _baseline(found: Findings, held: _Round) -> str:
     if reveal := held.records.reveal:
         _same_cells(found, reveal, "head_per_task", held.baseline)
         _same_cells(found, reveal, "candidate_per_task", held.candidate)
+    ungraded = [task for task in held.file.integers("indices") if str(task) not in held.blocks[0]]
+    if ungraded and _could_flip(held, ungraded):
+        found.warnings.append(f"{count(len(ungraded), 'task')} missing from block 0 are enough to flip the decision")
     return f"block 0 keeps {count(len(held.kept), 'task')}, and the other blocks sum to the baseline"
 
 
 @check("gate.sigma")
 def _sigma(found: Findings, held: _Round) -> str:
-    sigma, where, policy = (
-        held.turn["evaluated.sigma_run"],
-        held.turn.where("evaluated.sigma_run"),
-        held.file.part("sigma_run"),
-    )
+    sigma, where = held.turn["evaluated.sigma_run"], held.turn.where("evaluated.sigma_run")
+    records, policy = held.records, held.file.part("sigma_run")
+    own, floor = weighted.run_sigma(held.blocks[0], held.blocks[1:], held.kept), policy.get("floor")
+    if records.is_real_run and (known := real_run.values_at(records.epoch).get("sigma_floor")) is not None:
+        floor = known if floor is None else floor
+        if sigma < known:
+            found.doubts.append(f"{where} is {sigma:g}, under the floor of {known:g} in {real_run.TABLE}")
     if policy.get("value") is not None:
         found.equal(where, policy["value"], sigma, 1e-9, found.doubts)
+        if len({held.judge(held.baseline, held.candidate, each).colour for each in (sigma, own)}) > 1:
+            found.warnings.append(f"{where} is {sigma:g}, a pooled value that decides; the blocks give {own:.4g}")
         raise CannotRunError("the run noise is pooled over rounds that are not revealed", excused=True)
-    own, records = weighted.run_sigma(held.blocks[0], held.blocks[1:], held.kept), held.records
-    floor = policy.get("floor")
-    if floor is None and records.is_real_run:
-        floor = real_run.values_at(records.epoch).get("sigma_floor")
     expected = max(own, sigma if floor is None else floor)
     colours = {held.judge(held.baseline, held.candidate, each).colour for each in (sigma, expected)}
     found.equal(where, expected, sigma, 1e-6, found.doubts if len(colours) > 1 else found.warnings)

@@ -110,14 +110,15 @@ def _early_commitments(records: Records) -> Iterator[tuple[float, str]]:
     """The indexes are rewritten on every tick, so only a copy saved before the decision shows which came first."""
     if records.publisher is None:
         return
-    for seen, index in records.publisher.archived(GATE_INDEX.kind, GATE_INDEX.link):
+    for seen, index in records.publisher.archived(GATE_INDEX.kind, GATE_INDEX.link, records.epoch):
         for row in index.rows(GATE_INDEX.kind, GATE_INDEX.rows, records.epoch):
             if row.get("decision") is None and row.get("commitment"):
                 yield seen, row["commitment"]
     if records.round:
-        listed = records.publisher.archived(ROUNDS.kind, ROUNDS.link)
+        opened = records.round.get("opened_epoch")
+        listed = records.publisher.archived(ROUNDS.kind, ROUNDS.link, opened)
         copies = [(seen, row) for seen, index in listed for row in index.rows(ROUNDS.kind, ROUNDS.rows)]
-        for seen, row in copies + records.publisher.archived("round", CURRENT_ROUND):
+        for seen, row in copies + records.publisher.archived("round", CURRENT_ROUND, opened):
             if row["round_id"] == records.round["round_id"] and row.get("commitment") and not row.get("closed"):
                 turns = row.get("turns")
                 if not turns or (isinstance(turns, list) and not rounds.rows_of(row, records.epoch)):

@@ -7,7 +7,7 @@ from replay.audits.findings import Attempt, CannotRunError, Findings, check
 from replay.audits.gate import explain
 from replay.audits.gate.records import GateAudit, Records, agreement, check_cells, committed_beforehand
 from replay.errors import UnknownRecipeError
-from replay.protocols.affine import draws, rounds
+from replay.protocols.affine import draws, real_run, rounds
 from replay.protocols.affine.cells import Cell, Cells, read_cells
 from replay.protocols.affine.scoring import Decision, decide, pair_up
 from replay.protocols.document import Document
@@ -55,6 +55,11 @@ def concluded(era: str, records: Records, checks: list[Check], decision: Attempt
     summary = explain.explain(colour, figures, thresholds)
     section = explain.section(era, colour, figures, thresholds, decision().differences)
     return GateAudit(checks, SCOPE, summary, section | {"published_decision": records.first("decision")}, NOT_CHECKED)
+
+
+def batch_tasks(records: Records, file: Document) -> list[int]:
+    may_be_null = records.epoch >= real_run.BATCH_KEPT_FROM_EPOCH or (records.turn and records.turn.is_free_file)
+    return [] if may_be_null and file.get("batch_tasks") is None else file.integers("batch_tasks")
 
 
 def without(sample: Sequence[int], batch: Sequence[int]) -> list[int]:
@@ -105,19 +110,19 @@ def _cells(found: Findings, reveal: Document, head: Attempt[Cells], candidate: A
 
 @check("gate.batch")
 def batch_exclusion(found: Findings, records: Records, file: Document, drawn: Document, ids: str) -> str:
-    batch, sample, turn = file.integers("batch_tasks"), drawn.integers(ids), records.turn
+    batch, sample, turn = batch_tasks(records, file), drawn.integers(ids), records.turn
     overlap = len(sample) - len(without(sample, batch))
     if records.reveal:
         found.optional(records.reveal, "evaluated_tasks", without(sample, batch))
-        found.equal(records.reveal.where("batch_tasks"), sorted(batch), sorted(records.reveal.integers("batch_tasks")))
+        found.equal(records.reveal.where("batch_tasks"), sorted(batch), sorted(batch_tasks(records, records.reveal)))
     if records.round is None:
         records.hold(found, {"batch_overlap": overlap})
     if turn is None:
         reason = "there is no turn.json to compare the batch list with"
         raise CannotRunError(reason, excused=records.publisher is None)
-    if turn.is_free_file:
+    if turn.is_free_file or (not batch and records.epoch >= real_run.BATCH_KEPT_FROM_EPOCH):
         found.equal(file.where("batch_tasks"), [], batch)
-        return "a free file's tasks are not taken out of the sample"
+        return "no task is taken out of the sample, as is the rule since free files began"
     found.equal(file.where("batch_tasks"), sorted(turn["task_indices"]), sorted(batch))
     records.hold(found, {"batch_tasks": len(batch)})
     return f"the batch is the turn's, and its {count(overlap, 'task')} in the sample did not count"

@@ -9,6 +9,7 @@ from replay.errors import MissingFieldError
 from replay.protocols.affine.claims import FIGURES
 from replay.protocols.paired import Thresholds
 from replay.report import Check
+from replay.wording import brief
 
 SCOPE = "the publisher's own figures; nothing was recomputed from grades"
 
@@ -32,6 +33,10 @@ def hold_to_thresholds(found: Findings, records: Records) -> None:
         found.failures.append(f"decision expected red ({'; '.join(missed)}), found green")
     if colour == "red" and z is not None and not missed and not records.first("reasons"):
         found.failures.append("decision expected green (every threshold is met, and no reason is given), found red")
+    elif colour == "red" and z is not None and not missed:
+        figures = {"paired_z": z, "weighted_z": z, "cap_rate": records.first("c_cap_rate")}
+        if all(figures.get(reason.partition(" ")[0]) is not None for reason in records.first("reasons")):
+            found.doubts.append(f"RED for {brief(records.first('reasons'))}, but the figures meet every threshold")
 
 
 @check("gate.decision")

@@ -45,7 +45,7 @@ class Epoch:
     @property
     def may_promote(self) -> bool:
         said = {self.get("decision"), self.of(K1, "verdict"), self.of(LEDGER, "applied")}
-        return bool(said & {"green", "timeout-promote"})
+        return self.is_overridden or bool(said & {"green", "timeout-promote"})
 
 
 @dataclass

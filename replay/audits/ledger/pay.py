@@ -38,7 +38,10 @@ def one_turn_each(found: Findings, history: History) -> str:
         row = epoch.rows[K1]
         if row.get("uid") == 0:
             found.equal(row.where("uid"), "any but the owner's", 0)
-        keys = [key for key in _SERVED_BY.get(row.get("queue_rule"), ()) if None not in map(row.get, key)]
+        rule = row.get("queue_rule", file.get("queue.queue_rule"))
+        if rule is None:
+            found.gaps.append(f"{row.where('queue_rule')} is missing")
+        keys = [key for key in _SERVED_BY.get(rule, ()) if None not in map(row.get, key)]
         same = (each for each in served if any(all(each.get(part) == row[part] for part in key) for key in keys))
         earlier = sorted({number for each in same if (number := each.get("epoch_index", epoch.number)) < epoch.number})
         if row.get("queue_position", 0) < 0:
@@ -48,8 +51,9 @@ def one_turn_each(found: Findings, history: History) -> str:
         ):
             retried.append(epoch)
         elif earlier:
-            found.failures.append(
-                f"{row.where('hotkey')} expected a miner not yet served under {row['queue_rule']}, "
+            # Without its row, the first turn may have been one that was never scored.
+            (found.failures if any(number in history.epochs for number in earlier) else found.doubts).append(
+                f"{row.where('hotkey')} expected a miner not yet served under {rule}, "
                 f"found uid {row.get('uid')}, served at epoch {some(earlier)} and now at {epoch.number} with no grant"
             )
     warn_of(found, granted, "grant", "a turn granted by the operator, which goes first and may be a second one")
@@ -88,23 +92,26 @@ def payees(found: Findings, history: History) -> str:
     file, turns = _k1(history)
     newest: dict[int, Epoch] = {}
     for epoch in reversed(turns):
-        if epoch.of(K1, "verdict") == "green" and len(newest) < MAX_PAYEES:
+        verdict = epoch.verdict if epoch.of(K1, "verdict") == "pending" else epoch.of(K1, "verdict")
+        if verdict == "green" and len(newest) < MAX_PAYEES:
             newest.setdefault(epoch.rows[K1]["uid"], epoch)
     due, stated = {epoch.number: epoch for epoch in newest.values()}, file.each("payees")
     paid = [payee["green_epoch"] for payee in stated]
     found.equal(file.where("payees") + " (epochs, newest first)", sorted(set(paid), reverse=True)[:MAX_PAYEES], paid)
     found.equal(file.where("payees") + " (distinct uids)", len(stated), len({payee["uid"] for payee in stated}))
-    unseen = []
+    # An archived row may be stale, and only k1.json shows overrides. So only the file's own rows can accuse it.
+    current, unseen = {row.get("epoch_index") for row in file.each("turns")}, []
     for payee, number in zip(stated, paid, strict=True):
+        verdict = history.epochs[number].verdict if number in history.epochs else None
         if number in due:
             for key in ("uid", "hotkey"):
                 found.field(payee, key, due[number].rows[K1][key])
-            found.optional(payee, "z", due[number].of(K1, "z", payee.get("z")), 1e-9)
-        elif number in history.epochs and (
-            K1 in history.epochs[number].rows or history.epochs[number].verdict == "red"
-        ):
-            found.equal(payee.where("green_epoch"), f"one of {some(due, MAX_PAYEES) or 'no epoch'}", number)
-        elif turns and number < turns[0].number and len(due) < MAX_PAYEES:
+            if number in current:
+                found.optional(payee, "z", due[number].of(K1, "z", payee.get("z")), 1e-9)
+        elif number in current or verdict == "red":
+            into = None if number in current else found.doubts
+            found.equal(payee.where("green_epoch"), f"one of {some(due, MAX_PAYEES) or 'no epoch'}", number, into=into)
+        elif verdict == "pending" or (turns and number < turns[0].number and len(due) < MAX_PAYEES):
             unseen.append(number)
         else:
             found.doubts.append(f"{payee.where('green_epoch')} is {number}, for which no GREEN turn is listed")
@@ -118,10 +125,11 @@ def payees(found: Findings, history: History) -> str:
 
 @check("ledger.shares")
 def shares(found: Findings, history: History) -> str:
-    file, _ = _k1(history)
+    file, turns = _k1(history)
     paid = [payee for payee in file.each("payees") if payee.get("still_registered", True)]
     if not paid:
-        raise CannotRunError("with no payee, frozen scores from before the turns are used", excused=True)
+        is_expected = file.get("floor.floor_applied") or not any(epoch.verdict == "green" for epoch in turns)
+        raise CannotRunError("with no payee, frozen scores from before the turns are used", excused=is_expected)
     keys = []
     for payee in paid:
         try:

@@ -70,7 +70,11 @@ def thresholds(found: Findings, history: History) -> str:
         if entry.get("verdict") == "promoted" and entry.get("applied") != "timeout-promote":
             local.field(entry, "decision", "green")
         found.failures += [f"epoch {epoch.number}: {text}" for text in local.failures]
+        found.doubts += [f"epoch {epoch.number}: {text}" for text in local.doubts]
         found.gaps += local.gaps
+    for epoch in history.turns if own else ():
+        if LEDGER not in epoch.rows and epoch.verdict == "green" and not epoch.is_overridden:
+            found.gaps.append(f"epoch {epoch.number} is GREEN, but gate.json has no entry with its thresholds")
     timed_out = [e for e in history.turns if "timeout-promote" in (e.of(K1, "verdict"), e.of(LEDGER, "applied"))]
     warn_of(found, timed_out, "timeout", "promoted without a verdict when the gate timed out, which earns nothing")
     tabled = (history.publisher is None and not own) or (
@@ -87,6 +91,8 @@ def thresholds(found: Findings, history: History) -> str:
 @check("ledger.scores")
 def scores(found: Findings, history: History) -> str:
     turns = history.turns
+    if not any(epoch.verdict for epoch in turns):
+        raise CannotRunError("no row has a verdict")
     same = [epoch for epoch in turns if epoch.get("candidate") and epoch.get("candidate") == epoch.get("head")]
     warn_of(found, same, "candidate is the head", "the candidate equals the head, so its score is pure noise")
     scored = [epoch for epoch in turns if epoch.get("h_pass") is not None]

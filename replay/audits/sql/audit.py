@@ -60,8 +60,13 @@ def _read(request: Request, inputs: dict[str, str]) -> tuple[list[System], list[
     systems = [predictions.read_system(Fetched.parse(str(p), read(p), jsontext.MAX_BATCH_BYTES)) for p in paths]
     gold = request.gold
     questions = parse_gold(read(gold), str(gold)) if gold else predictions.own_gold(systems[0])
+    if gold is None:
+        systems[0].notes.append(
+            f"{systems[0].name}: graded against its own golds, which are self-declared; give --gold"
+        )
     for system in systems:
         predictions.align(system, questions, str(gold or systems[0].name))
+        predictions.require_same_keys(systems[0], system)
     return systems, questions
 
 
@@ -110,24 +115,33 @@ def _fragile(found: Findings, graded: list[Graded]) -> str:
     return "no gold is empty, fails, reads the clock or depends on row order"
 
 
+def _other_figures(sql: dict[str, Any]) -> dict[str, float]:
+    figures = {"the Soft-F1": sql["soft_f1"], "FINER-SQL's rule": sql.get("finer", {}).get("accuracy")}
+    figures |= {f"pass@{k}": value for k, value in sql.get("pass_at_k", {}).items()}
+    figures |= {f"the {rule} vote": value for rule, value in sql.get("votes", {}).items()}
+    return {name: value for name, value in figures.items() if value is not None}
+
+
 @check("sql.claimed")
-def _claimed(found: Findings, claimed: str | None, graded: list[Graded], correct: list[int], system: System) -> str:
+def _claimed(found: Findings, claimed: str | None, graded: list[Graded], sql: dict[str, Any], system: System) -> str:
     if claimed is None:
         raise CannotRunError("no score was claimed; give --claimed PERCENT", excused=True)
     value, decimals = float(claimed.rstrip("%")), len(claimed.rstrip("%").partition(".")[2])
-    unit, total = 10.0**-decimals, len(correct)
+    unit, ours, total = 10.0**-decimals, sum(sql["correct"]), len(graded)
 
-    def is_shown_as(number: int) -> bool:
+    def fits(percent: float) -> bool:
         """Rounded or, with decimals, cut short."""
-        return -unit / 2 - 1e-9 <= 100 * number / total - value <= (unit - 1e-9 if decimals else 0.5)
+        return -unit / 2 - 1e-9 <= percent - value <= (unit - 1e-9 if decimals else 0.5)
 
-    if not is_shown_as(ours := sum(correct)):
+    if not fits(sql["accuracy"]):
         if value <= 1 and abs(ours / total - value) <= unit:
             raise InputError(f"--claimed: {claimed} looks like a fraction; give a percentage, as {100 * value:g}")
-        text = f"accuracy expected {claimed} as claimed, found {100 * ours / total:.2f} ({ours:,} of {total:,})"
-        unsure = [right for each, right in zip(graded, correct, strict=True) if each.may_differ_elsewhere]
-        if any(map(is_shown_as, range(ours - sum(unsure), ours - sum(unsure) + len(unsure) + 1))):
-            found.doubts.append(f"{text}; {count(len(unsure), 'grade')} that hang on time could explain that")
+        text = f"execution accuracy expected {claimed} as claimed, found {sql['accuracy']:.2f} ({ours:,} of {total:,})"
+        unsure = [each.result.matches for each in graded if each.may_differ_elsewhere]
+        if others := [name for name, figure in _other_figures(sql).items() if fits(figure)]:
+            found.doubts.append(f"{text}; the claim fits {' and '.join(others)} instead")
+        elif any(fits(100 * (ours - sum(unsure) + more) / total) for more in range(len(unsure) + 1)):
+            found.doubts.append(f"{text}; {count(len(unsure), 'grade')} that hang on time or ties could explain that")
         elif system.was_reordered or all(each.reason == "broken gold" for each in graded):
             found.doubts.append(f"{text}; the claim may rest on other pairs or databases")
         else:
@@ -186,7 +200,7 @@ def audit_sql(request: Request, progress: Progress) -> Report:
         summary += lines
     checks: tuple[Check, ...] = (
         *(_graded(main), _inputs(systems), _fragile(main)),
-        _claimed(request.claimed, main, sql.get("finer", sql)["correct"], systems[0]),
+        _claimed(request.claimed, main, sql, systems[0]),
     )
     scope = "these predictions, run against the gold and databases whose hashes the report gives"
     return Report(systems[0].name, scope, checks, tuple(summary), tuple(not_checked), sections)

@@ -119,7 +119,10 @@ def _checksums(found: Findings, hashes: dict[str, str], manifest: Document | Non
     if manifest is None:
         raise CannotRunError("the bundle has no checksums; keep some with --write-manifest", excused=True)
     for name in sorted(hashes.keys() | manifest["files"].keys()):
-        found.equal(f"{name}: SHA-256", manifest["files"].get(name, "no such file"), hashes.get(name, "none"))
+        if name in hashes and name in manifest["files"]:
+            found.equal(f"{name}: SHA-256", manifest["files"][name], hashes[name])
+        else:
+            found.gaps.append(f"{name} is missing from {'the manifest' if name in hashes else 'the bundle'}")
     return f"{count(len(hashes), 'archive')} have the hashes in {manifest.name}"
 
 
@@ -145,6 +148,13 @@ def audit_bundle(place: str, manifest: Path | None, write: Path | None, offline:
         raise InputError(f"{place}: holds none of {', '.join(ARCHIVES)}; give the bundle's folder")
     held = _Bundle(folder, progress)
     checks = (_checksums(hashes, stated), _members(held), _databases(held), _golds(held), _dev(held))
+    unreadable = [
+        error
+        for name, each in (held.archives | {CACHE: held.cache}).items()
+        if name in hashes and (error := each.error)
+    ]
+    if write and unreadable:
+        raise InputError(f"no manifest was written: {unreadable[0]}")
     if write:
         write_json(write, FORMAT | {"files": hashes})
     summary = (f"Wrote the checksums of {count(len(hashes), 'archive')} to {write}.",) if write else ()

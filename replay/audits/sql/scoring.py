@@ -77,10 +77,11 @@ class Graded:
 
     @property
     def may_differ_elsewhere(self) -> bool:
-        """On another day or a faster machine."""
+        """On another day, a faster machine or another SQLite."""
         sqls = (self.question.sql, *(sql or "" for sql in self.prediction.candidates))
         slow = {self.work.gold.status, self.result.status} & {"timeout", "limit"}
-        return bool(slow) or (self.result.status == "ok" and any(map(metrics.reads_the_clock, sqls)))
+        has_ties = self.work.depends_on_order and all("limit" in sql.lower() for sql in sqls)
+        return bool(slow) or (self.result.status == "ok" and (has_ties or any(map(metrics.reads_the_clock, sqls))))
 
 
 def grade(system: System, questions: Sequence[Question], works: Sequence[Work], rule: str) -> list[Graded]:

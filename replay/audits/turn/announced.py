@@ -6,6 +6,7 @@ from replay.audits.gate.audit import threshold_values
 from replay.audits.gate.records import Records
 from replay.audits.turn.case import Case
 from replay.protocols.affine import real_run
+from replay.protocols.affine.announced import announced_values
 from replay.protocols.affine.recipe import FIELDS, MINER_DEFAULTS, Stated, miner_settings
 
 
@@ -16,7 +17,13 @@ def recipe_attested(found: Findings, case: Case, gate: Records) -> str:
     paths = {"kl": FIELDS["kl"], **{name: f"training.microbatch.{name}" for name in ("token_budget", "max_rows")}}
     values.pop("kl", None)
     values |= {name: Stated(turn[path], turn.where(path)) for name, path in paths.items() if turn.get(path) is not None}
-    witnesses = attest(found, values, case.publisher, case.epoch, turn.run_id)
+    applied = case.values.get("kl")
+    announced = [announced_values(each).get("kl") for each in case.publisher.manifests_of(case.epoch)]
+    is_applied = applied is not None and any(each and each.value == applied.value for each in announced)
+    if case.is_real and "top_k" in real_run.values_at(case.epoch) and "top_k" not in values:
+        found.doubts.append(f"{turn.where('training.support_renorm')} is missing, against {real_run.TABLE}")
+    attested = {name: stated for name, stated in values.items() if name != "kl" or not is_applied}
+    witnesses = attest(found, attested, case.publisher, case.epoch, turn.run_id)
     signed = _miner_settings(found, case, values)
     if not witnesses and not signed:
         found.warnings.append(self_declared("the recipe is", case.epoch))

@@ -3,6 +3,7 @@
 from replay.audits.findings import CannotRunError, Findings, check
 from replay.audits.turn.case import Case
 from replay.hashing import digest
+from replay.protocols.affine.publisher import LEDGER
 from replay.protocols.affine.turn import epoch_number
 
 
@@ -32,7 +33,8 @@ def identity(found: Findings, case: Case) -> str:
 
 def _promotion(found: Findings, case: Case, promoted: bool) -> None:
     colour = case.turn.get("decision.decision")
-    if promoted and colour == "red":
+    entry = case.publisher.entry(LEDGER, case.epoch) if promoted and colour == "red" else None
+    if promoted and colour == "red" and not (entry and entry.get("applied") == "timeout-promote"):
         found.equal(case.turn.where("promoted"), False, True)
     elif promoted != (colour == "green"):
         ordinary = "a GREEN judged in parallel is paid but not applied, and a gate that times out promotes"

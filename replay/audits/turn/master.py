@@ -85,7 +85,7 @@ def _input_master(found: Findings, both: Masters) -> str:
     found.optional(stated, "input_bf16_sha256", both.digest(head, StoredTensor.bits))
     if not carried:
         found.optional(stated, "input_master_digest", both.digest(head, StoredTensor.values))
-        return "the master is the head itself, upcast, and has the stated digest"
+        return "the master is the head itself, upcast, and any stated digest is true"
     master = holdings.get(MASTER)
     actual = both.digest(master.tensors, StoredTensor.bits)
     if MASTER in case.options.given and actual != stated["input_master_digest"]:

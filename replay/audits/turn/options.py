@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from replay.checkpoints.writing import DRAFT
 from replay.engine.settings import Settings
 from replay.errors import InputError
 
@@ -33,7 +34,11 @@ class Options:
             raise InputError("--seed: give a whole number of 0 or more")
         if self.out and not self.replays:
             raise InputError("--out: only a whole replay makes a checkpoint; use depth full, without --sample")
-        if self.out and self.out.exists() and (not self.out.is_dir() or any(self.out.iterdir())):
+        if (
+            self.out
+            and self.out.exists()
+            and (not self.out.is_dir() or any(each.name != DRAFT for each in self.out.iterdir()))
+        ):
             raise InputError(f"{self.out}: already holds files; give --out a new or empty folder")
 
     @property

@@ -14,7 +14,7 @@ from replay.audits.turn.options import Options
 from replay.errors import InputError, NotFoundError, ReplayError
 from replay.hashing import digest
 from replay.progress import Progress
-from replay.protocols.affine.publisher import turn_link
+from replay.protocols.affine.publisher import TURNS, turn_link
 from replay.protocols.affine.source import Source
 from replay.report import EXIT_NO_REPORT, Check, Report, Status, Verdict, worst_exit_code
 from replay.store.files import write_json
@@ -40,7 +40,7 @@ def _audit_one(source: Source, epoch: int, options: Options, require: Sequence[s
         return {"epoch": epoch, "verdict": "no report", "exit_code": EXIT_NO_REPORT, "note": redact(str(error))}
     faults = [each for each in report.checks if each.status == "fail"] or [c for c in report.checks if c.undecided]
     withheld = report.sections["withheld"] and report.verdict is Verdict.INCONCLUSIVE
-    withheld = withheld and not any(each.undecided and each.status == "warn" for each in report.checks)
+    withheld = withheld and not any(c.undecided and (c.status == "warn" or c.id in require) for c in report.checks)
     return {
         "epoch": epoch,
         "verdict": "withheld" if withheld else report.verdict.value,
@@ -69,8 +69,9 @@ def _epochs(source: Source, first: str, last: str, since_last: bool) -> tuple[li
         except InputError:
             pass
         epochs.add(epoch)
-    if not epochs:
-        raise NotFoundError(f"no turn from {low} to {high} is published; check the range and --source")
+    if not epochs or (since_last and TURNS.link in publisher.unreadable):
+        reason = publisher.unreadable.get(TURNS.link)
+        raise NotFoundError(reason or f"no turn from {low} to {high} is published; check the range and --source")
     return sorted(epochs), [epoch for epoch in unlisted if epoch not in epochs]
 
 
@@ -108,15 +109,18 @@ def audit_range(
             write_json(run_path, state)
         entries.append(state[str(epoch)])
         progress.note(f"Turn {epoch} ({number} of {len(epochs)}): {entries[-1]['verdict']}")
+    undecided = seen.get("undecided", []) if since_last else []
     if since_last:
         done = [entry["epoch"] for entry in entries if entry["exit_code"] != EXIT_NO_REPORT]
-        write_json(seen_path, seen | {"audited": sorted({*seen.get("audited", ()), *done})})
+        still = [*undecided, *(entry["epoch"] for entry in entries if entry["verdict"] == "inconclusive")]
+        write_json(seen_path, seen | {"audited": sorted({*seen.get("audited", ()), *done}), "undecided": still})
     run_path.unlink(missing_ok=True)
-    report = _report(entries, absent, options.depth)
-    return report, worst_exit_code([report.exit_code, *(entry["exit_code"] for entry in entries)])
+    left_out = {"no turn is published": absent, "inconclusive in an earlier run, and not tried again": undecided}
+    gaps = tuple(f"epochs {some(numbers, 10)}: {why}" for why, numbers in left_out.items() if numbers)
+    return _report(entries, gaps, options.depth), worst_exit_code(entry["exit_code"] for entry in entries)
 
 
-def _report(entries: list[Entry], absent: list[int], depth: str) -> Report:
+def _report(entries: list[Entry], gaps: tuple[str, ...], depth: str) -> Report:
     statuses: dict[str, Status] = {"mismatch": "fail", "exact": "pass", "consistent": "pass"}
     checks = [
         Check(
@@ -131,9 +135,6 @@ def _report(entries: list[Entry], absent: list[int], depth: str) -> Report:
     summary = (
         ", ".join(f"{number:,} {verdict}" for verdict, number in tally.items()) or "No turn is new since the last run"
     )
-    if all(entry["verdict"] == "withheld" for entry in entries):
-        checks.append(Check("range.turns", "pass", "no turn in it has anything public to audit"))
-    gaps = (f"epochs {some(absent, 10)}: no turn is published",) if absent else ()
     scope = f"{count(len(entries) - tally['withheld'], 'turn')} at depth {depth}; withheld turns are counted apart"
     subject = f"turns {entries[0]['epoch']} to {entries[-1]['epoch']}" if entries else "no new turns"
     return Report(subject, scope, tuple(checks), (f"{summary}.",), gaps, {"turns": entries, "counts": dict(tally)})

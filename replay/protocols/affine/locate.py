@@ -5,7 +5,7 @@ from pathlib import Path
 
 from replay.checkpoints import offers
 from replay.checkpoints.offers import Offer
-from replay.errors import InputError, MissingFieldError, NotFoundError, SourceError
+from replay.errors import InputError, MissingFieldError, NotFoundError, RefusedError, SourceError
 from replay.hashing import digest
 from replay.protocols.affine import real_run
 from replay.protocols.affine.publisher import Publisher, mirror_link
@@ -89,7 +89,10 @@ def find_checkpoint(
             return route()
         except (SourceError, MissingFieldError) as error:
             reasons.append(str(error))
-            kind = kind if isinstance(error, NotFoundError | MissingFieldError) else SourceError
+            if not isinstance(error, NotFoundError | MissingFieldError):
+                kind = SourceError
+            elif isinstance(error, RefusedError) and kind is NotFoundError:
+                kind = RefusedError
     raise kind(f"{checkpoint_id[:12]} cannot be had ({'; '.join(dict.fromkeys(reasons))})")
 
 

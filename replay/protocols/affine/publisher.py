@@ -1,11 +1,12 @@
 """Where a site keeps each file, and whose key signs for it."""
 
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from replay.errors import InputError, NotFoundError, ReplayError, SourceError
 from replay.hashing import digest, is_sha256
-from replay.protocols.affine import real_run
+from replay.protocols.affine import copies, real_run
 from replay.protocols.affine.envelopes import signature_fault
 from replay.protocols.affine.turn import Turn, parse_epoch
 from replay.protocols.document import Document
@@ -48,6 +49,11 @@ def round_link(round_id: str) -> str:
     return f"/gate/heldout/{round_id}.json"
 
 
+def manifest_link(epoch: int) -> str:
+    """Where an export keeps each epoch's manifest."""
+    return f"/manifests/{epoch}.json"
+
+
 def master_link(head_id: str) -> str:
     return f"/k1/fp32-master/{head_id}.json"
 
@@ -88,16 +94,18 @@ class Publisher:
                 self.unreadable[link] = str(error)
         return self._rolling[link]
 
-    def archived(self, kind: str, link: str) -> list[tuple[float, Document]]:
-        """Every readable copy in the store, oldest first, with the time at which it was first seen."""
-        copies = []
-        for version in self.site.versions(link):
-            try:
-                if version.sha256:
-                    copies.append((version.first_seen, Document.of(kind, self.site.stored(link, version.sha256))))
-            except ReplayError:
-                continue
-        return copies
+    def archived(self, kind: str, link: str, epoch: int | None = None) -> list[tuple[float, Document]]:
+        """Readable copies from the store, oldest first, with the time at which each was first seen."""
+        versions = [version for version in self.site.versions(link) if version.sha256]
+
+        @cache
+        def read(place: int) -> Document | None:
+            with suppress(ReplayError):
+                return Document.of(kind, self.site.stored(link, str(versions[place].sha256)))
+            return None
+
+        places = copies.choose(len(versions), lambda place: copies.newest_epoch((d := read(place)) and d.data), epoch)
+        return [(versions[place].first_seen, copy) for place in places if (copy := read(place))]
 
     def entry(self, index: Index, epoch: int) -> Document | None:
         """An epoch's row. Once it has dropped out of the live index, the newest archived one."""
@@ -113,9 +121,9 @@ class Publisher:
 
     def all_rows(self, index: Index) -> list[Document]:
         """The live index merged with every archived copy. The newest copy of each row wins."""
-        copies = [*(copy for _, copy in self.archived(index.kind, index.link)), self.rolling(index.kind, index.link)]
+        held = [*(copy for _, copy in self.archived(index.kind, index.link)), self.rolling(index.kind, index.link)]
         merged: dict[object, list[Document]] = {}
-        for copy in filter(None, copies):
+        for copy in filter(None, held):
             grouped: dict[object, list[Document]] = {}
             try:
                 for row in copy.rows(index.kind, index.rows):
@@ -131,8 +139,10 @@ class Publisher:
 
     def manifests_of(self, epoch: int) -> list[Document]:
         """The announcements made during one epoch."""
-        copies = [self.manifest, *(copy for _, copy in self.archived("manifest", MANIFEST))]
-        return [copy for copy in copies if copy and copy.get("training.epoch_index") == epoch]
+        held = [self.manifest, *(copy for _, copy in self.archived("manifest", MANIFEST, epoch))]
+        if self.site.folder:
+            held.append(self.rolling("manifest", manifest_link(epoch)))
+        return [copy for copy in held if copy and copy.get("training.epoch_index") == epoch]
 
     @property
     def moved_on(self) -> str | None:

@@ -24,6 +24,9 @@ SCALED_SHARES = datetime(2026, 11, 2, tzinfo=UTC).timestamp(), datetime(2026, 11
 """From epoch 581 until 3 November, shares were scaled by private factors."""
 RELAXED_BAR_EPOCHS = range(513, 553)
 """The gate's bar fell with the time since the last GREEN, so no one value can be expected."""
+BATCH_KEPT_FROM_EPOCH = 296
+"""From here on, a batch's tasks are no longer taken out of the gate's sample."""
+CAP_BY_ROLLOUTS_FROM_EPOCH = 507
 EARLIER_CAP = 8192
 """For a while after the cap first rose, an output of exactly this length still counted as capped."""
 

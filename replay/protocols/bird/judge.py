@@ -69,9 +69,12 @@ class Judge:
             return "fresh", ""
         odd = min(ours ^ theirs, key=repr)
         evidence = f"{len(ours):,} distinct rows now and {len(theirs):,} cached; {repr(odd)[:60]} is in only one"
-        if metrics.reads_the_clock(sql) or len(cached) >= finer.MAX_ROWS or _rounded(ours) == _rounded(theirs):
+        is_cut = len(cached) == ran.rows.total() == finer.MAX_ROWS
+        if is_cut or metrics.reads_the_clock(sql) or _rounded(ours) == _rounded(theirs):
             return "unstable", evidence
         if cached and len(cached) == ran.rows.total() and self._has_as_a_tie(database, sql, theirs):
+            return "unstable", evidence
+        if cached and "group_concat" in sql.lower() and _scrambled(ours) == _scrambled(theirs):
             return "unstable", evidence
         return "stale", evidence
 
@@ -86,3 +89,8 @@ class Judge:
 def _rounded(rows: set[Row]) -> set[Row]:
     """SQLite's sums of floats differ in their last digits from version to version."""
     return {tuple(float(f"{cell:.10g}") if isinstance(cell, float) else cell for cell in row) for row in rows}
+
+
+def _scrambled(rows: set[Row]) -> set[Row]:
+    """group_concat joins in no fixed order."""
+    return {tuple("".join(sorted(cell)) if isinstance(cell, str) else cell for cell in row) for row in rows}

@@ -78,6 +78,7 @@ def read_system(file: Fetched) -> System:
     oddities = {
         "not text, and scored as blank": sum(sql is None for sql in texts),
         "fenced in ```, which the official evaluator does not strip": sum("```" in (sql or "") for sql in texts),
+        "with a no-break space, which SQLite does not take for a space": sum("\xa0" in (sql or "") for sql in texts),
         "without the separator, and read whole as SQL": sum(
             p.db_id is None and p.candidates != (None,) for p in system.predictions
         ),
@@ -147,3 +148,17 @@ def align(system: System, questions: list[Question], gold_name: str) -> None:
         if prediction.db_id not in (None, question.db_id):
             names = f"database {brief(prediction.db_id)!r}, but its gold is on {question.db_id!r}"
             raise InputError(f"{prediction.where} names {names}; check that the files have the same order")
+
+
+def require_same_keys(first: System, other: System) -> None:
+    """Two files that share most keys number their questions alike, so the rest would be shifted."""
+    ours, theirs = ([each.key for each in system.predictions] for system in (first, other))
+    if (
+        None not in ours
+        and ours != theirs
+        and 2 * len(set(ours) & set(theirs)) > len(ours)
+        and first.is_sampled == other.is_sampled
+    ):
+        place = next(place for place, pair in enumerate(zip(ours, theirs, strict=True)) if pair[0] != pair[1])
+        beside = f"{other.predictions[place].where} stands beside key {ours[place]!r} of {first.name}"
+        raise InputError(f"{beside}; give files of the same questions")
