@@ -60,6 +60,13 @@ def test_a_reweighted_rollout_is_named(told, weight, kind):
     assert suspect["weight"] == pytest.approx(weight, abs=0.2)
 
 
+@pytest.mark.parametrize("step", ["sign", "direction"])
+def test_a_trainer_with_no_noise_at_all_is_fitted_too(tmp_path, step):
+    run = start(tmp_path, "qwen3_5_text")
+    run.publish(1, run.trainer(replace(LIVELY, step=step), sizes=(6,) * 4), lie=lies.reweighted(9, 0))
+    assert [suspect["row"] for suspect in replay.audit_turn(1, run.site).sections["suspects"]] == [9]
+
+
 def test_a_large_batch_is_fitted_by_groups(tmp_path, monkeypatch):
     monkeypatch.setattr(rerun, "MAX_ROW_UNITS", 8)
     run = start(tmp_path, "qwen2")

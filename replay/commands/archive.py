@@ -36,7 +36,11 @@ def archive(
 
     def visit() -> Report:
         with progress:
-            report = Report("export", "what the store holds", ()) if offline and export else archiver.visit()
+            report = (
+                Report("export", "what the store holds", (), sections={"archive": None})
+                if offline and export
+                else archiver.visit()
+            )
             if export and (offline or not watch or archiver.has_news):
                 exported = write_mirror(replace(site, offline=True).open(), export, progress)
                 report = replace(report, checks=(*report.checks, exported), summary=(*report.summary, exported.detail))

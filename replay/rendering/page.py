@@ -6,7 +6,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from replay.rendering.views import MEANINGS, grids, headline, label, ranked
+from replay.rendering.views import badge, grids, headline, label, ranked
 from replay.report import Report
 from replay.wording import printable
 
@@ -81,7 +81,7 @@ def render_page(report: Report) -> str:
     return pages.get_template("page.html").render(
         report=report,
         headline=headline(report),
-        meaning=MEANINGS[report.verdict.value],
+        badge=badge(report),
         checks=[(label(check), check) for check in ranked(report.checks)],
         grids=list(grids(report)),
         heat=_heat_map((sections.get("weights") or {}).get("tensors", {})),

@@ -10,7 +10,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from replay.rendering.views import MEANINGS, Grid, grids, headline, label, ranked
+from replay.rendering.views import Grid, badge, grids, headline, label, ranked
 from replay.report import Check, Report
 from replay.wording import count, printable
 
@@ -58,10 +58,10 @@ def show_grid(console: Console, grid: Grid, everything: bool = True) -> None:
 
 
 def show(console: Console, report: Report, *, verbose: bool = False) -> None:
-    verdict = report.verdict.value
-    badge = Text(f" {verdict.upper()} ", f"bold reverse {COLOURS[verdict]}")
-    console.print(Text.assemble(badge, " ", plain(headline(report), "bold")))
-    console.print(plain(f"{MEANINGS[verdict]} Scope: {report.scope}."))
+    word, meaning = badge(report)
+    mark = Text(f" {word.upper()} ", f"bold reverse {COLOURS[report.verdict.value]}")
+    console.print(Text.assemble(mark, " ", plain(headline(report), "bold")))
+    console.print(plain(f"{meaning} Scope: {report.scope}."))
     notable = [each for each in report.checks if verbose or each.undecided or each.status in ("fail", "warn")]
     for block in (_check_table(notable), _bullets(report.summary)):
         if block.row_count:

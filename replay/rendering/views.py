@@ -31,6 +31,13 @@ def ranked(checks: Iterable[Check]) -> list[Check]:
     return sorted(checks, key=lambda check: ("fail", "undecided", "warn", "skipped", "pass").index(label(check)))
 
 
+def badge(report: Report) -> tuple[str, str]:
+    """The word at the top, and what it means. A report that audits nothing must not look like a verdict."""
+    if report.verdict != "mismatch" and report.sections.keys() & {"doctor", "archive"}:
+        return ("attention", "Something is missing.") if report.exit_code else ("done", "Nothing is missing.")
+    return report.verdict.value, MEANINGS[report.verdict.value]
+
+
 def headline(report: Report) -> str:
     gate = report.sections.get("gate") or {}
     decision = gate.get("published_decision") or gate.get("decision")

@@ -73,12 +73,7 @@ def _design(rerun: "Rerun", active: Array, linear: bool) -> tuple[Array, Array, 
         shared_P = (np.abs(x_UP).max(axis=0) < 0.99 * length_P) & (length_P * step.clip > 0.1 * step.rule.eps)
         if shared_P.sum() < PROBES_PER_UNIT:
             continue
-        x_UP, other_UP, length_P, fall_P = (
-            x_UP[:, shared_P],
-            other_UP[:, shared_P],
-            length_P[shared_P],
-            fall_P[shared_P],
-        )
+        x_UP, other_UP, length_P, fall_P = (each[..., shared_P] for each in (x_UP, other_UP, length_P, fall_P))
         # A floor of the tensor's usual size allows for noise that does not shrink with a weight's own gradient.
         length_P = np.hypot(length_P, 0.3 * np.median(length_P))
         share = np.sqrt(np.mean(((other_UP.sum(axis=0) - x_UP.sum(axis=0)) / length_P) ** 2))
