@@ -41,6 +41,18 @@ def contradiction(theirs: Tally, noise: Tally) -> str | None:
     return None
 
 
+def _support_differs(rerun: "Rerun") -> bool:
+    """Tokens at the support's edge fall in or out by chance. Where few are inside, that alone can turn the gradient."""
+    if rerun.replay.recipe.objective.support is None or not rerun.case.has_records:
+        return False
+    losses, records = rerun.scored.losses, rerun.case.records
+    outside = [loss.outside_tokens or 0 for loss in losses]
+    flips = sum(
+        abs(ours - record.get("support_outside_tokens", ours)) for ours, record in zip(outside, records, strict=True)
+    )
+    return flips > 0.02 * (sum(len(loss.dlogp_K) for loss in losses) - sum(outside))
+
+
 def outliers(rerun: "Rerun") -> list[str]:
     theirs, noise = rerun.published[1].weights, rerun.noise.weights
     usual = 1 - rerun.noise.total.agreement
@@ -63,9 +75,10 @@ def weights(found: Findings, source: Callable[[], "Rerun"]) -> str:
     if is_near_exact(theirs):
         return f"{agree}; {theirs.differing:,} differ"
     noise = rerun.noise.total
+    into = found.doubts if _support_differs(rerun) else found.failures
     for name, tally in comparison.weights.items():
         if fault := contradiction(tally, rerun.noise.weights[name]):
-            found.failures.append(f"{name}: {fault}")
+            into.append(f"{name}: {fault}")
     shares = f"{theirs.unexplained:.1%} of the update is unexplained, and noise leaves {noise.unexplained:.1%}"
     if noise.cosine < LEAST_COSINE:
         found.doubts.append(f"the noise is too high to judge: our own two precisions have cosine {noise.cosine:.2f}")
