@@ -1,15 +1,15 @@
 """A validated JSON file, read by dotted paths. Its schema fixes each field's type, but few fields must be there."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
-
-from replay.bf16 import Array
 from replay.errors import InputError, MissingFieldError
 from replay.protocols.schema import validate
 from replay.sources.site import Fetched
 from replay.wording import brief
+
+if TYPE_CHECKING:
+    from replay.bf16 import Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +63,9 @@ class Document:
             raise self.malformed(f"{path}[{index}]", value, "an id from 0 to 2^31")
         return values
 
-    def tokens(self, path: str) -> Array:
+    def tokens(self, path: str) -> "Array":
+        import numpy as np  # A gate needs none, and starts faster without it.
+
         if not self[path]:
             raise self.malformed(path, [], "at least one token")
         return np.array(self.integers(path), np.int32)

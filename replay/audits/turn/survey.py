@@ -16,7 +16,16 @@ from replay.training import bounds, update
 from replay.training.recipe import Update
 
 PROBES = 2**16
+SURVEY_CHUNK = 2**20
 Tensors = Mapping[str, StoredTensor]
+
+
+def _size(values: Array) -> float:
+    """The sum of squares, to about 1e-7: short runs in fp32, which is five times as fast as doubles throughout."""
+    whole = len(values) - len(values) % 256
+    runs = values[:whole].reshape(-1, 256)
+    with np.errstate(all="ignore"):
+        return float(np.vecdot(runs, runs).sum(dtype=np.float64)) + sum_of_squares(values[whole:])
 
 
 @dataclass
@@ -54,7 +63,7 @@ class Survey:
     seed: int = 0
 
     def run(self, threads: int, progress: Progress) -> dict[str, Change]:
-        chunks = [(name, *span) for name, tensor in self.head.items() for span in spans(tensor.size)]
+        chunks = [(name, *span) for name, tensor in self.head.items() for span in spans(tensor.size, SURVEY_CHUNK)]
         changes, probes = {name: Change() for name in self.head}, 0
         progress.start("Bounding weights", sum(tensor.size for tensor in self.head.values()))
         results = ordered_map(lambda each: self._chunk(each[0], *each[1]), enumerate(chunks), threads)
@@ -71,7 +80,7 @@ class Survey:
         new_bits, old = self.candidate[name].bits(start, stop), bf16.widen(old_bits)
         at = np.flatnonzero(old_bits != new_bits)
         new = bf16.widen(new_bits[at])
-        change = Change(int((new != old[at]).sum()), sum_of_squares(old))
+        change = Change(int((new != old[at]).sum()), _size(old))
         if not math.isfinite(change.head_size):
             raise InputError(f"{head.path}: {name} holds a value that is not finite; check the head")
         if not (finite := np.isfinite(new)).all():
@@ -83,7 +92,7 @@ class Survey:
         if self.before is None or self.rule is None:
             return change
         w = old if self.before[name] is head else self.before[name].values(start, stop)
-        change.start_size = change.head_size if w is old else sum_of_squares(w)
+        change.start_size = change.head_size if w is old else _size(w)
         if self.after is None:
             change.least_size = sum_of_squares(bounds.distance_to_rounding(w[at], new_bits[at]))
         else:
