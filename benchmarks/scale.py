@@ -112,7 +112,7 @@ def weights(site: Path) -> None:
 
 
 def attribution(site: Path) -> None:
-    """The same audit of a bf16 turn with and without the fit. Small models flatter the replay least."""
+    """The same audit of a bf16 turn with and without the fit, in processor time."""
     for groups, shape in ((9, {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4}), (250, {})):
         publisher = start(site / str(groups), "llama", **shape)
         publisher.publish(EPOCH, publisher.trainer(LIVELY, "bf16", sizes=(8,) * groups))
@@ -122,8 +122,8 @@ def attribution(site: Path) -> None:
                 patch("replay.audits.turn.weights.PROBES", probes),
                 patch.dict(os.environ, REPLAY_CACHE=str(site / f"store-{probes}")),
             ):
-                began, report = time.perf_counter(), replay.audit_turn(EPOCH, publisher.site, threads=1)
-                seconds.append(time.perf_counter() - began)
+                began, report = time.process_time(), replay.audit_turn(EPOCH, publisher.site, threads=1)
+                seconds.append(time.process_time() - began)
         without, with_fit = seconds
         print(f"{8 * groups:,} rollouts: {without:.1f} s without, {with_fit:.1f} s with (x{with_fit / without:.2f})")
         print(report.check("weights.attribution").detail, flush=True)

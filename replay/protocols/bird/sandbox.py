@@ -71,7 +71,7 @@ class Sandbox:
                 self._connections.pop(next(iter(self._connections))).close()
             uri = f"{database.absolute().as_uri()}?mode=ro&immutable=1"
             connection = sqlite3.connect(uri, uri=True, isolation_level=None, cached_statements=0)
-            for each in filter(None, ("temp_store = MEMORY", "query_only = ON", pragma)):
+            for each in filter(None, ("temp_store = MEMORY", "query_only = ON", f"mmap_size = {2**31}", pragma)):
                 connection.execute(f"PRAGMA {each}")
             connection.set_authorizer(self._authorize)
             self._connections[database, pragma] = connection
