@@ -12,6 +12,7 @@ from replay.progress import Progress
 from replay.protocols.affine.source import Source
 from simulator import lies
 from simulator.publisher import LIVELY, start
+from simulator.wire import write
 
 TARGET = Path(__file__).parent.parent / "fixtures"
 
@@ -28,6 +29,9 @@ def main() -> None:
             run = start(folder / title)
             run.publish(1, run.trainer(LIVELY, "fp32" if lie is lies.HONEST else "bf16", sizes=(8,) * 4), lie=lie)
             _record(run.site, 1, title)
+            # The README runs every command on this site, so it also gets the files that a turn's audit does not read.
+            for path in ("k1.json", "k1/turns/index.json", "open/current.json", "open/opening.json"):
+                write(TARGET / title / "site" / path, (run.site / path).read_bytes())
         run = start(folder / "later", "qwen3", tied=True)
         run.publish(2, run.trainer(replace(LIVELY, step="master")), era="C")
         _record(run.site, 2, "master")
