@@ -1,4 +1,4 @@
-"""The package as users get it. Dependencies come from this environment, so nothing is fetched."""
+"""The package as users get it."""
 
 import json
 import os
@@ -7,23 +7,55 @@ import subprocess
 
 import pytest
 
-from tests.helpers import ROOT, python
+from tests.helpers import ROOT, load, python
 
 SOURCES = ("replay", "schemas", "fixtures", "pyproject.toml", "README.md", "LICENSE", ".gitignore", ".gitattributes")
+PASSES = {"honest": True, "master": True, "free-file": True, "rollout-dropped": False}
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
-def test_the_demo_runs_from_an_installation(tmp_path, route):
-    (project := tmp_path / "project").mkdir()
+@pytest.fixture
+def project(tmp_path):
+    (folder := tmp_path / "project").mkdir()
     for name in SOURCES:
-        (shutil.copytree if (ROOT / name).is_dir() else shutil.copyfile)(ROOT / name, project / name)
-    if route == "wheel":
-        assert python("-m", "build", "--no-isolation", "--outdir", tmp_path, project).returncode == 0
-        package = next(tmp_path.glob("*.whl"))
-    else:
-        for words in ("init -q", "add -A", "-c user.name=test -c user.email=test@example.invalid commit -qm test"):
-            subprocess.run(["git", *words.split()], cwd=project, check=True)
-        package = f"git+{project.as_uri()}"
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copyfile)(ROOT / name, folder / name)
+    return folder
+
+
+@pytest.fixture
+def fresh_environment(project, tmp_path):
+    """The README's install from a wheel, with whatever pip resolves today. It can hold several GB of CUDA."""
+    assert python("-m", "build", "--no-isolation", "--outdir", tmp_path, project).returncode == 0
+    wheel = next(tmp_path.glob("*.whl"))
+    folder = tmp_path / "environment"
+    assert python("-m", "venv", folder).returncode == 0
+    install = [folder / "bin/pip", "install", "--no-compile", f"{wheel}[grades,bundle]"]
+    ran = subprocess.run(install, capture_output=True, text=True, timeout=1500)
+    assert ran.returncode == 0, ran.stderr
+    yield folder
+    shutil.rmtree(folder)
+
+
+def test_an_unconstrained_install_audits_every_shipped_fixture(fresh_environment, tmp_path):
+    def run(program, *arguments):
+        command = [fresh_environment / "bin" / program, *map(str, arguments)]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+
+    (shipped,) = fresh_environment.glob("lib/*/site-packages/replay/data/fixtures")
+    fixtures = {file.parent.name: load(file) for file in shipped.glob("*/fixture.json")}
+    assert fixtures.keys() == PASSES.keys()
+    for name, fixture in fixtures.items():
+        ran = run("replay", "turn", fixture["epoch"], "--source", shipped / name / "site", "--seed", 0)
+        assert ran.returncode == (0 if PASSES[name] else 1), ran.stdout + ran.stderr
+    ran = run("replay", "fixture", "check", shipped)
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+    assert "gate-reveal" in run("verify", "--help").stdout
+
+
+def test_the_demo_runs_from_a_git_install(project, tmp_path):
+    """Dependencies come from this environment, so nothing is fetched."""
+    for words in ("init -q", "add -A", "-c user.name=test -c user.email=test@example.invalid commit -qm test"):
+        subprocess.run(["git", *words.split()], cwd=project, check=True)
+    package = f"git+{project.as_uri()}"
     target = tmp_path / "installed"
     ran = python("-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--target", target, package)
     assert ran.returncode == 0, ran.stderr
