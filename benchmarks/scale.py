@@ -15,7 +15,7 @@ from benchmarks import synthetic
 from benchmarks.measuring import Measured, measured
 from benchmarks.synthetic import EIGHTH, EPOCH, NINE_B
 from replay import bf16
-from replay.audits.turn import survey
+from replay.audit import survey
 from replay.checkpoints.checkpoint import spans
 from replay.checkpoints.folders import hash_files, open_folder
 from replay.checkpoints.writing import rewrite
@@ -119,7 +119,7 @@ def attribution(site: Path) -> None:
         seconds = []
         for probes in (0, survey.PROBES):
             with (
-                patch("replay.audits.turn.weights.PROBES", probes),
+                patch("replay.audit.weights.PROBES", probes),
                 patch.dict(os.environ, REPLAY_CACHE=str(site / f"store-{probes}")),
             ):
                 began, report = time.process_time(), replay.audit_turn(EPOCH, publisher.site, threads=1)

@@ -32,13 +32,13 @@ def audit_turn(
     require: Iterable[str] = (),
 ) -> Report:
     """What `replay turn` does, with its flags as arguments. Raises ReplayError where the command exits with 2."""
-    from replay.audits.reporting import finished
-    from replay.audits.turn import audit
-    from replay.audits.turn.options import Options, given_places
+    from replay.audit.options import Options, given_places
+    from replay.audit.reporting import finished
     from replay.engine.settings import Settings
     from replay.progress import Progress
-    from replay.protocols.affine.recipe import parse_overrides
-    from replay.protocols.affine.source import Source
+    from replay.publishers.affine.source import Source
+    from replay.publishers.affine.turn import audit
+    from replay.publishers.affine.turn.recipe import parse_overrides
 
     options = Options(
         depth,
@@ -64,9 +64,9 @@ def verify_gate(
     require: Iterable[str] = (),
 ) -> Report:
     """What `verify gate-reveal` does. `epoch` may also be the path of a reveal or of a round's file."""
-    from replay.audits.gate.audit import audit_target
-    from replay.audits.reporting import finished
-    from replay.protocols.affine.source import Source
+    from replay.audit.reporting import finished
+    from replay.publishers.affine.gate.audit import audit_target
+    from replay.publishers.affine.source import Source
 
     target = str(epoch) if isinstance(epoch, int) else os.fspath(epoch)
     return finished(audit_target(target, Source(source, authority, offline), block_hash), require)

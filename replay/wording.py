@@ -23,7 +23,7 @@ def brief(value: object, limit: int = 70) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
-def some(items: Iterable[object], limit: int = 5, separator: str = ", ") -> str:
+def join_truncated(items: Iterable[object], limit: int = 5, separator: str = ", ") -> str:
     listed = [str(item) for item in items]
     more = f" and {len(listed) - limit:,} more" if len(listed) > limit else ""
     return separator.join(listed[:limit]) + more

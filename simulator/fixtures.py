@@ -6,10 +6,10 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from replay.audits.fixtures import record
-from replay.audits.turn.options import Options
+from replay.audit.fixtures import record
+from replay.audit.options import Options
 from replay.progress import Progress
-from replay.protocols.affine.source import Source
+from replay.publishers.affine.source import Source
 from simulator import lies
 from simulator.publisher import LIVELY, start
 from simulator.wire import write

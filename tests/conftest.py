@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from replay.commands.main import replay_app, run
-from replay.protocols.schema import validate
+from replay.schema import validate
 from tests.server import Server
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -60,8 +60,8 @@ def cli(capsys):
 def serve(monkeypatch):
     from replay.sources import http
 
-    quick = http.Patience(attempts=3, timeout=0.5, backoff=0.01)
-    monkeypatch.setattr(http, "Patience", lambda: quick)
+    quick = http.RetryPolicy(attempts=3, timeout=0.5, backoff=0.01)
+    monkeypatch.setattr(http, "RetryPolicy", lambda: quick)
     servers = []
 
     def start(folder):

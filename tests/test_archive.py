@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from replay.protocols.affine import copies
+from replay.publishers.affine import copies
 from replay.store.store import Store
 from replay.wording import moment
 from simulator.publisher import LIVELY, start

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from replay.errors import InputError
-from replay.protocols.bird.cache import read_cache
 from replay.sources.hub import HubRepository
+from replay.sql.cache_file import read_cache
 from simulator.sql import GOLDS, gold_cache, make_bundle, make_database
 
 CELLS = st.none() | st.integers(-(10**30), 10**30) | st.floats(allow_nan=False) | st.text(max_size=5)

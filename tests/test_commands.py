@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 import replay
-from replay.audits.turn import ranges
+from replay.audit import ranges
 from tests.helpers import checkpoint, edit, plus, turn_file
 
 HOSTILE = '[/bold]<script>alert(1)</script>\x1b[2J[link=x]"'

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import replay
-from replay.protocols.affine import real_run
+from replay.publishers.affine import real_run
 from tests.helpers import DELETE, edit, failed, load, other_hex, plus, python, times, turn_file, undecided
 
 ROW, SGD, SETTINGS = "training.trajectories.1.", "training.optimizer.sgd.", "training.config.settings."

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import replay
-from replay.audits.turn import rerun
+from replay.audit import rerun
 from replay.checkpoints.folders import open_folder
 from replay.progress import Progress
 from simulator import lies

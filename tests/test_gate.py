@@ -1,7 +1,7 @@
 import pytest
 
 import replay
-from replay.protocols.affine.source import Source
+from replay.publishers.affine.source import Source
 from tests.helpers import DELETE, edit, failed, load, other_hex, plus, round_file, times, turn_file
 
 GREEN = "green_turn."
@@ -129,7 +129,7 @@ def test_from_epoch_296_a_native_batch_stays_in_the_sample(site, monkeypatch):
     edit(reveal_file(site, 3), "batch_tasks", [])
     edit(reveal_file(site, 3), "evaluated_tasks", DELETE)
     assert replay.verify_gate(3, site).check("gate.batch").undecided
-    monkeypatch.setattr("replay.protocols.affine.real_run.BATCH_KEPT_FROM_EPOCH", 3)
+    monkeypatch.setattr("replay.publishers.affine.real_run.BATCH_KEPT_FROM_EPOCH", 3)
     assert replay.verify_gate(3, site).check("gate.batch").status == "pass"
 
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from replay.protocols.affine.grading import strict_answer
+from replay.publishers.affine.grading import strict_answer
 from simulator.batches import make_task, tasks_file
 from simulator.publisher import LIVELY, start
 from tests.helpers import edit, load, turn_file

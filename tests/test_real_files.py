@@ -6,15 +6,16 @@ import pytest
 
 import replay
 from benchmarks.synthetic import NINE_B, vision_shapes
+from replay.document import Document
 from replay.hashing import digest
 from replay.models.config import read_architecture
 from replay.models.layout import MULTIMODAL_PREFIX, Layout
-from replay.protocols.affine import free_file, real_run
-from replay.protocols.affine.announced import announced_values
-from replay.protocols.affine.recipe import build_recipe, stated_values
-from replay.protocols.affine.turn import Turn
-from replay.protocols.document import Document
-from replay.protocols.schema import validate
+from replay.publishers.affine import real_run
+from replay.publishers.affine.manifest import announced_values
+from replay.publishers.affine.turn import free_file
+from replay.publishers.affine.turn.recipe import build_recipe, stated_values
+from replay.publishers.affine.turn.record import Turn
+from replay.schema import validate
 from replay.training import rewards
 from tests.helpers import SHARED, edit, load, needs_shared, other_hex, turn_file
 

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from replay.protocols.bird import finer
-from replay.protocols.bird.predictions import SEPARATOR
-from replay.protocols.paired import sign_test
+from replay.paired import sign_test
+from replay.sql import finer
+from replay.sql.predictions import SEPARATOR
 from simulator.sql import GOLDS, make_database, questions
 from tests.helpers import SAVED_AS, SHARED, load, needs_shared
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from replay import bf16
 from replay.hashing import sha256
 from replay.progress import Progress
-from replay.protocols.affine.source import Source
+from replay.publishers.affine.source import Source
 from replay.store import upkeep
 from replay.store.store import Store
 from tests.helpers import python
@@ -84,7 +84,7 @@ def test_a_store_of_a_later_format_is_refused(cli, store_root):
 
 
 def archive_again_and_again(url, visits):
-    from replay.audits.archive.audit import Archiver
+    from replay.archive.audit import Archiver
 
     for _ in range(visits):
         store = Store()
@@ -95,7 +95,7 @@ def archive_again_and_again(url, visits):
 @pytest.fixture
 def children():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.test_store", "replay.audits.archive.audit", "replay.sources.http"])
+    context.set_forkserver_preload(["tests.test_store", "replay.archive.audit", "replay.sources.http"])
 
     def start(url, visits):
         child = context.Process(target=in_store, args=(os.environ["REPLAY_CACHE"], url, visits))

@@ -10,11 +10,12 @@ from replay.checkpoints.checkpoint import StoredTensor
 from replay.checkpoints.folders import open_folder
 from replay.engine.step import Step
 from replay.hashing import digest
+from replay.paired import Thresholds
 from replay.progress import Progress
-from replay.protocols.affine import draws, masters, prior, scoring, weighted
-from replay.protocols.affine.cells import Cell
-from replay.protocols.paired import Thresholds
-from replay.training import objective, packing, rewards
+from replay.publishers.affine.gate import draws, prior, scoring, weighted
+from replay.publishers.affine.gate.cells import Cell
+from replay.publishers.affine.turn import masters, packing
+from replay.training import objective, rewards
 from replay.training.batch import Scores, TokenRow
 from replay.training.recipe import Derail, Objective, Overlong, Packing, Support, Update
 from tests.helpers import SHARED, load, needs_shared

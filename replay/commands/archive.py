@@ -24,9 +24,9 @@ def archive(
     verbose: shared.VerboseFlag = False,
 ) -> None:
     """Save what the site publishes now, head included, and report what changed or vanished."""
-    from replay.audits.archive.audit import Archiver
-    from replay.audits.archive.export import export as write_mirror
-    from replay.protocols.affine.source import Source
+    from replay.archive.audit import Archiver
+    from replay.archive.export import export as write_mirror
+    from replay.publishers.affine.source import Source
     from replay.rendering.progress import TerminalProgress
 
     output, site = Output(as_json, html, require, verbose), Source(source, authority, offline)

@@ -19,8 +19,8 @@ def diff(
     verbose: shared.VerboseFlag = False,
 ) -> None:
     """Compare two checkpoints tensor by tensor. Exit 0 if every tensor is equal, else 1."""
-    from replay.audits.diff import compare
-    from replay.protocols.affine.source import Source
+    from replay.audit.diff import compare
+    from replay.publishers.affine.source import Source
     from replay.rendering.progress import TerminalProgress
 
     output = Output(as_json, html, None, verbose)

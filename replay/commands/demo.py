@@ -17,8 +17,8 @@ _STORY = {
 
 def demo(as_json: shared.JsonFlag = False, html: shared.HtmlFlag = None, verbose: shared.VerboseFlag = False) -> None:
     """Audit the embedded run, offline: an honest turn, then a tampered one."""
-    from replay.audits.fixtures import audit_fixture
-    from replay.audits.reporting import finished
+    from replay.audit.fixtures import audit_fixture
+    from replay.audit.reporting import finished
     from replay.engine.settings import Settings
     from replay.rendering.progress import TerminalProgress
 

@@ -30,8 +30,8 @@ def record(
 ) -> None:
     """Copy a turn's inputs into a folder, with the results of an fp64 replay."""
     options = turn.build_options(locals() | {"out": None})
-    from replay.audits import fixtures
-    from replay.protocols.affine.source import Source
+    from replay.audit import fixtures
+    from replay.publishers.affine.source import Source
     from replay.rendering.progress import TerminalProgress
 
     if folder and out:
@@ -55,7 +55,7 @@ def check(
 ) -> None:
     """Replay fixtures, and say at which stage each first diverges."""
     settings = turn.build_options(locals()).settings
-    from replay.audits import fixtures
+    from replay.audit import fixtures
     from replay.rendering.junit import junit_xml
     from replay.rendering.progress import TerminalProgress
 

@@ -20,8 +20,8 @@ def gate_reveal(
     verbose: shared.VerboseFlag = False,
 ) -> None:
     """Recompute a GREEN or RED decision."""
-    from replay.audits.gate.audit import audit_target
-    from replay.protocols.affine.source import Source
+    from replay.publishers.affine.gate.audit import audit_target
+    from replay.publishers.affine.source import Source
 
     output = Output(as_json, html, require, verbose)
     output.emit(audit_target(target, Source(source, authority, offline, shared.parse_time(as_of)), block_hash))
@@ -39,8 +39,8 @@ def ledger(
     verbose: shared.VerboseFlag = False,
 ) -> None:
     """Audit the whole history: lineage, verdicts, queue and pay."""
-    from replay.audits.ledger.audit import audit_ledger
-    from replay.protocols.affine.source import Source
+    from replay.publishers.affine.ledger.audit import audit_ledger
+    from replay.publishers.affine.source import Source
     from replay.rendering.progress import TerminalProgress
 
     output = Output(as_json, html, require, verbose)
@@ -63,8 +63,8 @@ def grades(
     verbose: shared.VerboseFlag = False,
 ) -> None:
     """Regrade a native turn's maths answers. Needs the `grades` extra."""
-    from replay.audits.grades import audit_grades
-    from replay.protocols.affine.source import Source
+    from replay.publishers.affine.grades import audit_grades
+    from replay.publishers.affine.source import Source
     from replay.rendering.progress import TerminalProgress
 
     output, publisher = Output(as_json, html, require, verbose), Source(source, authority, offline).open()

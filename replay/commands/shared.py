@@ -78,7 +78,7 @@ class Output:
             raise InputError(f"{self.html}: a page cannot be written there; give --html a file name")
 
     def show(self, report: Report) -> Report:
-        from replay.audits.reporting import finished
+        from replay.audit.reporting import finished
 
         report = finished(report, self.require or ())
         if self.as_json:

@@ -7,7 +7,7 @@ from replay.commands import shared
 from replay.commands.shared import Output, argument, option
 
 if TYPE_CHECKING:
-    from replay.audits.sql.running import Pool
+    from replay.sql.running import Pool
 
 _SANDBOX, _FINER = "Sandbox", "FINER-SQL"
 DatabasesFlag = Annotated[Path, option("--databases", "The folder of <db_id>/<db_id>.sqlite.", "DIR")]
@@ -18,8 +18,8 @@ WorkersFlag = Annotated[int | None, option("--workers", "Default: the physical c
 
 
 def _pool(timeout: float, max_memory: str, max_rows: int, workers: int | None) -> "Pool":
-    from replay.audits.sql.running import Pool
-    from replay.protocols.bird.sandbox import Limits
+    from replay.sql.running import Pool
+    from replay.sql.sandbox import Limits
 
     return Pool(Limits(timeout, shared.parse_size(max_memory, "--max-memory") or 0, max_rows), workers)
 
@@ -45,9 +45,9 @@ def sql(
     verbose: shared.VerboseFlag = False,
 ) -> None:
     """Regrade text-to-SQL predictions."""
-    from replay.audits.sql.audit import Request, audit_sql
-    from replay.protocols.bird.finer import Atomic
     from replay.rendering.progress import TerminalProgress
+    from replay.sql.audit import Request, audit_sql
+    from replay.sql.finer import Atomic
 
     output, pool = Output(as_json, html, require, verbose), _pool(timeout, max_memory, max_rows, workers)
     request = Request(
@@ -72,8 +72,8 @@ def gold_cache(
     verbose: shared.VerboseFlag = False,
 ) -> None:
     """Audit a FINER-SQL gold-rows cache."""
-    from replay.audits.sql.gold_cache import audit_cache
     from replay.rendering.progress import TerminalProgress
+    from replay.sql.gold_cache import audit_cache
 
     output = Output(as_json, html, require, verbose)
     with TerminalProgress() as progress:
@@ -92,8 +92,8 @@ def bundle(
     verbose: shared.VerboseFlag = False,
 ) -> None:
     """Check a FINER-SQL bundle's archives against each other. Needs the `bundle` extra."""
-    from replay.audits.sql.bundle import audit_bundle
     from replay.rendering.progress import TerminalProgress
+    from replay.sql.bundle import audit_bundle
 
     output = Output(as_json, html, require, verbose)
     with TerminalProgress() as progress:

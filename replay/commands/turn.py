@@ -9,7 +9,7 @@ from replay.commands.shared import Output, argument, option
 from replay.errors import InputError
 
 if TYPE_CHECKING:
-    from replay.audits.turn.options import Options
+    from replay.audit.options import Options
 
 _PLACE, _INPUTS, _MACHINE = "DIR|URL|hf://", "Your own copies", "Machine"
 DepthFlag = Annotated[str, option("--depth", "documents, weights or full (the default).", "DEPTH")]
@@ -28,9 +28,9 @@ MemoryFlag = Annotated[str | None, option("--max-memory", "Such as 8GB. Default:
 
 def build_options(flags: dict[str, Any]) -> "Options":
     """From a command's own arguments, by name."""
-    from replay.audits.turn.options import Options, given_places
+    from replay.audit.options import Options, given_places
     from replay.engine.settings import Settings
-    from replay.protocols.affine.recipe import parse_overrides
+    from replay.publishers.affine.turn.recipe import parse_overrides
 
     memory = shared.parse_size(flags.get("max_memory"), "--max-memory")
     return Options(
@@ -75,10 +75,10 @@ def turn(
 ) -> None:
     """Audit one training turn, or a range of them."""
     options, output = build_options(locals()), Output(as_json, html, require, verbose)
-    from replay.audits.turn.audit import audit_turn
-    from replay.audits.turn.ranges import audit_range
+    from replay.audit.ranges import audit_range
     from replay.engine.launch import leading
-    from replay.protocols.affine.source import Source
+    from replay.publishers.affine.source import Source
+    from replay.publishers.affine.turn.audit import audit_turn
     from replay.rendering.progress import TerminalProgress
 
     if epoch is None and not since_last:
@@ -121,8 +121,8 @@ def doctor(
 ) -> None:
     """Say what download, disk, memory and time a turn needs, before any of it is spent."""
     options, output = build_options(locals()), Output(as_json, html, None, verbose)
-    from replay.audits.turn.doctor import describe_machine, examine
-    from replay.protocols.affine.source import Source
+    from replay.audit.doctor import describe_machine, examine
+    from replay.publishers.affine.source import Source
 
     site = Source(source, authority, offline)
     if epoch is None and site.named is None:

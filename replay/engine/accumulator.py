@@ -88,17 +88,17 @@ def rows_held(path: Path) -> int:
 
 
 class Accumulator:
-    def __init__(self, block: Block, path: Path, probes: Probes, tiling: Tiling, like: Tensor) -> None:
+    def __init__(self, block: Block, path: Path, probes: Probes, tiling: Tiling, prototype: Tensor) -> None:
         self.path, self.rows = path, rows_held(path)
         self._saved_rows = self.rows
         self._unit_of_row = probes.unit_of_row
         placement = Placement(block, probes)
-        self.values = torch.zeros(placement.size, dtype=like.dtype)
+        self.values = torch.zeros(placement.size, dtype=prototype.dtype)
         if self.rows:
             with path.open("rb") as file:
                 file.seek(HEADER_BYTES)
                 file.readinto(self.values.numpy().data)
-        self.values = self.values.to(like.device)
+        self.values = self.values.to(prototype.device)
         self._shares = {piece.name: self._split(piece, placement, probes, tiling) for piece in block.pieces}
 
     def _split(self, piece: Piece, placement: Placement, probes: Probes, tiling: Tiling) -> list[_Share]:

@@ -20,9 +20,11 @@ SAVE_OVERHEAD = 0.02
 
 
 class Gradient:
-    def __init__(self, blocks: Sequence[Block], folder: Path, probes: Probes, tiling: Tiling, like: Tensor) -> None:
-        self._folder, self.probes, self._tiling, self._like = folder, probes, tiling, like
-        self._dtype = np.dtype(f"<f{like.element_size()}")
+    def __init__(
+        self, blocks: Sequence[Block], folder: Path, probes: Probes, tiling: Tiling, prototype: Tensor
+    ) -> None:
+        self._folder, self.probes, self._tiling, self._prototype = folder, probes, tiling, prototype
+        self._dtype = np.dtype(f"<f{prototype.element_size()}")
         self._resident: dict[str, Accumulator] = {}
         self._placements = {block.key: Placement(block, probes) for block in blocks}
         self._pieces: dict[str, list[tuple[Block, Piece]]] = defaultdict(list)
@@ -39,7 +41,7 @@ class Gradient:
     def open(self, block: Block, rows_after: int, *, resident: bool) -> Iterator[Accumulator]:
         """A block's accumulator for one sweep, after which it holds every row below `rows_after`."""
         accumulator = self._resident.get(block.key) or Accumulator(
-            block, self._folder / block.key, self.probes, self._tiling, self._like
+            block, self._folder / block.key, self.probes, self._tiling, self._prototype
         )
         yield accumulator
         accumulator.rows = max(accumulator.rows, rows_after)

@@ -49,10 +49,10 @@ class Job:
         return ScoreFiles(self.score_folder, self.top_k)
 
     def run(self, team: Team, progress: Progress) -> Gradient:
-        layout, like = read_layout(self.checkpoint), machine.prototype(self.settings)
+        layout, prototype = read_layout(self.checkpoint), machine.prototype(self.settings)
         blocks = Blocks.of(layout, self.settings.tiling)
         plan = self._plan(layout, blocks, team, progress)
-        gradient = Gradient(blocks.owned(), self.scratch, self.probes, self.settings.tiling, like)
+        gradient = Gradient(blocks.owned(), self.scratch, self.probes, self.settings.tiling, prototype)
         first = team.least(self._resume_point(gradient, blocks, team))
         if first:
             progress.note(f"Resuming: {first:,} of {len(self.rows):,} rollouts are already done.")
@@ -62,7 +62,7 @@ class Job:
             stack.callback(stash.close)
             stack.callback(workers.close)
             rounds = self.settings.precision == "bf16"
-            stream = Stream(self.checkpoint, layout, blocks, plan, like, rounds, workers, stash, team, progress)
+            stream = Stream(self.checkpoint, layout, blocks, plan, prototype, rounds, workers, stash, team, progress)
             progress.start(self.label, stream.work(self._tiles(range(first, len(self.rows)))))
             lengths, wave_tokens = [len(row.tokens) for row in self.rows], team.least(plan.wave_tokens)
             for wave in waves(lengths, first, wave_tokens):

@@ -15,12 +15,12 @@ from replay.training.batch import Scores
 class TileLogits:
     """What one tile has learnt from the slices so far. Slices come in order, so the sums have one order."""
 
-    def __init__(self, targets: Array, top_k: int, like: Tensor) -> None:
-        self._targets_K1 = torch.from_numpy(targets).to(like.device)[:, None]
+    def __init__(self, targets: Array, top_k: int, prototype: Tensor) -> None:
+        self._targets_K1 = torch.from_numpy(targets).to(prototype.device)[:, None]
         self._top_k = top_k
-        self._log_total_K1 = like.new_full((len(targets), 1), -torch.inf)
-        self._target_logit_K1 = like.new_zeros(len(targets), 1)
-        self._top_KN = like.new_empty(len(targets), 0)
+        self._log_total_K1 = prototype.new_full((len(targets), 1), -torch.inf)
+        self._target_logit_K1 = prototype.new_zeros(len(targets), 1)
+        self._top_KN = prototype.new_empty(len(targets), 0)
         self._top_ids_KN = self._targets_K1.new_empty(len(targets), 0)
         self._kept: dict[int, tuple[Tensor, Tensor]] = {}
 

@@ -37,7 +37,7 @@ class Stream:
         layout: Layout,
         blocks: Blocks,
         plan: MemoryPlan,
-        like: Tensor,
+        prototype: Tensor,
         rounds: bool,
         workers: Workers,
         stash: Stash,
@@ -45,7 +45,7 @@ class Stream:
         progress: Progress,
     ) -> None:
         self._checkpoint, self._layout, self._model, self._blocks = checkpoint, layout, layout.architecture, blocks
-        self._plan, self._like, self._workers, self._stash = plan, like, workers, stash
+        self._plan, self._prototype, self._workers, self._stash = plan, prototype, workers, stash
         self._team, self._progress = team, progress
         self._layers = blocks.layers_of(team.rank, team.size)
         self._stages = {block.key: Stage(block.key, rounds, workers, stash) for block in blocks.owned()}
@@ -111,11 +111,11 @@ class Stream:
                 self._team.send(dx_TD, self._team.rank - 1)
 
     def _receive(self, tile: Tile, rank: int) -> Tensor:
-        return self._team.receive(self._like.new_empty(len(tile), self._model.hidden), rank)
+        return self._team.receive(self._prototype.new_empty(len(tile), self._model.hidden), rank)
 
     def _widen(self, bits: Array) -> Tensor:
         stored = torch.from_numpy(bits.view(np.int16)).view(torch.bfloat16)
-        return stored.to(self._like.device).to(self._like.dtype)
+        return stored.to(self._prototype.device).to(self._prototype.dtype)
 
     @contextmanager
     def _loaded(self, block: Block) -> Iterator[Stage]:
@@ -143,7 +143,7 @@ class Stream:
         """The tiles whose activations there is room to keep."""
         admitted = set()
         for tile in tiles:
-            needed = len(tile) * values_per_token * self._like.element_size()
+            needed = len(tile) * values_per_token * self._prototype.element_size()
             if tile.trains and needed <= self._keep_bytes:
                 self._keep_bytes -= needed
                 admitted.add(tile)
@@ -190,7 +190,7 @@ class Stream:
             x_TD = (self._stash.get if tile.trains else self._stash.pop)(("x", self._layers.stop, tile))
             if len(tile.targets):
                 self._stash.put(("normed", tile), self._final_norm(stage, tile, x_TD)[0])
-                self._logits[tile] = TileLogits(tile.targets, top_k, self._like)
+                self._logits[tile] = TileLogits(tile.targets, top_k, self._prototype)
 
         def run(block: Block, kept: set[Tile], tile: Tile) -> None:
             x_KD = self._stash.get(("normed", tile))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from replay.checkpoints.checkpoint import Checkpoint, StoredTensor
 from replay.errors import InputError
 from replay.models.config import Architecture, read_architecture
-from replay.wording import brief, some
+from replay.wording import brief, join_truncated
 
 VISION_PREFIX = "model.visual."
 MULTIMODAL_PREFIX = "model.language_model."
@@ -89,7 +89,7 @@ def read_layout(checkpoint: Checkpoint) -> Layout:
     shapes = layout.shapes()
     remedy = "give a checkpoint that matches its config.json"
     if missing := [name for name in shapes if name not in tensors]:
-        raise InputError(f"{checkpoint.folder}: missing tensor {some(missing, 3)}; {remedy}")
+        raise InputError(f"{checkpoint.folder}: missing tensor {join_truncated(missing, 3)}; {remedy}")
     for name, tensor in (tensors if multimodal else checkpoint.tensors).items():
         if name not in shapes:
             raise InputError(f"{tensor.path}: extra tensor {brief(name, 120)}, which no layer uses; {remedy}")

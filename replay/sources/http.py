@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Patience:
+class RetryPolicy:
     attempts: int = 5
     timeout: float = 30.0
     backoff: float = 0.5
@@ -52,8 +52,8 @@ def is_local(url: str) -> bool:
 
 
 class Http:
-    def __init__(self, patience: Patience | None = None, *, allow_local: bool = True) -> None:
-        self.patience = patience or Patience()
+    def __init__(self, patience: RetryPolicy | None = None, *, allow_local: bool = True) -> None:
+        self.patience = patience or RetryPolicy()
         self._allow_local = allow_local
         self._session = requests.Session()
         self._session.headers["User-Agent"] = USER_AGENT

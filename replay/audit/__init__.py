@@ -1,0 +1,1 @@
+"""The audit of one training step, whoever published it."""

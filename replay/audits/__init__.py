@@ -1,1 +1,0 @@
-"""Each audit yields checks; `Report.verdict` turns them into a verdict."""

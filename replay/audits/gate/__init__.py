@@ -1,1 +1,0 @@
-"""The audit of one GREEN or RED decision."""

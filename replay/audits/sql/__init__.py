@@ -1,1 +1,0 @@
-"""Audits of text-to-SQL runs."""

@@ -1,0 +1,142 @@
+"""A checkpoint that is known to be obtainable, and what getting it will cost. Nothing large is fetched until `open`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from replay import jsontext
+from replay.checkpoints.checkpoint import Checkpoint
+from replay.checkpoints.folders import is_model_file, open_folder, open_published
+from replay.errors import HashMismatchError, NotFoundError
+from replay.hashing import sha256
+from replay.progress import Progress
+from replay.sources.download import MAX_SIDE_FILE_BYTES, Remote, download_all, size_limit
+from replay.sources.hub import HubRepository
+from replay.sources.links import public_name
+from replay.sources.site import Site
+from replay.store.store import DamagedObjectError, Store
+
+
+@dataclass(frozen=True)
+class CheckpointSource:
+    origin: str
+    open: Callable[[ExitStack, Progress], Checkpoint]
+    """Fetches and hashes every file. The checkpoint lasts as long as the stack."""
+    side_file: Callable[[str], bytes]
+    """One small file, such as the tokenizer, without the weights."""
+    download_bytes: int = 0
+    rebuild_bytes: int = 0
+    is_stored: bool = False
+
+
+def from_folder(folder: Path, wanted_id: str | None) -> CheckpointSource:
+    if not folder.is_dir():
+        open_folder(folder, Progress())
+    return CheckpointSource(
+        "the folder given",
+        lambda _, progress: open_folder(folder, progress, wanted_id),
+        lambda name: _side_file(folder / name),
+    )
+
+
+def from_hub(repository: HubRepository, wanted_id: str | None, names: Sequence[str] = ()) -> CheckpointSource:
+    sizes = repository.sizes()
+    wanted = [name for name in sizes if name in names or (not names and is_model_file(name))]
+    return CheckpointSource(
+        str(repository),
+        lambda _, progress: open_folder(repository.fetch(wanted), progress, wanted_id),
+        lambda name: _side_file(repository.fetch([name]) / name),
+        sum(sizes[name] for name in wanted),
+    )
+
+
+def from_store(store: Store, files: Mapping[str, str]) -> CheckpointSource:
+    if not all(store.has(sha) for sha in files.values()):
+        raise NotFoundError("not in the store")
+    return CheckpointSource(
+        "the store",
+        lambda stack, _: _check_out(store, files, stack),
+        lambda name: store.read(_hash_of(files, name)),
+        rebuild_bytes=sum(store.size(sha) for sha in files.values() if not store.whole_path(sha).exists()),
+        is_stored=True,
+    )
+
+
+def from_links(
+    site: Site,
+    origin: str,
+    files: Mapping[str, str],
+    links: Mapping[str, str],
+    refresh: Callable[[str], str] | None = None,
+) -> CheckpointSource:
+    """Files that a site links to. Each link is probed, so that one dead link is found before any download."""
+    places = {name: site.locate(links[name]) for name in files}
+    paths = [place for name, place in places.items() if isinstance(place, Path) and place.name == name]
+    if site.replaying:
+        raise NotFoundError("not in the store")
+    if len(paths) == len(files) and len({path.parent for path in paths}) == 1:
+        return _in_place(origin, paths[0].parent, files)
+    if site.offline:
+        raise NotFoundError("not in the store")
+    remotes = {}
+    for name, place in places.items():
+        if isinstance(place, Path):
+            raise NotFoundError(f"{place}: the files of one checkpoint must lie in one folder, under their own names")
+        if not site.store.has(files[name]):
+            length = site.http.size(place)
+            if (length or 0) > size_limit(name):
+                raise jsontext.too_large(public_name(place), size_limit(name))
+            renew = partial(lambda name: str(site.locate(refresh(name))), name) if refresh else None
+            remotes[name] = Remote(name, files[name], place, length, renew)
+    total = sum(remote.size or 0 for remote in remotes.values())
+
+    def open_all(stack: ExitStack, progress: Progress) -> Checkpoint:
+        progress.start(f"Downloading from {origin}", total)
+        site.store.put_bundle(files)
+        download_all(list(remotes.values()), site.http, site.store, progress)
+        return _check_out(site.store, files, stack)
+
+    def side_file(name: str) -> bytes:
+        download_all([remotes[name]] if name in remotes else [], site.http, site.store, Progress())
+        return site.store.read(_hash_of(files, name))
+
+    return CheckpointSource(origin, open_all, side_file, total)
+
+
+def _in_place(origin: str, folder: Path, files: Mapping[str, str]) -> CheckpointSource:
+    for name in files:
+        if not (folder / name).is_file():
+            raise NotFoundError(f"{folder / name}: not found")
+
+    def side_file(name: str) -> bytes:
+        expected, raw = _hash_of(files, name), _side_file(folder / name)
+        if sha256(raw) != expected:
+            raise HashMismatchError(str(folder / name), expected, sha256(raw))
+        return raw
+
+    return CheckpointSource(origin, lambda _, progress: open_published(folder, files, progress), side_file)
+
+
+def _check_out(store: Store, files: Mapping[str, str], stack: ExitStack) -> Checkpoint:
+    try:
+        return Checkpoint(stack.enter_context(store.checkout(files)), files)
+    except DamagedObjectError:
+        # Our own copy rotted, which says nothing of the publisher. Drop it, so that it can be fetched again.
+        for sha in files.values():
+            if store.whole_path(sha).exists() and not store.is_sound(sha):
+                store.discard(sha)
+        raise
+
+
+def _hash_of(files: Mapping[str, str], name: str) -> str:
+    if name not in files:
+        raise NotFoundError(f"the checkpoint has no {name}")
+    return files[name]
+
+
+def _side_file(path: Path) -> bytes:
+    if not path.is_file():
+        raise NotFoundError(f"{path}: not found")
+    return jsontext.read_file(path, MAX_SIDE_FILE_BYTES)

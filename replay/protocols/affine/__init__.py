@@ -1,1 +1,0 @@
-"""The files that Affine (Bittensor subnet 120) publishes."""

@@ -1,0 +1,1 @@
+"""Each publisher's files read into a typed step, beside the checks that only that publisher has."""

@@ -1,0 +1,1 @@
+"""The whole history: lineage, verdicts, the queue and pay."""

@@ -1,0 +1,74 @@
+"""The fp32 master that the trainer carries from head to head, and the digests that name its tensors."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+from replay.bf16 import Array
+from replay.checkpoints import sources
+from replay.checkpoints.checkpoint import StoredTensor, spans
+from replay.checkpoints.sources import CheckpointSource
+from replay.document import Document
+from replay.errors import MissingFieldError, NotFoundError, SourceError, UnknownRecipeError
+from replay.publishers.affine.locate import given_checkpoint
+from replay.publishers.affine.publisher import TURNS, AffinePublisher, master_link
+from replay.publishers.affine.turn.record import Turn
+from replay.store.files import plain_name
+from replay.wording import brief
+
+
+def is_carried(turn: Turn) -> bool:
+    """False if the turn started again from the head's own weights."""
+    source = turn.sgd["fp32_master.source"]
+    if source not in ("memory", "disk") and not source.startswith("bootstrap-upcast"):
+        where = turn.sgd.where("fp32_master.source")
+        raise UnknownRecipeError(f"{where} is {brief(source)!r}, which this release does not implement")
+    return source in ("memory", "disk")
+
+
+def tensor_sha256(tensor: StoredTensor, read: Callable[[StoredTensor, int, int], Array]) -> str:
+    hasher = hashlib.sha256()
+    for span in spans(tensor.size):
+        hasher.update(read(tensor, *span).data)
+    return hasher.hexdigest()
+
+
+def master_files(listing: Document) -> dict[str, str]:
+    return {plain_name(name, listing.where("files")): entry["sha256"] for name, entry in listing["files"].items()}
+
+
+def find_master(publisher: AffinePublisher, checkpoint_id: str, given: str | None = None) -> CheckpointSource:
+    site, link = publisher.site, master_link(checkpoint_id)
+    try:
+        listing = publisher.read("master", link, rolling=True)
+    except SourceError:
+        if not given:
+            raise
+        return given_checkpoint(site, given, None)
+    files = master_files(listing)
+    if given:
+        return given_checkpoint(site, given, None, files)
+    with suppress(NotFoundError):
+        return sources.from_store(site.store, files)
+
+    def links(document: Document) -> Mapping[str, str]:
+        stated = document.get("download.files", {})
+        return {name: stated.get(name, f"{link.removesuffix('.json')}/{name}") for name in files}
+
+    def renewed(name: str) -> str:
+        return links(publisher.read("master", link, rolling=True))[name]
+
+    return sources.from_links(site, "the master's links", files, links(listing), renewed)
+
+
+def parent_turns(publisher: AffinePublisher, turn: Turn) -> list[Turn]:
+    """The earlier turns that made this head."""
+    epochs = {row["epoch"] for row in publisher.all_rows(TURNS) if row.get("candidate") == turn.head_id}
+    if listing := publisher.rolling("master", master_link(turn.head_id)):
+        epochs.add(listing.get("epoch", turn.epoch))
+    parents = []
+    for epoch in sorted(epoch for epoch in epochs if epoch < turn.epoch):
+        with suppress(SourceError, MissingFieldError):
+            if (parent := publisher.turn(epoch))["candidate.id"] == turn.head_id and not parent.is_red:
+                parents.append(parent)
+    return parents

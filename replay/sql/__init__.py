@@ -1,0 +1,1 @@
+"""Regrading text-to-SQL runs as BIRD and FINER-SQL grade them."""
