@@ -1,4 +1,8 @@
-"""A decision in plain words: why, by what margin, and how often chance alone would pass."""
+"""A decision in plain words: why, by what margin, and how often chance alone would pass.
+
+`figures` holds a decision's numbers under the gate's names (`z`, `n`, `delta`, `c_cap_rate`,
+`h_pass`, `c_pass`). Any of them may be absent or None.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -6,38 +10,76 @@ from typing import Any
 
 from replay.paired import Thresholds, chance_above
 
+_SMALLEST_CHANCE_SHOWN = 1e-4
+"""The last digit of a percentage with two decimals."""
+_WHOLE_PERCENT_FROM = 0.05
+"""Below this, rounding to a whole percent would lose too much."""
+_HISTOGRAM_DECIMALS = 4
 
-def explain(colour: str, figures: Mapping[str, Any], thresholds: Thresholds, reasons: Sequence[str] = ()) -> list[str]:
-    z, capped, tasks = figures.get("z"), figures.get("c_cap_rate"), figures.get("n")
-    tests = []
+
+def explain(
+    colour: str,
+    figures: Mapping[str, Any],
+    thresholds: Thresholds,
+    reasons: Sequence[str] = (),
+) -> list[str]:
+    """The lines of a report's summary. `reasons` are shown only when there is no figure to show."""
+    grounds = "; ".join(_against_thresholds(figures, thresholds) or reasons)
+    lines = [f"{colour.upper()}: {grounds or 'no figures were published'}."]
+
+    head = figures.get("h_pass")
+    candidate = figures.get("c_pass")
+    if head is not None and candidate is not None:
+        lines.append(f"The candidate passed {candidate:.1%} of its samples, and the head {head:.1%}.")
+
+    lines.append(_by_chance(figures.get("z"), thresholds.z_min))
+    return lines
+
+
+def _against_thresholds(figures: Mapping[str, Any], thresholds: Thresholds) -> list[str]:
+    clauses = []
+    z = figures.get("z")
     if z is not None:
         side = "clears" if thresholds.clears(z) else "misses"
-        tests.append(f"z = {z:.2f} {side} the bar of {thresholds.z_min:g} by {abs(z - thresholds.z_min):.2f}")
-    if capped is not None:
-        side = "under" if capped < thresholds.cap_max else "not under"
-        tests.append(f"{capped:.1%} of its answers hit the token cap, {side} the limit of {thresholds.cap_max:.0%}")
+        margin = abs(z - thresholds.z_min)
+        clauses.append(f"z = {z:.2f} {side} the bar of {thresholds.z_min:g} by {margin:.2f}")
+
+    cap_rate = figures.get("c_cap_rate")
+    if cap_rate is not None:
+        side = "under" if cap_rate < thresholds.cap_max else "not under"
+        limit = f"the limit of {thresholds.cap_max:.0%}"
+        clauses.append(f"{cap_rate:.1%} of its answers hit the token cap, {side} {limit}")
+
+    tasks = figures.get("n")
     if tasks is not None:
         side = "enough" if tasks >= thresholds.min_tasks else "too few"
-        tests.append(f"{tasks:,} tasks were scored, {side} ({thresholds.min_tasks:,} needed)")
-    lines = [f"{colour.upper()}: {'; '.join(tests or reasons) or 'no figures were published'}."]
-    if figures.get("h_pass") is not None and figures.get("c_pass") is not None:
-        lines.append(
-            f"The candidate passed {figures['c_pass']:.1%} of its samples, and the head {figures['h_pass']:.1%}."
-        )
-    luck = f"A candidate no better than the head clears this bar {_often(chance_above(thresholds.z_min))}"
-    lucky = f", and reaches z = {z:.2f} {_often(chance_above(z))}" if z is not None and z > thresholds.z_min else ""
-    return [*lines, f"{luck}{lucky}."]
+        clauses.append(f"{tasks:,} tasks were scored, {side} ({thresholds.min_tasks:,} needed)")
+    return clauses
 
 
-def _often(chance: float) -> str:
-    if chance < 1e-4:
-        return "less than 0.01% of the time"
-    return f"about {chance:.0%} of the time" if chance >= 0.05 else f"about {chance:.2%} of the time"
+def _by_chance(z: float | None, bar: float) -> str:
+    sentence = f"A candidate no better than the head clears this bar {_how_often(chance_above(bar))}"
+    if z is not None and z > bar:
+        sentence += f", and reaches z = {z:.2f} {_how_often(chance_above(z))}"
+    return sentence + "."
+
+
+def _how_often(chance: float) -> str:
+    if chance < _SMALLEST_CHANCE_SHOWN:
+        return f"less than {_SMALLEST_CHANCE_SHOWN:.2%} of the time"
+    if chance >= _WHOLE_PERCENT_FROM:
+        return f"about {chance:.0%} of the time"
+    return f"about {chance:.2%} of the time"
 
 
 def section(
-    era: str | None, colour: str, figures: Mapping[str, Any], thresholds: Thresholds, differences: Sequence[float] = ()
+    era: str | None,
+    colour: str,
+    figures: Mapping[str, Any],
+    thresholds: Thresholds,
+    differences: Sequence[float] = (),
 ) -> dict[str, Any]:
+    """The same decision as data, for a report's JSON."""
     z = figures.get("z")
     return {
         "decision": colour,
@@ -49,5 +91,12 @@ def section(
         "tasks": figures.get("n"),
         "cap_rate": figures.get("c_cap_rate"),
         "gain": figures.get("delta"),
-        "differences": sorted(map(list, Counter(round(d, 4) + 0.0 for d in differences).items())),
+        "differences": _histogram(differences),
     }
+
+
+def _histogram(differences: Sequence[float]) -> list[list[float]]:
+    """[difference, number of tasks], in ascending order."""
+    # Adding 0.0 turns -0.0 into 0.0.
+    tally = Counter(round(d, _HISTOGRAM_DECIMALS) + 0.0 for d in differences)
+    return [[difference, tasks] for difference, tasks in sorted(tally.items())]

@@ -1,21 +1,31 @@
-"""The paired test that gates a candidate: on maths tasks in eras A and B, and on SQL questions."""
+"""The paired test that gates a candidate: on maths tasks in eras A and B, and on SQL questions.
+
+The head and the candidate answer the same tasks. Each task gives one difference, the candidate's
+pass rate minus the head's, and z measures how far those differences lean to one side.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from operator import add
 
 
 def plain_sum(values: Iterable[float]) -> float:
-    """Left to right in doubles, as the publisher sums. Python 3.12's `sum` compensates, which can flip z > 0."""
-    return reduce(add, values, 0.0)
+    """Sum left to right in doubles, as the publisher does.
+
+    From Python 3.12 the built-in `sum` compensates for rounding, which can flip z > 0.
+    """
+    total = 0.0
+    for value in values:
+        total += value
+    return total
 
 
 def paired_z(differences: Sequence[float]) -> float:
-    """The denominator is not centred, so this is not a t statistic."""
+    """sum(d) / sqrt(sum(d^2)). The denominator is not centred, so this is not a t statistic."""
     squares = plain_sum(d * d for d in differences)
-    return plain_sum(differences) / math.sqrt(squares) if squares else 0.0
+    if not squares:
+        return 0.0
+    return plain_sum(differences) / math.sqrt(squares)
 
 
 def chance_above(z: float) -> float:
@@ -23,29 +33,48 @@ def chance_above(z: float) -> float:
     return math.erfc(z / math.sqrt(2)) / 2
 
 
+def sign_test(gained: int, lost: int) -> float:
+    """The exact two-sided chance of a split at least this uneven, were each change a fair coin."""
+    changes = gained + lost
+    tail = sum(math.comb(changes, k) for k in range(min(gained, lost) + 1))
+    return min(1.0, 2 * tail / 2**changes)
+
+
 @dataclass(frozen=True)
 class Thresholds:
+    """What a candidate must meet to be GREEN.
+
+    Each `*_reason` method gives one reason in the publisher's wording if its threshold is missed,
+    and an empty list if it is met.
+    """
+
     z_min: float
     z_inclusive: bool
+    """Whether a z of exactly `z_min` passes."""
     cap_max: float
+    """The share of answers that hit the token cap must stay under this."""
     min_tasks: int
 
     def clears(self, z: float) -> bool:
+        """Whether z passes the bar."""
         return z >= self.z_min if self.z_inclusive else z > self.z_min
 
     def z_reason(self, label: str, z: float) -> list[str]:
-        return [] if self.clears(z) else [f"{label} {z:.3f} {'<' if self.z_inclusive else '<='} {self.z_min:.2f}"]
+        """The reason for RED, if z misses the bar."""
+        if self.clears(z):
+            return []
+        relation = "<" if self.z_inclusive else "<="
+        return [f"{label} {z:.3f} {relation} {self.z_min:.2f}"]
 
     def cap_reason(self, cap_rate: float | None) -> list[str]:
+        """The reason for RED, if the cap rate is too high or unknown."""
         if cap_rate is not None and cap_rate < self.cap_max:
             return []
-        return [f"cap_rate {None if cap_rate is None else round(cap_rate, 4)} >= {self.cap_max:.2f}"]
+        shown = None if cap_rate is None else round(cap_rate, 4)
+        return [f"cap_rate {shown} >= {self.cap_max:.2f}"]
 
     def count_reason(self, label: str, tasks: int) -> list[str]:
-        return [] if tasks >= self.min_tasks else [f"{label}({tasks}<{self.min_tasks})"]
-
-
-def sign_test(gained: int, lost: int) -> float:
-    """The exact two-sided chance of a split at least this uneven, were each change a fair coin."""
-    tail = sum(math.comb(gained + lost, k) for k in range(min(gained, lost) + 1))
-    return min(1.0, 2 * tail / 2 ** (gained + lost))
+        """The reason for RED, if too few tasks were scored."""
+        if tasks >= self.min_tasks:
+            return []
+        return [f"{label}({tasks}<{self.min_tasks})"]
