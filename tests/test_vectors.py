@@ -12,7 +12,7 @@ from replay.engine.step import Step
 from replay.hashing import digest
 from replay.paired import Thresholds
 from replay.progress import Progress
-from replay.publishers.affine.gate import draws, prior, scoring, weighted
+from replay.publishers.affine.gate import draws, era_c_maths, era_d, eras_a_b
 from replay.publishers.affine.gate.cells import Cell
 from replay.publishers.affine.turn import masters, packing
 from replay.training import objective, rewards
@@ -111,7 +111,7 @@ def test_paired_decisions():
     for case in vector("gate", "decide"):
         out, tasks = case["out"], [task for task in case["sample"] if task not in case["batch"]]
         thresholds = Thresholds(out["z_min"], out["z_inclusive"], out["cap_max"], out["min_tasks"])
-        decision = scoring.decide(tasks, cells(case["head"]), cells(case["cand"]), thresholds)
+        decision = eras_a_b.decide(tasks, cells(case["head"]), cells(case["cand"]), thresholds)
         assert (decision.colour, decision.reasons, decision.figures) == (
             out["decision"],
             out["reasons"],
@@ -122,9 +122,9 @@ def test_paired_decisions():
 def test_weighted_decisions():
     case = vector("gate", "ivw")
     selection, blocks = cells(case["sel"]), [cells(block) for block in case["blocks"].values()]
-    kept = weighted.kept_tasks(selection, range(1, 7))
-    assert (kept, weighted.merge(blocks, kept)) == (case["kept"], cells(case["merged"]))
-    assert weighted.run_sigma(selection, blocks, kept) == pytest.approx(case["run_sigma"], rel=1e-12)
+    kept = era_c_maths.kept_tasks(selection, range(1, 7))
+    assert (kept, era_c_maths.merge(blocks, kept)) == (case["kept"], cells(case["merged"]))
+    assert era_c_maths.run_sigma(selection, blocks, kept) == pytest.approx(case["run_sigma"], rel=1e-12)
     for sigma, out in case["out"].items():
         sizes = {
             "kept": 4,
@@ -133,18 +133,18 @@ def test_weighted_decisions():
             "sigma": float(sigma),
             "thresholds": Thresholds(1.0, False, 0.2, 1),
         }
-        decision = weighted.decide(kept, selection, cells(case["merged"]), cells(case["cand"]), **sizes)
+        decision = era_c_maths.decide(kept, selection, cells(case["merged"]), cells(case["cand"]), **sizes)
         assert decision.reasons == out["reasons"]
         assert decision.figures == pytest.approx({key: out["evaluated"][key] for key in decision.figures}, rel=1e-12)
 
 
 def test_prior_draw():
     case = vector("gate", "prior")
-    seed = prior.seed(case["secret"], case["block"], case["block_hash"])
-    assert (seed, prior.secret_commitment(case["secret"])) == (case["seed"], case["secret_commitment"])
-    ids = sorted(task for env in ("math", "dapo") for i in range(30) if prior.lot(seed, task := f"{env}:{i}") < 0.1)
-    assert (ids, prior.draw_commitment(seed, ids)) == (case["ids"], case["draw_commitment"])
-    assert (prior.candidate_plan_seed(seed, 500), prior.head_plan_seed(seed, 0)) == (
+    seed = era_d.draw_seed(case["secret"], case["block"], case["block_hash"])
+    assert (seed, era_d.secret_commitment(case["secret"])) == (case["seed"], case["secret_commitment"])
+    ids = sorted(task for env in ("math", "dapo") for i in range(30) if era_d.lot(seed, task := f"{env}:{i}") < 0.1)
+    assert (ids, era_d.draw_commitment(seed, ids)) == (case["ids"], case["draw_commitment"])
+    assert (era_d.candidate_plan_seed(seed, 500), era_d.head_plan_seed(seed, 0)) == (
         case["cand_seed_500"],
         case["plan0"],
     )

@@ -1,48 +1,65 @@
-"""A gate's decision from its cells: the plain paired test of eras A and B."""
+"""What every era's scoring shares: pairing the two sides' cells, and the decision that results."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from replay.paired import Thresholds, paired_z, plain_sum
-from replay.publishers.affine.gate.cells import Cell, Cells, cap_rate
+from replay.paired import plain_sum
+from replay.publishers.affine.gate.cells import Cell, Cells
+
+_SOLVED_FROM = 0.5
+"""The pass rate at which the publisher's `gains` and `losses` count a task as solved."""
 
 
 @dataclass(frozen=True)
 class Decision:
+    """A decision as we recompute it from the cells."""
+
     figures: dict[str, Any]
     """Under the names of the publisher's `evaluated`."""
     reasons: list[str]
     """Why it is RED. Empty for GREEN."""
     differences: Sequence[float]
+    """One for each paired task."""
 
     @property
     def colour(self) -> str:
+        """As the publisher writes it: green or red."""
         return "red" if self.reasons else "green"
 
 
-def pair_up(tasks: Iterable[object], head: Cells, candidate: Cells) -> dict[str, tuple[Cell, Cell]]:
-    """A task that lacks a sample on either side is dropped without a word."""
-    both = (task for task in map(str, tasks) if task in head and task in candidate)
-    return {task: (head[task], candidate[task]) for task in both if head[task].n and candidate[task].n}
+class Pair(NamedTuple):
+    """Both sides' grades on one task."""
+
+    head: Cell
+    candidate: Cell
+
+    @property
+    def difference(self) -> float:
+        """Positive where the candidate did better."""
+        return self.candidate.rate - self.head.rate
 
 
-def pass_figures(pairs: Sequence[tuple[Cell, Cell]]) -> dict[str, Any]:
-    rates = [(head.rate, candidate.rate) for head, candidate in pairs]
+Pairs = dict[str, Pair]
+"""By task id."""
+
+
+def pair_up(tasks: Iterable[object], head: Cells, candidate: Cells) -> Pairs:
+    """The tasks that both sides have a sample of, in order. The gate drops the rest in silence."""
+    pairs = {}
+    for task in map(str, tasks):
+        if task in head and task in candidate and head[task].n and candidate[task].n:
+            pairs[task] = Pair(head[task], candidate[task])
+    return pairs
+
+
+def pass_figures(pairs: Sequence[Pair]) -> dict[str, Any]:
+    """The unweighted figures of eras A to C: mean pass rates, and tasks won and lost."""
+    tasks = len(pairs)
     return {
-        "n": len(rates),
-        "h_pass": plain_sum(h for h, _ in rates) / len(rates) if rates else None,
-        "c_pass": plain_sum(x for _, x in rates) / len(rates) if rates else None,
-        "gains": sum(h < 0.5 <= x for h, x in rates),
-        "losses": sum(x < 0.5 <= h for h, x in rates),
+        "n": tasks,
+        "h_pass": plain_sum(pair.head.rate for pair in pairs) / tasks if tasks else None,
+        "c_pass": plain_sum(pair.candidate.rate for pair in pairs) / tasks if tasks else None,
+        "gains": sum(pair.head.rate < _SOLVED_FROM <= pair.candidate.rate for pair in pairs),
+        "losses": sum(pair.candidate.rate < _SOLVED_FROM <= pair.head.rate for pair in pairs),
     }
-
-
-def decide(tasks: Iterable[int], head: Cells, candidate: Cells, thresholds: Thresholds) -> Decision:
-    pairs = list(pair_up(tasks, head, candidate).values())
-    differences = [x.rate - h.rate for h, x in pairs]
-    z, capped = paired_z(differences), cap_rate([x for _, x in pairs])
-    gain = plain_sum(x.rate for _, x in pairs) - plain_sum(h.rate for h, _ in pairs)
-    figures = pass_figures(pairs) | {"delta": gain / len(pairs) if pairs else None, "z": z, "c_cap_rate": capped}
-    reasons = thresholds.count_reason("insufficient_paired_tasks", len(pairs))
-    return Decision(figures, reasons + thresholds.z_reason("paired_z", z) + thresholds.cap_reason(capped), differences)

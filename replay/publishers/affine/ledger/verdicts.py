@@ -9,7 +9,7 @@ from replay.paired import Thresholds
 from replay.progress import Progress
 from replay.publishers.affine import real_run
 from replay.publishers.affine.gate import claims
-from replay.publishers.affine.gate.withheld import hold_to_thresholds, shortfalls
+from replay.publishers.affine.gate.withheld import missed_thresholds, require_verdict_fits_figures
 from replay.publishers.affine.ledger.history import Epoch, History, covering
 from replay.publishers.affine.publisher import K1, LEDGER, REVEALS, reveal_link
 from replay.wording import count, join_truncated
@@ -30,9 +30,9 @@ def warn_of(found: Findings, epochs: list[Epoch], note: str, explanation: str) -
 @check("ledger.agreement")
 def agreement(found: Findings, history: History) -> str:
     for epoch in history.turns:
-        epoch.records.hold(found, {name: epoch.get(name) for name in _SHARED})
+        epoch.records.require_equal(found, {name: epoch.get(name) for name in _SHARED})
         if not epoch.get("heldout_round"):
-            epoch.records.hold(found, {"commitment": epoch.get("commitment")})
+            epoch.records.require_equal(found, {"commitment": epoch.get("commitment")})
         if epoch.get("decision") and epoch.of(K1, "verdict") in ("green", "red") and not epoch.is_overridden:
             found.field(epoch.rows[K1], "verdict", epoch.get("decision"))
     overridden = [epoch for epoch in history.turns if epoch.is_overridden]
@@ -56,7 +56,7 @@ def _by_our_table(epoch: Epoch) -> list[str]:
     if any(name not in table for name in claims.THRESHOLDS) or epoch.get("z") is None or epoch.is_overridden:
         return []
     thresholds = Thresholds(*(table[name] for name in claims.THRESHOLDS))
-    return shortfalls(epoch.get("z"), epoch.get("c_cap_rate"), epoch.get("n"), thresholds)
+    return missed_thresholds(epoch.records, thresholds)
 
 
 @check("ledger.verdicts")
@@ -65,7 +65,7 @@ def thresholds(found: Findings, history: History) -> str:
     for epoch in own:
         local, entry = Findings(), epoch.rows[LEDGER]
         with local.allow_missing():
-            hold_to_thresholds(local, epoch.records)
+            require_verdict_fits_figures(local, epoch.records)
             if entry.get("decision") == "green" and entry.get("z") is None:
                 local.gaps.append(f"{entry.where('z')} is missing")
         if entry.get("verdict") == "promoted" and entry.get("applied") != "timeout-promote":
