@@ -47,11 +47,20 @@ def sql(
     """Regrade text-to-SQL predictions."""
     from replay.rendering.progress import TerminalProgress
     from replay.sql.audit import Request, audit_sql
-    from replay.sql.finer import Atomic
+    from replay.sql.finer import AtomicBonus
 
     output, pool = Output(as_json, html, require, verbose), _pool(timeout, max_memory, max_rows, workers)
     request = Request(
-        predictions, gold, databases, against, claimed, rule, vote, z_min, Atomic(atomic_e, atomic_beta), pool
+        files=predictions,
+        gold=gold,
+        databases=databases,
+        against=against,
+        claimed=claimed,
+        rule=rule,
+        vote=vote,
+        z_min=z_min,
+        bonus=AtomicBonus(e=atomic_e, beta=atomic_beta),
+        pool=pool,
     )
     with TerminalProgress() as progress:
         report = audit_sql(request, progress)

@@ -1,4 +1,9 @@
-"""`verify sql`: predictions graded again, a claimed score tested, and two systems gated."""
+"""`verify sql`: predictions graded again, a claimed score tested, and two systems gated.
+
+The first prediction file is the subject of the report. Any others share its run of the golds, and
+only their totals are given. The one check that can accuse is that of the claimed score, and it
+does so only when nothing innocent explains the gap.
+"""
 
 import math
 import re
@@ -15,190 +20,321 @@ from replay.findings import CannotRunError, Findings, check
 from replay.hashing import file_sha256, sha256
 from replay.paired import Thresholds, paired_z, sign_test
 from replay.progress import Progress
-from replay.report import Check, Report
+from replay.report import Report
 from replay.sources.site import Fetched
 from replay.sql import predictions, scoring
-from replay.sql.finer import Atomic
+from replay.sql.finer import AtomicBonus
 from replay.sql.gold import Question, find_database, parse_gold
 from replay.sql.predictions import System
-from replay.sql.running import Pool, Work, run_all
-from replay.sql.scoring import Graded
+from replay.sql.running import GoldTask, Pool, run_all
+from replay.sql.scoring import GradedQuestion
 from replay.wording import brief, count, join_truncated
+
+RULES = ("bird", "finer")
+FLOAT_SLACK = 1e-9
+"""In percentage points: far above the error of a double, and far below one question's share."""
+
+_PERCENTAGE = re.compile(r"(100(\.0*)?|\d\d?(\.\d*)?)%?")
 
 
 @dataclass(frozen=True)
 class Request:
+    """The arguments of `verify sql`. Building one checks them."""
+
     files: Sequence[Path]
     gold: Path | None
+    """None to use the golds that the first file declares."""
     databases: Path
     against: Path | None = None
     claimed: str | None = None
+    """Kept as text, because its decimals say how it was rounded."""
     rule: str = "bird"
     vote: str = "vav"
     z_min: float = 0.0
-    atomic: Atomic = Atomic()
+    bonus: AtomicBonus = AtomicBonus()
     pool: Pool = Pool()
 
     def __post_init__(self) -> None:
-        for flag, value, known in (("--rule", self.rule, ("bird", "finer")), ("--vote", self.vote, scoring.VOTES)):
-            if value not in known:
-                raise InputError(f"{flag}: {brief(value)!r} is not known; use {' or '.join(known)}")
-        if self.claimed is not None and not re.fullmatch(r"(100(\.0*)?|\d\d?(\.\d*)?)%?", self.claimed):
+        _require_choice("--rule", self.rule, RULES)
+        _require_choice("--vote", self.vote, scoring.VOTES)
+        if self.claimed is not None and not _PERCENTAGE.fullmatch(self.claimed):
             raise InputError(f"--claimed: {brief(self.claimed)!r} is not a percentage; write it as 67.80")
-        if not math.isfinite(self.z_min) or not (0 <= self.atomic.e <= 1 and 0 <= self.atomic.b <= 1):
+        bonus_is_in_range = 0 <= self.bonus.e <= 1 and 0 <= self.bonus.beta <= 1
+        if not math.isfinite(self.z_min) or not bonus_is_in_range:
             raise InputError("--z-min must be a number, and --atomic-e and --atomic-beta from 0 to 1")
 
 
-def _read(request: Request, inputs: dict[str, str]) -> tuple[list[System], list[Question]]:
+def _require_choice(flag: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise InputError(f"{flag}: {brief(value)!r} is not known; use {' or '.join(choices)}")
+
+
+def audit_sql(request: Request, progress: Progress) -> Report:
+    """Run every gold and prediction, and report on the first file."""
+    hashes: dict[str, str] = {}
+    systems, questions = _read_files(request, hashes)
+    databases = _find_databases(request.databases, questions, hashes)
+    tasks = _plan_tasks(systems, questions, databases, request.rule)
+    run_all(tasks, request.pool, progress)
+    graded_systems = [scoring.grade_system(system, questions, tasks, request.vote) for system in systems]
+
+    subject = systems[0]
+    graded = graded_systems[0]
+    section = scoring.official_section(graded)
+    summary = [_official_summary(section)]
+    not_checked = ["that a model wrote these predictions, and that the golds answer their questions"]
+    if len(systems) > 1:
+        section["systems"] = [
+            {"file": system.name, **scoring.totals(grades)}
+            for system, grades in zip(systems, graded_systems, strict=True)
+        ]
+    if subject.is_sampled:
+        section |= scoring.sampling_section(graded)
+        summary.append(_sampling_summary(section, request.vote))
+    if request.rule == "finer":
+        section["finer"] = scoring.finer_section(graded, request.bonus)
+        summary.append(_finer_summary(section["finer"]))
+        not_checked.append("the atomic-operation bonus, which is given as a range, and the memory reward, taken as off")
+
+    sections = {"sql": section, "inputs": hashes, "environment": {"sqlite": sqlite3.sqlite_version}}
+    if request.against:
+        sections["gate"], gate_summary = _gate(graded, graded_systems[-1], request.z_min)
+        summary += gate_summary
+    return Report(
+        subject=subject.name,
+        scope="these predictions, run against the gold and databases whose hashes the report gives",
+        checks=(
+            _check_graded(graded),
+            _check_inputs(systems),
+            _check_fragile(graded),
+            _check_claimed(request.claimed, graded, section, subject),
+        ),
+        summary=tuple(summary),
+        not_checked=tuple(not_checked),
+        sections=sections,
+    )
+
+
+def _read_files(request: Request, hashes: dict[str, str]) -> tuple[list[System], list[Question]]:
+    """The aligned systems, with that of --against last. Each file's hash is added to `hashes`."""
+
     def read(path: Path) -> bytes:
-        inputs[str(path)] = sha256(raw := jsontext.read_file(path, jsontext.MAX_BATCH_BYTES))
+        raw = jsontext.read_file(path, jsontext.MAX_BATCH_BYTES)
+        hashes[str(path)] = sha256(raw)
         return raw
 
-    paths = [*request.files, *filter(None, [request.against])]
-    systems = [predictions.read_system(Fetched.parse(str(p), read(p), jsontext.MAX_BATCH_BYTES)) for p in paths]
-    gold = request.gold
-    questions = parse_gold(read(gold), str(gold)) if gold else predictions.own_gold(systems[0])
-    if gold is None:
-        systems[0].notes.append(
-            f"{systems[0].name}: graded against its own golds, which are self-declared; give --gold"
-        )
+    paths = list(request.files)
+    if request.against:
+        paths.append(request.against)
+    systems = []
+    for path in paths:
+        file = Fetched.parse(str(path), read(path), jsontext.MAX_BATCH_BYTES)
+        systems.append(predictions.read_system(file))
+
+    subject = systems[0]
+    if request.gold:
+        gold_name = str(request.gold)
+        questions = parse_gold(read(request.gold), gold_name)
+    else:
+        gold_name = subject.name
+        questions = predictions.own_gold(subject)
+        subject.notes.append(f"{subject.name}: graded against its own golds, which are self-declared; give --gold")
     for system in systems:
-        predictions.align(system, questions, str(gold or systems[0].name))
-        predictions.require_same_keys(systems[0], system)
+        predictions.align(system, questions, gold_name)
+        predictions.require_same_keys(subject, system)
     return systems, questions
 
 
-def _plan(request: Request, systems: list[System], questions: list[Question], inputs: dict[str, str]) -> list[Work]:
-    """One entry for each question. Questions with the same gold share theirs."""
+def _find_databases(root: Path, questions: list[Question], hashes: dict[str, str]) -> dict[str, Path]:
+    """The file of each database id. Each file's hash is added to `hashes`."""
     databases = {}
     for db_id in dict.fromkeys(question.db_id for question in questions):
-        if (path := find_database(request.databases, db_id)) is None:
-            raise InputError(f"{request.databases}: has no {db_id}/{db_id}.sqlite; give --databases the folder with it")
-        databases[db_id], inputs[str(path)] = path, file_sha256(path)
-    shared: dict[tuple[str, str], Work] = {}
-    works = [shared.setdefault((q.db_id, q.sql), Work(databases[q.db_id], q.sql)) for q in questions]
+        path = find_database(root, db_id)
+        if path is None:
+            raise InputError(f"{root}: has no {db_id}/{db_id}.sqlite; give --databases the folder with it")
+        databases[db_id] = path
+        hashes[str(path)] = file_sha256(path)
+    return databases
+
+
+def _plan_tasks(
+    systems: list[System], questions: list[Question], databases: dict[str, Path], rule: str
+) -> list[GoldTask]:
+    """A task for each question, listing what must be graded. Questions with the same gold share one."""
+    task_by_gold: dict[tuple[str, str], GoldTask] = {}
+    tasks = []
+    for question in questions:
+        gold = (question.db_id, question.sql)
+        if gold not in task_by_gold:
+            task_by_gold[gold] = GoldTask(databases[question.db_id], question.sql)
+        tasks.append(task_by_gold[gold])
+
     for system in systems:
-        for work, prediction in zip(works, system.predictions, strict=True):
-            sqls = [sql or "" for sql in prediction.candidates]
-            work.official |= dict.fromkeys([*sqls, *[""] * system.is_sampled])
+        for task, prediction in zip(tasks, system.predictions, strict=True):
+            queries = [sql or "" for sql in prediction.candidates]
+            task.official |= dict.fromkeys(queries)
             if system.is_sampled:
-                work.finer |= dict.fromkeys(sql.strip() for sql in sqls)
-            if request.rule == "finer":
-                work.finer |= dict.fromkeys(scoring.reward_input(prediction, place)[0] for place in range(len(sqls)))
-    return works
+                # Votes are cast on FINER-SQL's rows, and one with no winner predicts blank SQL.
+                task.finer |= dict.fromkeys(sql.strip() for sql in queries)
+                task.official[""] = None
+            if rule == "finer":
+                for candidate in range(len(queries)):
+                    task.finer[scoring.reward_input(prediction, candidate).sql] = None
+    return tasks
 
 
 @check("sql.graded")
-def _graded(found: Findings, graded: list[Graded]) -> str:
-    if all(each.reason == "broken gold" for each in graded):
-        raise CannotRunError(f"no gold runs ({graded[0].work.gold.detail}); check --databases")
+def _check_graded(found: Findings, graded: list[GradedQuestion]) -> str:
+    if all(each.has_broken_gold for each in graded):
+        raise CannotRunError(f"no gold runs ({graded[0].task.gold.detail}); check --databases")
     return f"{count(len(graded), 'question')} were graded"
 
 
 @check("sql.inputs")
-def _inputs(found: Findings, systems: list[System]) -> str:
-    found.warnings += [note for system in systems for note in system.notes]
+def _check_inputs(found: Findings, systems: list[System]) -> str:
+    for system in systems:
+        found.warnings += system.notes
     return "every prediction is paired with its question"
 
 
 @check("sql.fragile")
-def _fragile(found: Findings, graded: list[Graded]) -> str:
-    flagged: dict[str, list[object]] = {}
+def _check_fragile(found: Findings, graded: list[GradedQuestion]) -> str:
+    labels_by_flag: dict[str, list[int | str]] = {}
     for each in graded:
         for flag in each.flags:
-            flagged.setdefault(flag, []).append(each.label)
-    found.warnings += [
-        ", ".join(f"{flag}: {len(ids):,} ({join_truncated(ids, 3)})" for flag, ids in flagged.items())
-    ] * bool(flagged)
+            labels_by_flag.setdefault(flag, []).append(each.label)
+    if labels_by_flag:
+        tallies = [
+            f"{flag}: {len(labels):,} ({join_truncated(labels, limit=3)})" for flag, labels in labels_by_flag.items()
+        ]
+        found.warnings.append(", ".join(tallies))
     return "no gold is empty, fails, reads the clock or depends on row order"
 
 
-def _other_figures(sql: dict[str, Any]) -> dict[str, float]:
-    figures = {"the Soft-F1": sql["soft_f1"], "FINER-SQL's rule": sql.get("finer", {}).get("accuracy")}
-    figures |= {f"pass@{k}": value for k, value in sql.get("pass_at_k", {}).items()}
-    figures |= {f"the {rule} vote": value for rule, value in sql.get("votes", {}).items()}
-    return {name: value for name, value in figures.items() if value is not None}
+class _Claim:
+    """A claimed percentage, which is as precise as the decimals it was written with."""
+
+    def __init__(self, text: str) -> None:
+        number = text.rstrip("%")
+        self.value = float(number)
+        self.decimals = len(number.partition(".")[2])
+        self.last_place = 10.0**-self.decimals
+
+    def fits(self, percent: float) -> bool:
+        """Whether the claim is this percentage rounded or, if it has decimals, cut short."""
+        least_excess = -self.last_place / 2 - FLOAT_SLACK
+        most_excess = self.last_place - FLOAT_SLACK if self.decimals else self.last_place / 2
+        return least_excess <= percent - self.value <= most_excess
+
+    def is_fraction(self, share: float) -> bool:
+        """Whether the claim is this share of 1, written without the factor of 100."""
+        return self.value <= 1 and abs(share - self.value) <= self.last_place
 
 
 @check("sql.claimed")
-def _claimed(found: Findings, claimed: str | None, graded: list[Graded], sql: dict[str, Any], system: System) -> str:
+def _check_claimed(
+    found: Findings, claimed: str | None, graded: list[GradedQuestion], section: dict[str, Any], system: System
+) -> str:
     if claimed is None:
         raise CannotRunError("no score was claimed; give --claimed PERCENT", excused=True)
-    value, decimals = float(claimed.rstrip("%")), len(claimed.rstrip("%").partition(".")[2])
-    unit, ours, total = 10.0**-decimals, sum(sql["correct"]), len(graded)
-
-    def fits(percent: float) -> bool:
-        """Rounded or, with decimals, cut short."""
-        return -unit / 2 - 1e-9 <= percent - value <= (unit - 1e-9 if decimals else 0.5)
-
-    if not fits(sql["accuracy"]):
-        if value <= 1 and abs(ours / total - value) <= unit:
-            raise InputError(f"--claimed: {claimed} looks like a fraction; give a percentage, as {100 * value:g}")
-        text = f"execution accuracy expected {claimed} as claimed, found {sql['accuracy']:.2f} ({ours:,} of {total:,})"
-        unsure = [each.result.matches for each in graded if each.may_differ_elsewhere]
-        if others := [name for name, figure in _other_figures(sql).items() if fits(figure)]:
-            found.doubts.append(f"{text}; the claim fits {' and '.join(others)} instead")
-        elif any(fits(100 * (ours - sum(unsure) + more) / total) for more in range(len(unsure) + 1)):
-            found.doubts.append(f"{text}; {count(len(unsure), 'grade')} that hang on time or ties could explain that")
-        elif system.was_reordered or all(each.reason == "broken gold" for each in graded):
-            found.doubts.append(f"{text}; the claim may rest on other pairs or databases")
+    claim = _Claim(claimed)
+    correct = sum(section["correct"])
+    score = f"{correct:,} of {len(graded):,}"
+    if not claim.fits(section["accuracy"]):
+        if claim.is_fraction(correct / len(graded)):
+            raise InputError(f"--claimed: {claimed} looks like a fraction; give a percentage, as {100 * claim.value:g}")
+        gap = f"execution accuracy expected {claimed} as claimed, found {section['accuracy']:.2f} ({score})"
+        explanation = _innocent_explanation(claim, graded, section, system)
+        if explanation:
+            found.doubts.append(f"{gap}; {explanation}")
         else:
-            found.failures.append(text)
-    return f"{ours:,} of {total:,} is the claimed {claimed}"
+            found.failures.append(gap)
+    return f"{score} is the claimed {claimed}"
 
 
-def _gate(ours: list[Graded], theirs: list[Graded], z_min: float) -> tuple[dict[str, Any], list[str]]:
-    pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if a.reason != "broken gold"]
-    differences = [float(a.result.matches - b.result.matches) for a, b in pairs]
-    gained, lost = ([a.label for (a, _), d in zip(pairs, differences, strict=True) if d == way] for way in (1, -1))
-    thresholds, p = Thresholds(z_min, False, 1.0, 0), sign_test(len(gained), len(lost))
-    figures = {"z": paired_z(differences), "delta": fmean(differences or [0])}
+def _innocent_explanation(
+    claim: _Claim, graded: list[GradedQuestion], section: dict[str, Any], system: System
+) -> str | None:
+    """How an honest author could have come to a claim that is not our accuracy, if at all."""
+    fitting = [name for name, figure in _other_figures(section).items() if claim.fits(figure)]
+    if fitting:
+        return f"the claim fits {' and '.join(fitting)} instead"
+
+    unsure = sum(each.may_differ_elsewhere for each in graded)
+    surely_correct = sum(each.grade.matches and not each.may_differ_elsewhere for each in graded)
+    possible_scores = range(surely_correct, surely_correct + unsure + 1)
+    if any(claim.fits(100 * correct / len(graded)) for correct in possible_scores):
+        return f"{count(unsure, 'grade')} that hang on time or ties could explain that"
+
+    if system.was_reordered or all(each.has_broken_gold for each in graded):
+        return "the claim may rest on other pairs or databases"
+    return None
+
+
+def _other_figures(section: dict[str, Any]) -> dict[str, float]:
+    """The report's other percentages, which an author might have called the accuracy."""
+    figures = {"the Soft-F1": section["soft_f1"]}
+    if "finer" in section:
+        figures["FINER-SQL's rule"] = section["finer"]["accuracy"]
+    for k, percent in section.get("pass_at_k", {}).items():
+        figures[f"pass@{k}"] = percent
+    for vote, percent in section.get("votes", {}).items():
+        figures[f"the {vote} vote"] = percent
+    return figures
+
+
+def _gate(
+    graded: list[GradedQuestion], baseline: list[GradedQuestion], z_min: float
+) -> tuple[dict[str, Any], list[str]]:
+    """The paired test of a system against a baseline: the report's `gate` section, and its summary."""
+    differences = []
+    gained = []
+    lost = []
+    for new, old in zip(graded, baseline, strict=True):
+        if new.has_broken_gold:
+            continue
+        difference = float(new.grade.matches - old.grade.matches)
+        differences.append(difference)
+        if difference > 0:
+            gained.append(new.label)
+        elif difference < 0:
+            lost.append(new.label)
+
+    # z alone decides: SQL has no token cap, and any number of questions will do.
+    thresholds = Thresholds(z_min=z_min, z_inclusive=False, cap_max=1.0, min_tasks=0)
+    figures = {"z": paired_z(differences), "delta": fmean(differences) if differences else 0.0}
     colour = "green" if thresholds.clears(figures["z"]) else "red"
-    section = explain.section(None, colour, figures | {"n": len(pairs)}, thresholds, differences)
-    changes = f"Gained {len(gained):,} ({join_truncated(gained) or 'none'}) and lost {len(lost):,} ({join_truncated(lost) or 'none'})"
-    lines = [
-        *explain.explain(colour, figures, thresholds),
-        f"{changes}; the exact two-sided sign test gives p = {p:.3g}.",
-    ]
-    return section | {"gained": gained, "lost": lost, "sign_test_p": p}, lines
+    p_value = sign_test(len(gained), len(lost))
 
-
-def audit_sql(request: Request, progress: Progress) -> Report:
-    inputs: dict[str, str] = {}
-    systems, questions = _read(request, inputs)
-    works = _plan(request, systems, questions, inputs)
-    run_all(list({id(work): work for work in works}.values()), request.pool, progress)
-    graded = [scoring.grade(system, questions, works, request.vote) for system in systems]
-    main, sql = graded[0], scoring.section(graded[0])
-    reasons = ", ".join(f"{number:,} {reason}" for reason, number in sql["reasons"].items())
-    summary = [f"Execution accuracy {sql['accuracy']:.2f}%, Soft-F1 {sql['soft_f1']:.2f}: {reasons}."]
-    not_checked = ["that a model wrote these predictions, and that the golds answer their questions"]
-    if len(systems) > 1:
-        sql["systems"] = [
-            {"file": system.name} | scoring.totals(each) for system, each in zip(systems, graded, strict=True)
-        ]
-    if systems[0].is_sampled:
-        sql |= scoring.sampling_section(main)
-        figures = {f"pass@{k}": value for k, value in sql["pass_at_k"].items()} | sql["votes"]
-        summary.append(
-            f"That is the {request.vote} vote; " + ", ".join(f"{k} {v:.2f}%" for k, v in figures.items()) + "."
-        )
-    if request.rule == "finer":
-        sql["finer"] = own = scoring.finer_section(main, request.atomic)
-        low, high = (fmean(column) for column in zip(*own["rewards"], strict=True))
-        disputed = f"{count(len(own['disagreements']), 'question')} ({join_truncated(own['disagreements']) or 'none'})"
-        summary.append(
-            f"FINER-SQL's rule matches {own['accuracy']:.2f}%, for a mean reward of {low:.3f} to {high:.3f}. "
-            f"It disagrees with BIRD's on {disputed}."
-        )
-        not_checked.append("the atomic-operation bonus, which is given as a range, and the memory reward, taken as off")
-    sections = {"sql": sql, "inputs": inputs, "environment": {"sqlite": sqlite3.sqlite_version}}
-    if request.against:
-        sections["gate"], lines = _gate(main, graded[-1], request.z_min)
-        summary += lines
-    checks: tuple[Check, ...] = (
-        *(_graded(main), _inputs(systems), _fragile(main)),
-        _claimed(request.claimed, main, sql, systems[0]),
+    section = explain.section(None, colour, figures | {"n": len(differences)}, thresholds, differences)
+    section |= {"gained": gained, "lost": lost, "sign_test_p": p_value}
+    changes = (
+        f"Gained {len(gained):,} ({_listed(gained)}) and lost {len(lost):,} ({_listed(lost)}); "
+        f"the exact two-sided sign test gives p = {p_value:.3g}."
     )
-    scope = "these predictions, run against the gold and databases whose hashes the report gives"
-    return Report(systems[0].name, scope, checks, tuple(summary), tuple(not_checked), sections)
+    return section, [*explain.explain(colour, figures, thresholds), changes]
+
+
+def _official_summary(section: dict[str, Any]) -> str:
+    reasons = ", ".join(f"{number:,} {reason}" for reason, number in section["reasons"].items())
+    return f"Execution accuracy {section['accuracy']:.2f}%, Soft-F1 {section['soft_f1']:.2f}: {reasons}."
+
+
+def _sampling_summary(section: dict[str, Any], vote: str) -> str:
+    figures = [f"pass@{k} {percent:.2f}%" for k, percent in section["pass_at_k"].items()]
+    figures += [f"{name} {percent:.2f}%" for name, percent in section["votes"].items()]
+    return f"That is the {vote} vote; {', '.join(figures)}."
+
+
+def _finer_summary(section: dict[str, Any]) -> str:
+    least = fmean(low for low, _ in section["rewards"])
+    most = fmean(high for _, high in section["rewards"])
+    disputed = section["disagreements"]
+    return (
+        f"FINER-SQL's rule matches {section['accuracy']:.2f}%, for a mean reward of {least:.3f} to {most:.3f}. "
+        f"It disagrees with BIRD's on {count(len(disputed), 'question')} ({_listed(disputed)})."
+    )
+
+
+def _listed(labels: Sequence[int | str]) -> str:
+    return join_truncated(labels) or "none"

@@ -1,9 +1,20 @@
-"""`verify gold-cache`: the cached rows that FINER-SQL's reward compares with, against the golds run again."""
+"""`verify gold-cache`: the rows that FINER-SQL's reward compares with, against the golds run again.
+
+The reward never runs a gold, so a wrong cache entry pays for wrong answers. Each entry that is
+checked ends in one state:
+
+- fresh: the gold gives the cached rows;
+- unstable: it gives others, but the date, the order of rows or rounding can explain that;
+- stale: it gives others, and nothing explains that;
+- failed, slow: it does not finish here;
+- failed as empty, slow as empty: it does not finish here, and is cached as no rows.
+"""
 
 import random
 import secrets
 import sqlite3
 from collections import Counter
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from replay import jsontext
@@ -13,91 +24,147 @@ from replay.hashing import file_sha256, sha256
 from replay.isolation import Worker, WorkerLostError
 from replay.progress import Progress
 from replay.report import Report
-from replay.sql import cache_file as cache
+from replay.sql.cache_file import MAX_CACHE_BYTES, CacheKey, GoldCache, read_cache
 from replay.sql.gold import find_database
-from replay.sql.running import Pool, lost
+from replay.sql.running import Pool, grade_of_lost_worker
 from replay.wording import brief, count, join_truncated
 
-Entry = dict[str, str]
+SEED_BITS = 48
+"""Few enough for the seed to survive a reader that takes JSON numbers as doubles."""
+QUERIES_PER_ENTRY = 4
+"""At most: the gold under each of the two rules, its order variants, and the gold with no LIMIT."""
 
 
-def _named(entries: list[Entry], state: str) -> list[str]:
-    return [
-        f"{each['db_id']}: {brief(each['sql'], 60)!r} ({each['detail']})" for each in entries if each["state"] == state
-    ]
+@dataclass(frozen=True)
+class CheckedEntry:
+    """One cached gold and its state. The fields are the keys of a fault in the report."""
 
-
-@check("cache.rows")
-def _rows(found: Findings, entries: list[Entry]) -> str:
-    found.failures += [f"stale rows for {each}" for each in _named(entries, "stale")]
-    found.doubts += [f"rows are cached for a gold that fails here, {each}" for each in _named(entries, "failed")]
-    found.warnings += [
-        f"rows that hang on the date, order or rounding differ for {e}" for e in _named(entries, "unstable")
-    ]
-    found.warnings += [f"too slow to check, {each}" for each in _named(entries, "slow")]
-    if not found.failures and not any(each["state"] in ("fresh", "failed as empty") for each in entries):
-        raise CannotRunError("no cached entry could be confirmed; raise --timeout")
-    return f"{count(sum(each['state'] == 'fresh' for each in entries), 'gold')} give their cached rows"
-
-
-@check("cache.failed_golds")
-def _failed(found: Findings, entries: list[Entry]) -> str:
-    pays = "so any empty result earns full reward"
-    found.failures += [
-        f"a failing gold is cached as no rows, {pays}, {each}" for each in _named(entries, "failed as empty")
-    ]
-    found.warnings += [
-        f"a slow gold is cached as no rows, perhaps cut off, {each}" for each in _named(entries, "slow as empty")
-    ]
-    return "no failing gold is cached as an empty list"
+    dataset: str
+    db_id: str
+    sql: str
+    state: str
+    detail: str
 
 
 def audit_cache(path: Path, root: Path, sample: int | None, seed: int | None, pool: Pool, progress: Progress) -> Report:
+    """Run the cached golds whose databases are under `root`: all, or a random `sample` of them."""
     if sample is not None and sample < 1:
         raise InputError("--sample: give a number of golds from 1 up")
-    raw = jsontext.read_file(path, cache.MAX_BYTES)
-    golds = cache.read_cache(raw, str(path))
-    databases = {db_id: find_database(root, db_id) for db_id in {key[1] for key in golds}}
-    if not any(databases.values()):
-        raise InputError(f"{root}: has none of the cache's databases, such as {min(databases)}; check --databases")
-    keys = [key for key, rows in golds.items() if rows is not None and databases[key[1]]]
-    seed, available = secrets.randbits(48) if seed is None else seed, len(keys)
-    keys = sorted(random.Random(seed).sample(keys, min(sample or available, available)))
+    raw = jsontext.read_file(path, MAX_CACHE_BYTES)
+    cache = read_cache(raw, str(path))
+    databases, absent = _find_databases(root, cache)
 
-    def rerun(worker: Worker, key: cache.Key) -> Entry:
+    runnable = []
+    for key, rows in cache.items():
+        _, db_id, _ = key
+        if rows is not None and db_id in databases:
+            runnable.append(key)
+    if seed is None:
+        seed = secrets.randbits(SEED_BITS)
+    size = len(runnable) if sample is None else min(sample, len(runnable))
+    chosen = sorted(random.Random(seed).sample(runnable, size))
+    entries = _rerun(chosen, cache, databases, pool, progress)
+
+    states = Counter(entry.state for entry in entries)
+    tally = ", ".join(f"{number:,} {state}" for state, number in states.most_common())
+    hashes = {str(path): sha256(raw)}
+    for database in sorted({databases[entry.db_id] for entry in entries}):
+        hashes[str(database)] = file_sha256(database)
+    section = {
+        "golds": len(cache),
+        "checked": len(entries),
+        "seed": seed if sample else None,
+        "states": dict(states),
+        "faults": [asdict(entry) for entry in entries if entry.state != "fresh"],
+    }
+    return Report(
+        subject=str(path),
+        scope=f"{len(entries):,} of {count(len(cache), 'cached gold')}, run again under FINER-SQL's rules",
+        checks=(_check_rows(entries), _check_failed_golds(entries)),
+        summary=(f"{tally}.",),
+        not_checked=_not_checked(cache, root, absent, unsampled=len(runnable) - len(chosen)),
+        sections={"cache": section, "inputs": hashes, "environment": {"sqlite": sqlite3.sqlite_version}},
+    )
+
+
+def _find_databases(root: Path, cache: GoldCache) -> tuple[dict[str, Path], list[str]]:
+    """The file of each database that is under the root, and the ids of the others."""
+    databases = {}
+    absent = []
+    for db_id in sorted({db_id for _, db_id, _ in cache}):
+        path = find_database(root, db_id)
+        if path is None:
+            absent.append(db_id)
+        else:
+            databases[db_id] = path
+    if not databases:
+        raise InputError(f"{root}: has none of the cache's databases, such as {absent[0]}; check --databases")
+    return databases, absent
+
+
+def _rerun(
+    keys: list[CacheKey], cache: GoldCache, databases: dict[str, Path], pool: Pool, progress: Progress
+) -> list[CheckedEntry]:
+    seconds = pool.kill_after(queries=QUERIES_PER_ENTRY)
+
+    def check_entry(worker: Worker, key: CacheKey) -> CheckedEntry:
+        dataset, db_id, sql = key
+        rows = cache[key]
         try:
-            state, detail = worker.call(
-                "check_cached", databases[key[1]], key[2], golds[key], seconds=pool.allowance(4)
-            )
+            state, detail = worker.call("check_cached", databases[db_id], sql, rows, seconds=seconds)
         except WorkerLostError as error:
-            state, detail = "slow", lost(error).detail
+            state = "slow"
+            detail = grade_of_lost_worker(error).detail
+        if state in ("failed", "slow") and not rows:
+            state += " as empty"
         progress.advance(1)
-        state += " as empty" if state in ("failed", "slow") and not golds[key] else ""
-        return {"dataset": key[0], "db_id": key[1], "sql": key[2], "state": state, "detail": detail}
+        return CheckedEntry(dataset, db_id, sql, state, detail)
 
     progress.start("Running golds", len(keys))
-    entries = pool.map(rerun, keys)
-    states, absent = (
-        Counter(each["state"] for each in entries),
-        sorted(name for name, at in databases.items() if not at),
-    )
-    timeouts = sum(rows is None for rows in golds.values())
-    skipped = {
-        f"golds on databases that are not under {root}: {join_truncated(absent)}": absent,
-        f"{count(available - len(keys), 'gold')} outside the sample": available - len(keys),
-        f"{count(timeouts, 'gold')} that the cache marks as timed out, for which no answer earns a reward": timeouts,
-    }
-    used = {at for name, at in databases.items() if at and name in {key[1] for key in keys}}
-    section = {"golds": len(golds), "checked": len(keys), "seed": seed if sample else None, "states": dict(states)}
-    return Report(
-        str(path),
-        f"{len(keys):,} of {count(len(golds), 'cached gold')}, run again under FINER-SQL's rules",
-        (_rows(entries), _failed(entries)),
-        (", ".join(f"{number:,} {state}" for state, number in states.most_common()) + ".",),
-        tuple(text for text, applies in skipped.items() if applies),
-        {
-            "cache": section | {"faults": [each for each in entries if each["state"] != "fresh"]},
-            "inputs": {str(path): sha256(raw)} | {str(at): file_sha256(at) for at in sorted(used)},
-            "environment": {"sqlite": sqlite3.sqlite_version},
-        },
-    )
+    return pool.map(check_entry, keys)
+
+
+def _not_checked(cache: GoldCache, root: Path, absent: list[str], *, unsampled: int) -> tuple[str, ...]:
+    left_out = []
+    if absent:
+        left_out.append(f"golds on databases that are not under {root}: {join_truncated(absent)}")
+    if unsampled:
+        left_out.append(f"{count(unsampled, 'gold')} outside the sample")
+    timeouts = sum(rows is None for rows in cache.values())
+    if timeouts:
+        left_out.append(
+            f"{count(timeouts, 'gold')} that the cache marks as timed out, for which no answer earns a reward"
+        )
+    return tuple(left_out)
+
+
+@check("cache.rows")
+def _check_rows(found: Findings, entries: list[CheckedEntry]) -> str:
+    for gold in _golds_in_state(entries, "stale"):
+        found.failures.append(f"stale rows for {gold}")
+    for gold in _golds_in_state(entries, "failed"):
+        found.doubts.append(f"rows are cached for a gold that fails here, {gold}")
+    for gold in _golds_in_state(entries, "unstable"):
+        found.warnings.append(f"rows that hang on the date, order or rounding differ for {gold}")
+    for gold in _golds_in_state(entries, "slow"):
+        found.warnings.append(f"too slow to check, {gold}")
+    states = Counter(entry.state for entry in entries)
+    if not (states["fresh"] or states["stale"] or states["failed as empty"]):
+        raise CannotRunError("no cached entry could be confirmed; raise --timeout")
+    return f"{count(states['fresh'], 'gold')} give their cached rows"
+
+
+@check("cache.failed_golds")
+def _check_failed_golds(found: Findings, entries: list[CheckedEntry]) -> str:
+    for gold in _golds_in_state(entries, "failed as empty"):
+        found.failures.append(f"a failing gold is cached as no rows, so any empty result earns full reward, {gold}")
+    for gold in _golds_in_state(entries, "slow as empty"):
+        found.warnings.append(f"a slow gold is cached as no rows, perhaps cut off, {gold}")
+    return "no failing gold is cached as an empty list"
+
+
+def _golds_in_state(entries: list[CheckedEntry], state: str) -> list[str]:
+    """Each described for a message."""
+    return [
+        f"{entry.db_id}: {brief(entry.sql, limit=60)!r} ({entry.detail})" for entry in entries if entry.state == state
+    ]

@@ -1,4 +1,8 @@
-"""BIRD's Soft-F1, and what makes a gold fragile."""
+"""BIRD's Soft-F1, and the signs in a query's text that its rows may not repeat.
+
+A gold is fragile if it reads the clock, or if a LIMIT cuts through rows that tie. Queries are
+searched rather than parsed: the result only flags a grade, and never changes one.
+"""
 
 import re
 from collections.abc import Sequence
@@ -6,52 +10,83 @@ from typing import Any
 
 Row = tuple[Any, ...]
 
-_OPAQUE = re.compile(r"'(?:[^']|'')*'|\"[^\"]*\"|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?\*/", re.DOTALL)
+_NOT_CODE = re.compile(
+    r"'(?:[^']|'')*'"  # A string.
+    r'|"[^"]*"|`[^`]*`|\[[^\]]*\]'  # A quoted name.
+    r"|--[^\n]*|/\*.*?\*/",  # A comment.
+    re.DOTALL,
+)
 _CLOCK = re.compile(
-    r"""['"]now['"]|\bcurrent_(date|time|timestamp)\b|\b(date|time|datetime|julianday|unixepoch|random)\s*\(\s*\)"""
+    r"""['"]now['"]"""
+    r"|\bcurrent_(date|time|timestamp)\b"
+    # SQLite's date functions use the present when they are given no time.
+    r"|\b(date|time|datetime|julianday|unixepoch|random)\s*\(\s*\)"
     r"|\bstrftime\s*\(\s*'[^']*'\s*\)",
     re.IGNORECASE,
 )
+_LIMIT = re.compile(r"\blimit\b")
+_ORDER_BY = re.compile(r"\border\s+by\b")
 
 
 def soft_f1(predicted: Sequence[Row], gold: Sequence[Row]) -> float:
-    """Both hold distinct rows in order of first appearance, and are paired by index."""
+    """Partial credit, from 0 to 1, for the cells that a prediction shares with its gold.
+
+    Both hold distinct rows in order of first appearance, and are paired by index.
+    """
     if not predicted and not gold:
         return 1.0
-    hits, extra, missed = 0.0, float(max(0, len(predicted) - len(gold))), float(max(0, len(gold) - len(predicted)))
-    for ours, theirs in zip(predicted, gold, strict=False):
-        found = sum(cell in theirs for cell in ours)
-        hits += found / len(theirs)
-        extra += (len(ours) - found) / len(theirs)
-        missed += sum(cell not in ours for cell in theirs) / len(theirs)
-    return 2 * hits / (2 * hits + extra + missed) if hits else 0.0
+    hits = 0.0
+    extra = float(max(0, len(predicted) - len(gold)))
+    missed = float(max(0, len(gold) - len(predicted)))
+    for predicted_row, gold_row in zip(predicted, gold, strict=False):
+        width = len(gold_row)
+        shared = sum(cell in gold_row for cell in predicted_row)
+        hits += shared / width
+        extra += (len(predicted_row) - shared) / width
+        missed += sum(cell not in predicted_row for cell in gold_row) / width
+    if not hits:
+        return 0.0
+    return 2 * hits / (2 * hits + extra + missed)
 
 
 def reads_the_clock(sql: str) -> bool:
+    """Whether the query uses the present date or time, or `random()`."""
     return _CLOCK.search(sql) is not None
 
 
-def _code(sql: str) -> str:
-    """The same length, with strings, quoted names and comments blanked."""
-    return _OPAQUE.sub(lambda match: " " * len(match[0]), sql).lower()
-
-
-def _places(sql: str, word: str, *, outer: bool) -> list[int]:
-    code = _code(sql)
-    starts = (match.start() for match in re.finditer(word, code))
-    return [at for at in starts if (code.count("(", 0, at) == code.count(")", 0, at)) == outer]
-
-
 def has_inner_limit(sql: str) -> bool:
-    return bool(_places(sql, r"\blimit\b", outer=False))
+    """Whether a subquery has a LIMIT."""
+    return bool(_keyword_offsets(sql, _LIMIT, outer=False))
 
 
 def without_limit(sql: str) -> str:
-    return sql[: max(_places(sql, r"\blimit\b", outer=True), default=len(sql))]
+    """The query up to its outer LIMIT, or all of it if it has none."""
+    end = max(_keyword_offsets(sql, _LIMIT, outer=True), default=len(sql))
+    return sql[:end]
 
 
 def tie_breakers(sql: str, columns: int) -> list[str]:
     """The query with ties under its outer LIMIT broken one way, and then the other."""
-    start, joint = without_limit(sql), "," if _places(sql, r"\border\s+by\b", outer=True) else "ORDER BY"
-    orderings = (", ".join(f"{column} {way}" for column in range(1, columns + 1)) for way in ("DESC", "ASC"))
-    return [f"{start}\n{joint} {each} {sql[len(start) :]}" for each in orderings if start != sql]
+    unlimited = without_limit(sql)
+    if unlimited == sql:
+        return []
+    limit_clause = sql[len(unlimited) :]
+    joint = "," if _keyword_offsets(sql, _ORDER_BY, outer=True) else "ORDER BY"
+    variants = []
+    for direction in ("DESC", "ASC"):
+        ordering = ", ".join(f"{column} {direction}" for column in range(1, columns + 1))
+        # The new line ends any `--` comment that stands before the LIMIT.
+        variants.append(f"{unlimited}\n{joint} {ordering} {limit_clause}")
+    return variants
+
+
+def _keyword_offsets(sql: str, keyword: re.Pattern[str], *, outer: bool) -> list[int]:
+    """Where a keyword starts: outside all parentheses if `outer`, and otherwise inside some."""
+    code = _NOT_CODE.sub(lambda match: " " * len(match[0]), sql).lower()
+    offsets = []
+    for match in keyword.finditer(code):
+        start = match.start()
+        is_outer = code.count("(", 0, start) == code.count(")", 0, start)
+        if is_outer == outer:
+            offsets.append(start)
+    return offsets

@@ -1,149 +1,242 @@
-"""One system's grades, from the results of its queries."""
+"""One system's score, from the grades of its queries.
+
+Nothing runs here. A `GradedQuestion` looks its grades up in a finished `GoldTask`, and the
+`*_section` functions sum the questions into the report's `sql` section.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
 from replay.sql import finer, metrics
 from replay.sql.gold import Question
-from replay.sql.judge import Judged
+from replay.sql.judge import Grade
 from replay.sql.predictions import Prediction, System
-from replay.sql.running import Work
+from replay.sql.running import GoldTask
+from replay.sql.sandbox import OUT_OF_RESOURCES
 
 VOTES = ("vav", "majority")
 DIFFICULTIES = ("simple", "moderate", "challenging")
-_REASONS = {
+"""BIRD's classes, in the order of its report."""
+PASS_AT_SIZES = (1, 5, 10)
+"""The values of k that are reported, beside the number of candidates itself."""
+BLANK_DATABASE = "financial"
+"""Where the official evaluator runs a value that is not text, and its gold too."""
+
+_REASON_BY_STATUS = {
     "ok": "wrong rows",
     "error": "SQL error",
     "refused": "refused",
     "timeout": "timeout",
     "limit": "over a limit",
+    "absent": "no prediction",
 }
-BLANK_DATABASE = "financial"
-"""Where the official evaluator runs a value that is not text, and its gold too."""
+_ABSENT = Grade("absent")
 
 
-def reward_input(prediction: Prediction, place: int) -> tuple[str, bool]:
-    """What FINER-SQL's reward would run, and whether the format holds. Bare SQL is taken to have had its reasoning."""
-    text = prediction.completions[place] if prediction.completions else prediction.candidates[place] or ""
-    return finer.extract(text) if prediction.completions or "</think>" in text else (text.strip(), bool(text.strip()))
+def reward_input(prediction: Prediction, candidate: int) -> finer.Answer:
+    """What FINER-SQL's reward would take from a candidate.
+
+    Bare SQL is taken to have had its reasoning, and so to be well formed.
+    """
+    if prediction.completions:
+        return finer.extract_answer(prediction.completions[candidate])
+    text = prediction.candidates[candidate] or ""
+    if "</think>" in text:
+        return finer.extract_answer(text)
+    sql = text.strip()
+    return finer.Answer(sql, well_formed=bool(sql))
 
 
 @dataclass(frozen=True)
-class Graded:
+class GradedQuestion:
+    """A question with one system's prediction. Candidates are named by their index."""
+
     label: int | str
+    """The question's id, or else its position."""
     question: Question
     prediction: Prediction
-    work: Work
+    task: GoldTask
     chosen: int | None
-    """The candidate that counts: the only one, or the winner of the vote."""
-
-    def official(self, place: int | None) -> Judged:
-        sql = None if place is None else self.prediction.candidates[place]
-        if sql is None and place is not None and self.question.db_id != BLANK_DATABASE:
-            return Judged("absent")
-        return self.work.official.get(sql or "") or Judged("absent")
-
-    def as_finer(self, place: int) -> Judged:
-        return self.work.finer.get(reward_input(self.prediction, place)[0]) or Judged("error")
-
-    def winner(self, rule: str) -> int | None:
-        ballots = [self.work.finer.get((sql or "").strip()) if sql else None for sql in self.prediction.candidates]
-        return finer.vote([(bool(b and b.status == "ok"), b.vote_key if b else None) for b in ballots], rule)
+    """The candidate that counts: the only one, or the winner of the vote if there is one."""
 
     @property
-    def result(self) -> Judged:
-        return self.official(self.chosen)
+    def candidates(self) -> range:
+        """The index of each candidate."""
+        return range(len(self.prediction.candidates))
+
+    def official_grade(self, candidate: int | None) -> Grade:
+        """A candidate's grade by BIRD's rule. None, a vote with no winner, stands for blank SQL."""
+        sql = "" if candidate is None else self.prediction.candidates[candidate]
+        if sql is None and self.question.db_id != BLANK_DATABASE:
+            return _ABSENT
+        return self.task.official.get(sql or "") or _ABSENT
+
+    def finer_grade(self, candidate: int) -> Grade:
+        """A candidate's grade by the rule of FINER-SQL's reward."""
+        answer = reward_input(self.prediction, candidate)
+        return self.task.finer.get(answer.sql) or Grade("error")
+
+    def reward_range(self, candidate: int, bonus: finer.AtomicBonus) -> tuple[float, float]:
+        """The least and the most that FINER-SQL's reward can have paid for a candidate."""
+        grade = self.finer_grade(candidate)
+        return finer.reward_range(
+            well_formed=reward_input(self.prediction, candidate).well_formed,
+            ran=grade.status == "ok",
+            matches=grade.matches,
+            bonus=bonus,
+        )
+
+    def winner(self, vote: str) -> int | None:
+        """The candidate that wins under one of `VOTES`."""
+        ballots = []
+        for sql in self.prediction.candidates:
+            grade = self.task.finer.get(sql.strip()) if sql else None
+            if grade is None:
+                ballots.append(finer.Ballot(is_ok=False, key=None))
+            else:
+                ballots.append(finer.Ballot(is_ok=grade.status == "ok", key=grade.vote_key))
+        return finer.vote(ballots, vote)
+
+    @property
+    def grade(self) -> Grade:
+        """The grade that counts: the chosen candidate's, by BIRD's rule."""
+        return self.official_grade(self.chosen)
+
+    @property
+    def has_broken_gold(self) -> bool:
+        """Whether the gold did not run to its end, so that no prediction can be correct."""
+        return self.task.gold.status != "ok"
 
     @property
     def reason(self) -> str:
-        if self.work.gold.status != "ok":
+        """Why the question scored as it did, in the report's words."""
+        if self.has_broken_gold:
             return "broken gold"
-        return "correct" if self.result.matches else _REASONS.get(self.result.status, "no prediction")
+        if self.grade.matches:
+            return "correct"
+        return _REASON_BY_STATUS[self.grade.status]
 
     @property
     def flags(self) -> list[str]:
-        gold = self.work.gold
+        """What makes the grade fragile."""
         flags = {
-            "gold fails": gold.status != "ok",
-            "gold is empty": gold.status == "ok" and gold.is_empty,
+            "gold fails": self.has_broken_gold,
+            "gold is empty": not self.has_broken_gold and self.task.gold.is_empty,
             "gold reads the clock": metrics.reads_the_clock(self.question.sql),
-            "gold depends on row order": self.work.depends_on_order,
-            "matches only as sets": self.result.only_as_sets,
+            "gold depends on row order": self.task.depends_on_order,
+            "matches only as sets": self.grade.only_as_sets,
         }
         return [flag for flag, applies in flags.items() if applies]
 
     @property
     def may_differ_elsewhere(self) -> bool:
-        """On another day, a faster machine or another SQLite."""
-        sqls = (self.question.sql, *(sql or "" for sql in self.prediction.candidates))
-        slow = {self.work.gold.status, self.result.status} & {"timeout", "limit"}
-        has_ties = self.work.depends_on_order and all("limit" in sql.lower() for sql in sqls)
-        return bool(slow) or (self.result.status == "ok" and (has_ties or any(map(metrics.reads_the_clock, sqls))))
+        """Whether another day, a faster machine or another SQLite could give another grade."""
+        if self.task.gold.status in OUT_OF_RESOURCES or self.grade.status in OUT_OF_RESOURCES:
+            return True
+        if self.grade.status != "ok":
+            return False
+        queries = [self.question.sql, *(sql or "" for sql in self.prediction.candidates)]
+        has_ties = self.task.depends_on_order and all("limit" in sql.lower() for sql in queries)
+        return has_ties or any(metrics.reads_the_clock(sql) for sql in queries)
 
 
-def grade(system: System, questions: Sequence[Question], works: Sequence[Work], rule: str) -> list[Graded]:
+def grade_system(
+    system: System, questions: Sequence[Question], tasks: Sequence[GoldTask], vote: str
+) -> list[GradedQuestion]:
+    """Join an aligned system to its questions and their finished tasks."""
     graded = []
-    for place, (question, prediction, work) in enumerate(zip(questions, system.predictions, works, strict=True)):
-        label = place if question.id is None else question.id
-        chosen = Graded(label, question, prediction, work, None).winner(rule) if system.is_sampled else 0
-        graded.append(Graded(label, question, prediction, work, chosen))
+    rows = zip(questions, system.predictions, tasks, strict=True)
+    for position, (question, prediction, task) in enumerate(rows):
+        label = position if question.id is None else question.id
+        each = GradedQuestion(label, question, prediction, task, chosen=0)
+        if system.is_sampled:
+            each = replace(each, chosen=each.winner(vote))
+        graded.append(each)
     return graded
 
 
-def totals(graded: Sequence[Graded]) -> dict[str, Any]:
-    correct = sum(each.result.matches for each in graded)
+def totals(graded: Sequence[GradedQuestion]) -> dict[str, Any]:
+    """Counts and percentages. The percentages of no questions are None."""
+    correct = sum(each.grade.matches for each in graded)
     return {
         "questions": len(graded),
         "correct": correct,
         "accuracy": 100 * correct / len(graded) if graded else None,
-        "soft_f1": 100 * fmean(each.result.soft_f1 for each in graded) if graded else None,
+        "soft_f1": 100 * fmean(each.grade.soft_f1 for each in graded) if graded else None,
     }
 
 
-def section(graded: Sequence[Graded]) -> dict[str, Any]:
-    stated = [each.question.difficulty for each in graded]
-    classes = dict.fromkeys([*DIFFICULTIES, *stated]) if any(stated) else {}
-    return totals(graded) | {
-        "correct": [int(each.result.matches) for each in graded],
-        "by_difficulty": [
-            {"difficulty": name or "unlabelled"} | totals([each for each in graded if each.question.difficulty == name])
-            for name in classes
-        ],
+def official_section(graded: Sequence[GradedQuestion]) -> dict[str, Any]:
+    """The figures by BIRD's rule: for each question, in total and by difficulty."""
+    overall = totals(graded)
+    return {
+        "questions": [_question_entry(each) for each in graded],
+        "correct": [int(each.grade.matches) for each in graded],
+        "accuracy": overall["accuracy"],
+        "soft_f1": overall["soft_f1"],
+        "by_difficulty": _by_difficulty(graded),
         "reasons": dict(Counter(each.reason for each in graded).most_common()),
-        "questions": [
-            {"id": each.label, "reason": each.reason, "detail": each.work.gold.detail or each.result.detail}
-            | {"soft_f1": each.result.soft_f1, "flags": each.flags}
-            for each in graded
-        ],
     }
 
 
-def sampling_section(graded: Sequence[Graded]) -> dict[str, Any]:
-    tallies = [[each.official(place).matches for place in range(len(each.prediction.candidates))] for each in graded]
-    most = max(map(len, tallies))
-    sizes = sorted({k for k in (1, 5, 10, most) if k <= most})
+def _question_entry(graded: GradedQuestion) -> dict[str, Any]:
     return {
-        "pass_at_k": {str(k): 100 * fmean(finer.pass_at(k, sum(each), len(each)) for each in tallies) for k in sizes},
-        "votes": {rule: 100 * fmean(each.official(each.winner(rule)).matches for each in graded) for rule in VOTES},
+        "id": graded.label,
+        "reason": graded.reason,
+        "detail": graded.task.gold.detail or graded.grade.detail,
+        "soft_f1": graded.grade.soft_f1,
+        "flags": graded.flags,
     }
 
 
-def finer_section(graded: Sequence[Graded], atomic: finer.Atomic) -> dict[str, Any]:
-    def reward(each: Graded, place: int) -> list[float]:
-        result, well_formed = each.as_finer(place), reward_input(each.prediction, place)[1]
-        return list(finer.reward_range(well_formed, result.status == "ok", result.matches, atomic))
+def _by_difficulty(graded: Sequence[GradedQuestion]) -> list[dict[str, Any]]:
+    """BIRD's three classes even if empty, and then any others. Nothing if the gold labels none."""
+    stated = [each.question.difficulty for each in graded]
+    if not any(stated):
+        return []
+    entries = []
+    for difficulty in dict.fromkeys([*DIFFICULTIES, *stated]):
+        members = [each for each in graded if each.question.difficulty == difficulty]
+        entries.append({"difficulty": difficulty or "unlabelled", **totals(members)})
+    return entries
 
-    matches = [each.chosen is not None and each.as_finer(each.chosen).matches for each in graded]
-    every = [[reward(each, place) for place in range(len(each.prediction.candidates))] for each in graded]
+
+def sampling_section(graded: Sequence[GradedQuestion]) -> dict[str, Any]:
+    """pass@k and the accuracy of each vote, in percent, for a system with many candidates."""
+    matches = [[each.official_grade(candidate).matches for candidate in each.candidates] for each in graded]
+    most_candidates = max(map(len, matches))
+    pass_at_k = {}
+    for k in sorted({*PASS_AT_SIZES, most_candidates}):
+        if k <= most_candidates:
+            chances = [finer.pass_at(k, correct=sum(each), candidates=len(each)) for each in matches]
+            pass_at_k[str(k)] = 100 * fmean(chances)
+    votes = {}
+    for vote in VOTES:
+        votes[vote] = 100 * fmean(each.official_grade(each.winner(vote)).matches for each in graded)
+    return {"pass_at_k": pass_at_k, "votes": votes}
+
+
+def finer_section(graded: Sequence[GradedQuestion], bonus: finer.AtomicBonus) -> dict[str, Any]:
+    """The matches and rewards by FINER-SQL's rule, and the questions where BIRD's disagrees."""
+    matches = []
+    rewards = []
+    candidate_rewards = []
+    disagreements = []
+    for each in graded:
+        is_match = each.chosen is not None and each.finer_grade(each.chosen).matches
+        matches.append(int(is_match))
+        if is_match != each.grade.matches:
+            disagreements.append(each.label)
+        ranges = [list(each.reward_range(candidate, bonus)) for candidate in each.candidates]
+        candidate_rewards.append(ranges)
+        rewards.append(ranges[each.chosen or 0])
     return {
-        "correct": list(map(int, matches)),
+        "correct": matches,
         "accuracy": 100 * fmean(matches),
-        "rewards": [ranges[each.chosen or 0] for each, ranges in zip(graded, every, strict=True)],
-        "candidate_rewards": every,
-        "disagreements": [
-            each.label for each, match in zip(graded, matches, strict=True) if match != each.result.matches
-        ],
+        "rewards": rewards,
+        "candidate_rewards": candidate_rewards,
+        "disagreements": disagreements,
     }
