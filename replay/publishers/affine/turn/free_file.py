@@ -1,4 +1,8 @@
-"""Free-file turns: the miner uploads text and rewards, and the coordinator tokenises, trims and signs them."""
+"""Free-file turns: the miner uploads text and rewards, and the coordinator tokenises and signs them.
+
+The coordinator keeps the first groups of the file, up to its caps, and signs a hash of each group's
+tokens. It publishes neither the tokens nor the whole envelope, so both are rebuilt here.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,12 +20,20 @@ from replay.wording import brief
 
 END_OF_TURN = "<|im_end|>"
 FORBIDDEN = ("<|endoftext|>", "<|im_start|>", END_OF_TURN)
+"""Control tokens, which neither a prompt nor an output may spell."""
+PROMPT_TEMPLATE = "<|im_start|>user\n{}<|im_end|><|im_start|>assistant\n"
+"""The coordinator uses this, not the checkpoint's chat template."""
 KNOWN_CAPS = ((125, 1000), (250, 2000))
-"""Prompts and rollouts."""
+"""The most prompts and rollouts that the real run kept of a file: at first, and later."""
+DISPATCH_VERSION = "sn120-ff-dispatch-v1"
+GROUP_VERSION = "sn120-ff-group-v1"
 
 
 class Encoder:
-    """tokenizer.json alone. transformers picks a tokenizer class by its own version, and the classes disagree."""
+    """Text to token ids, by tokenizer.json alone.
+
+    transformers picks a tokenizer class by its own version, and the classes disagree.
+    """
 
     def __init__(self, raw: bytes, name: str) -> None:
         from tokenizers import Tokenizer
@@ -37,20 +49,30 @@ class Encoder:
             raise InputError(f"{name}: has no {END_OF_TURN} token, which a free file needs; check the checkpoint")
 
     def encode(self, document: Document, path: str, template: str = "{}") -> list[int]:
+        """The ids of a text field, set in the template, with no special tokens added."""
+        text = document[path]
         try:
-            return self.tokenizer.encode(template.format(document[path]), add_special_tokens=False).ids
+            return self.tokenizer.encode(template.format(text), add_special_tokens=False).ids
         except (TypeError, UnicodeError):
-            raise document.malformed(path, document[path], "valid Unicode text") from None
+            raise document.malformed(path, text, "valid Unicode text") from None
 
     def prompt(self, group: Document) -> list[int]:
-        return self.encode(group, "prompt", "<|im_start|>user\n{}<|im_end|><|im_start|>assistant\n")
+        """The ids that precede each output of a group."""
+        return self.encode(group, "prompt", PROMPT_TEMPLATE)
 
 
 def kept_groups(turn: Turn, batch: Document) -> list[Document]:
+    """The groups of the miner's file that were trained on."""
     return batch.each("groups")[: turn["turn.tasks"]]
 
 
-def _identity(turn: Turn, index: int, group: Document) -> dict[str, Any]:
+def task_id(turn: Turn, index: int, group: Document) -> str:
+    """The trainer's name for the group at this index of the file."""
+    return digest({"ff": DISPATCH_VERSION} | _group_identity(turn, index, group))
+
+
+def _group_identity(turn: Turn, index: int, group: Document) -> dict[str, Any]:
+    """The fields that a group's task id and its signed hash both cover."""
     return {
         "epoch": turn["dispatch.header.epoch"],
         "hotkey": turn["turn.hotkey"],
@@ -59,60 +81,96 @@ def _identity(turn: Turn, index: int, group: Document) -> dict[str, Any]:
     }
 
 
-def task_id(turn: Turn, index: int, group: Document) -> str:
-    return digest({"ff": "sn120-ff-dispatch-v1"} | _identity(turn, index, group))
-
-
-def _row(nonce: int, rollout: Document, length: int, capped: bool) -> Row:
+def _row(nonce: int, rollout: Document, *, length: int, capped: bool) -> Row:
     score = float(rollout["reward"])
-    return Row(nonce, score, length, capped, "unresolved" if capped else "correct" if score > 0 else "wrong")
+    if capped:
+        outcome = "unresolved"
+    elif score > 0:
+        outcome = "correct"
+    else:
+        outcome = "wrong"
+    return Row(nonce=nonce, score=score, length=length, capped=capped, outcome=outcome)
 
 
 def tokenised_groups(
     turn: Turn, batch: Document, encoder: Encoder, is_capped: Callable[[int, int], bool]
 ) -> list[Group]:
-    """`is_capped` takes a row and its length without the end token."""
-    groups, first_row = [], 0
+    """The kept groups with our own tokens, and the hash that the dispatch should give for each.
+
+    `is_capped` takes a rollout's position in the whole batch, and its length without the end token.
+    """
+    groups = []
+    first_row = 0
     for index, group in enumerate(kept_groups(turn, batch)):
         prompt = np.array(encoder.prompt(group), np.int32)
-        rows, rollouts = [], []
+        rows = []
+        rollouts = []
         for nonce, rollout in enumerate(group.each("rollouts")):
             ids = encoder.encode(rollout, "output")
             capped = is_capped(first_row + nonce, len(ids))
-            output: Array = np.array(ids if capped else [*ids, encoder.end], np.int32)
-            rows.append(_row(nonce, rollout, len(output), capped))
-            rollouts.append(Rollout(prompt, output, rows[-1].score, capped, rollout.where()))
-        document = _identity(turn, index, group) | {
-            "version": "sn120-ff-group-v1",
-            "checkpoint": turn.head_id,
-            "prompt_tokens": prompt.tolist(),
-            "rollouts": [
-                {"tokens": rollout.output.tolist(), "reward": row.score, "stop": row.stop}
-                for row, rollout in zip(rows, rollouts, strict=True)
-            ],
-        }
-        groups.append(Group(task_id(turn, index, group), tuple(rows), tuple(rollouts), digest(document), True))
+            if not capped:
+                ids = [*ids, encoder.end]
+            output = np.array(ids, np.int32)
+            row = _row(nonce, rollout, length=len(output), capped=capped)
+            rows.append(row)
+            rollouts.append(Rollout(prompt, output, row.score, capped, rollout.where()))
+        identity = _group_identity(turn, index, group)
+        admission_sha256 = _admission_digest(turn, identity, prompt, rows, rollouts)
+        groups.append(
+            Group(
+                task_id=task_id(turn, index, group),
+                rows=tuple(rows),
+                rollouts=tuple(rollouts),
+                admission_sha256=admission_sha256,
+                free_file=True,
+            )
+        )
         first_row += len(rows)
     return groups
 
 
+def _admission_digest(
+    turn: Turn, identity: dict[str, Any], prompt: Array, rows: list[Row], rollouts: list[Rollout]
+) -> str:
+    """The digest of the coordinator's private document for one group."""
+    document = identity | {
+        "version": GROUP_VERSION,
+        "checkpoint": turn.head_id,
+        "prompt_tokens": prompt.tolist(),
+        "rollouts": [
+            {"tokens": rollout.output.tolist(), "reward": row.score, "stop": row.stop}
+            for row, rollout in zip(rows, rollouts, strict=True)
+        ],
+    }
+    return digest(document)
+
+
 def untokenised_groups(turn: Turn, batch: Document) -> list[Group]:
-    """With no tokenizer, lengths and stops are the trainer's word. Rewards are still the miner's."""
-    records, groups = iter(turn.trajectories), []
-    absent = turn.part("training.trajectories[last]")
+    """The kept groups when there is no tokenizer.
+
+    Lengths and stops are then the trainer's word. Rewards are still the miner's.
+    """
+    records = iter(turn.trajectories)
+    # If the records run out, reading this empty one raises MissingFieldError.
+    absent_record = turn.part("training.trajectories[last]")
+    groups = []
     for index, group in enumerate(kept_groups(turn, batch)):
-        pairs = [(rollout, next(records, absent)) for rollout in group.each("rollouts")]
-        rows = (
-            _row(nonce, rollout, max(1, record["tokens"]), record["stop"] == "max_tokens")
-            for nonce, (rollout, record) in enumerate(pairs)
-        )
-        groups.append(Group(task_id(turn, index, group), tuple(rows), free_file=True))
+        rollouts = group.each("rollouts")
+        group_id = task_id(turn, index, group)
+        rows = []
+        for nonce, rollout in enumerate(rollouts):
+            record = next(records, absent_record)
+            length = max(1, record["tokens"])
+            capped = record["stop"] == "max_tokens"
+            rows.append(_row(nonce, rollout, length=length, capped=capped))
+        groups.append(Group(task_id=group_id, rows=tuple(rows), free_file=True))
     return groups
 
 
 def dispatch_envelope(turn: Turn) -> dict[str, Any]:
     """The signed envelope, rebuilt from the parts that the turn shows."""
-    header, hotkey = turn["dispatch.header"], turn["turn.hotkey"]
+    header = turn["dispatch.header"]
+    hotkey = turn["turn.hotkey"]
     payload = header | {
         "selected": turn["dispatch.selected"],
         "hotkey": hotkey,

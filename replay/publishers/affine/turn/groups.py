@@ -1,4 +1,9 @@
-"""A batch as the trainer records it, whichever kind of file it came from."""
+"""A batch as the trainer records it, whichever kind of file it came from.
+
+A group is one prompt with its rollouts. `native` and `free_file` each build groups from their own
+files, so that the checks of rollouts and the replay need not know the kind of turn. Both kinds of
+file are pinned by a hash in the turn, and the helpers that read such files are here too.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -17,31 +22,47 @@ class Row:
     """What a rollout's record must say. These need no token ids."""
 
     nonce: int
+    """Its position in its group."""
     score: float
+    """The reward before any penalty."""
     length: int
+    """Output tokens, with the end token if there is one."""
     capped: bool
+    """It stopped at the output cap, not at an end token."""
     outcome: str
+    """correct, wrong or unresolved."""
 
     @property
     def stop(self) -> str:
+        """`capped`, in the trainer's words."""
         return "max_tokens" if self.capped else "eos"
 
 
 @dataclass(frozen=True)
 class Group:
+    """One prompt's rollouts: what their records must say and, if we have them, their tokens."""
+
     task_id: str
     rows: tuple[Row, ...]
     rollouts: tuple[Rollout, ...] = ()
     """Empty if there was no tokenizer."""
     admission_sha256: str = ""
+    """The digest under which the coordinator admitted it. Empty if there was no tokenizer."""
     free_file: bool = False
 
     def trainer_input(self) -> dict[str, Any]:
-        trajectories = [
-            {"nonce": row.nonce, "tokens": rollout.output.tolist(), "outcome": row.outcome, "stop": row.stop}
-            | ({"reward": row.score} if self.free_file else {})
-            for row, rollout in zip(self.rows, self.rollouts, strict=True)
-        ]
+        """The object that the trainer was handed, whose digest the turn publishes."""
+        trajectories = []
+        for row, rollout in zip(self.rows, self.rollouts, strict=True):
+            trajectory = {
+                "nonce": row.nonce,
+                "tokens": rollout.output.tolist(),
+                "outcome": row.outcome,
+                "stop": row.stop,
+            }
+            if self.free_file:
+                trajectory["reward"] = row.score
+            trajectories.append(trajectory)
         return {
             "task_id": self.task_id,
             "prompt": self.rollouts[0].prompt.tolist(),
@@ -51,37 +72,47 @@ class Group:
 
 
 def as_batch(groups: Sequence[Group]) -> Batch:
+    """The rollouts alone, as the training maths takes them."""
     return Batch(tuple(group.rollouts for group in groups))
 
 
 def input_digests(groups: Sequence[Group]) -> tuple[list[str], str]:
     """The digest of each group and of the list of all, without holding that list."""
-    each, whole = list[str](), hashlib.sha256()
-    for group in groups:
+    group_digests = []
+    list_hash = hashlib.sha256()
+    for index, group in enumerate(groups):
         encoded = canonical(group.trainer_input())
-        whole.update((b"," if each else b"[") + encoded)
-        each.append(sha256(encoded))
-    whole.update(b"]")
-    return each, whole.hexdigest()
+        group_digests.append(sha256(encoded))
+        list_hash.update(b"[" if index == 0 else b",")
+        list_hash.update(encoded)
+    list_hash.update(b"]")
+    return group_digests, list_hash.hexdigest()
 
 
 def read_pinned(site: Site, link: str, sha: str, limit: int = jsontext.MAX_DOCUMENT_BYTES) -> Fetched:
-    """A file whose hash is published. Other bytes are returned only if a second, fresh copy has them too."""
+    """A file whose hash is published.
+
+    Other bytes are returned only if a second, fresh copy has them too, so that a bad download is
+    never blamed on the publisher.
+    """
     if site.replaying and site.store.has(sha):
         return site.noted(site.stored(link, sha, limit))
-    fetched = site.read(link, limit=limit)
-    if sha256(fetched.raw) == sha:
-        return fetched
-    again = site.read(link, limit=limit)
-    if sha256(again.raw) not in (sha, sha256(fetched.raw)):
-        raise NotFoundError(f"{fetched.name}: each download gave other bytes; check the network and try again")
-    return again
+    first = site.read(link, limit=limit)
+    first_sha = sha256(first.raw)
+    if first_sha == sha:
+        return first
+    second = site.read(link, limit=limit)
+    if sha256(second.raw) not in (sha, first_sha):
+        raise NotFoundError(f"{first.name}: each download gave other bytes; check the network and try again")
+    return second
 
 
 def has_content(fetched: Fetched, sha: str) -> bool:
     """Whether the file is the one with that hash, apart from how it was saved."""
     try:
-        text = jsontext.decode_text(fetched.raw, fetched.name, jsontext.MAX_BATCH_BYTES).replace("\r\n", "\n")
+        text = jsontext.decode_text(fetched.raw, fetched.name, jsontext.MAX_BATCH_BYTES)
     except ReplayError:
         return False
-    return sha in (sha256(text), sha256(text.rstrip("\n")), sha256(canonical(fetched.data)))
+    text = text.replace("\r\n", "\n")
+    spellings = (text, text.rstrip("\n"), canonical(fetched.data))
+    return sha in [sha256(spelling) for spelling in spellings]
