@@ -1,4 +1,11 @@
-"""The recipe that a turn declares, against what was signed or announced beforehand."""
+"""The recipe that a turn declares, against what was signed or announced beforehand.
+
+turn.json is written after the step and is not signed, so its recipe could have been chosen to fit
+the result. There are two earlier witnesses. The manifests announce the trainer's values and the
+gate's thresholds. A free file and its signed dispatch give the settings that the miner asked for.
+"""
+
+from typing import Any
 
 from replay.findings import Findings, check, contrast
 from replay.publishers.affine import real_run
@@ -9,53 +16,129 @@ from replay.publishers.affine.manifest import announced_values
 from replay.publishers.affine.turn.inputs import TurnInputs
 from replay.publishers.affine.turn.recipe import FIELDS, MINER_DEFAULTS, Stated, miner_settings
 
+_TRAINER_PATHS = {
+    "kl": FIELDS["kl"],
+    "token_budget": "training.microbatch.token_budget",
+    "max_rows": "training.microbatch.max_rows",
+}
+"""Values that a manifest announces, and that are read from the turn rather than from our recipe."""
+
 
 @check("recipe.attested")
-def recipe_attested(found: Findings, case: TurnInputs, gate: Records) -> str:
-    turn, values = case.turn, case.values | threshold_values(gate)
-    # A manifest announces the trainer's own KL coefficient, which a miner may replace.
-    paths = {"kl": FIELDS["kl"], **{name: f"training.microbatch.{name}" for name in ("token_budget", "max_rows")}}
-    values.pop("kl", None)
-    values |= {name: Stated(turn[path], turn.where(path)) for name, path in paths.items() if turn.get(path) is not None}
-    applied = case.values.get("kl")
-    announced = [announced_values(each).get("kl") for each in case.publisher.manifests_of(case.epoch)]
-    is_applied = applied is not None and any(each and each.value == applied.value for each in announced)
-    if case.is_real and "top_k" in real_run.values_at(case.epoch) and "top_k" not in values:
+def recipe_attested(found: Findings, inputs: TurnInputs, gate: Records) -> str:
+    """The declared recipe and thresholds agree with every witness that can be had."""
+    turn = inputs.turn
+    declared = _declared_values(inputs, gate)
+    to_attest = dict(declared)
+    if _applied_kl_was_announced(inputs):
+        # The trainer's settings can be stale, which does no harm if the right value was applied.
+        to_attest.pop("kl", None)
+    if inputs.is_real and "top_k" in real_run.values_at(inputs.epoch) and "top_k" not in declared:
         found.doubts.append(f"{turn.where('training.support_renorm')} is missing, against {real_run.TABLE}")
-    attested = {name: stated for name, stated in values.items() if name != "kl" or not is_applied}
-    witnesses = attest(found, attested, case.publisher, case.epoch, turn.run_id)
-    signed = _miner_settings(found, case, values)
-    if not witnesses and not signed:
-        found.warnings.append(self_declared("the recipe is", case.epoch))
-    case.recipe()
+
+    witnesses = attest(found, to_attest, inputs.publisher, inputs.epoch, turn.run_id)
+    settings_are_signed = _check_miner_settings(found, inputs, declared)
+    if not witnesses and not settings_are_signed:
+        found.warnings.append(self_declared("the recipe is", inputs.epoch))
+    inputs.recipe()  # Raises if the recipe is incomplete or unknown, so that it cannot pass.
+
     if not witnesses:
-        return f"the miner's settings are those signed; {self_declared('the rest is', case.epoch)}"
-    return f"the recipe and thresholds agree with {' and '.join(witnesses + ['the signed dispatch'] * signed)}"
+        return f"the miner's settings are those signed; {self_declared('the rest is', inputs.epoch)}"
+    if settings_are_signed:
+        witnesses = [*witnesses, "the signed dispatch"]
+    return f"the recipe and thresholds agree with {' and '.join(witnesses)}"
 
 
-def _miner_settings(found: Findings, case: TurnInputs, trainer: dict[str, Stated]) -> bool:
-    """Whatever was applied must be what the miner asked for, or else the default. Returns whether that was signed."""
-    turn = case.turn
-    file = case.miner_file.or_none() if turn.is_free_file else None
-    signed = miner_settings(turn.part("dispatch.train")) if turn.is_free_file else {}
-    asked = miner_settings(file.part("train")) if file else {}
-    defaults = {name: stated.value for name, stated in trainer.items()} | MINER_DEFAULTS
-    is_known = bool(signed or file or not turn.is_free_file)
-    applied = turn.part("training.train_params")
-    for settings in (signed, miner_settings(applied), miner_settings(turn.part("turn.train"))):
-        for name, stated in settings.items() if is_known else ():
-            if witness := asked.get(name) or signed.get(name):
-                if witness.value != stated.value:
-                    found.failures.append(
-                        f"{contrast(stated.origin, witness.value, stated.value)}, by {witness.origin}"
-                    )
-            elif name in defaults and defaults[name] != stated.value:
-                unasked = f"{contrast(stated.origin, defaults[name], stated.value)}, which the miner did not ask for"
-                (found.failures if signed else found.doubts).append(unasked)
-    wanted = case.values.get("miner.kl") or trainer.get("kl")
-    if wanted and applied.get("kl_applied", wanted.value) != wanted.value:
-        removed = applied["kl_applied"] == 0
-        if not (removed and case.is_real and turn.get("decision.decided_at", 0) >= real_run.KL_REMOVED_AT):
-            declared = removed and (applied.get("kl_ignored") is not None or not signed)
-            found.field(applied, "kl_applied", wanted.value, into=found.doubts if declared else None)
+def _declared_values(inputs: TurnInputs, gate: Records) -> dict[str, Stated]:
+    """The recipe and the gate's thresholds, under the names by which manifests announce them."""
+    turn = inputs.turn
+    values = inputs.values | threshold_values(gate)
+    # A manifest announces the trainer's own KL coefficient, which a miner may replace.
+    values.pop("kl", None)
+    for name, path in _TRAINER_PATHS.items():
+        if turn.get(path) is not None:
+            values[name] = Stated(turn[path], turn.where(path))
+    return values
+
+
+def _applied_kl_was_announced(inputs: TurnInputs) -> bool:
+    applied = inputs.values.get("kl")
+    manifests = inputs.publisher.manifests_of(inputs.epoch)
+    announced = [announced_values(manifest).get("kl") for manifest in manifests]
+    if applied is None:
+        return False
+    return any(each is not None and each.value == applied.value for each in announced)
+
+
+def _check_miner_settings(found: Findings, inputs: TurnInputs, declared: dict[str, Stated]) -> bool:
+    """Whatever was applied must be what the miner asked for, or else the default.
+
+    Returns whether the dispatch carries those settings and a signature.
+    """
+    turn = inputs.turn
+    file = None
+    signed = {}
+    if turn.is_free_file:
+        file = inputs.miner_file.or_none()
+        signed = miner_settings(turn.part("dispatch.train"))
+    # The miner's own file outranks the dispatch's copy of it.
+    asked = dict(signed)
+    if file:
+        asked |= miner_settings(file.part("train"))
+
+    # A native miner can ask for nothing, so that request is known too.
+    request_is_known = bool(signed or file or not turn.is_free_file)
+    if request_is_known:
+        defaults = {name: stated.value for name, stated in declared.items()} | MINER_DEFAULTS
+        applied = miner_settings(turn.part("training.train_params"))
+        recorded = miner_settings(turn.part("turn.train"))
+        for settings in (signed, applied, recorded):
+            _compare_with_request(found, settings, asked, defaults, is_signed=bool(signed))
+    _check_applied_kl(found, inputs, declared, is_signed=bool(signed))
     return bool(signed and turn.get("dispatch.signature"))
+
+
+def _compare_with_request(
+    found: Findings,
+    settings: dict[str, Stated],
+    asked: dict[str, Stated],
+    defaults: dict[str, Any],
+    *,
+    is_signed: bool,
+) -> None:
+    """A setting that nobody asked for accuses only if the request was signed."""
+    for name, stated in settings.items():
+        if name in asked:
+            witness = asked[name]
+            if witness.value != stated.value:
+                difference = contrast(stated.origin, witness.value, stated.value)
+                found.failures.append(f"{difference}, by {witness.origin}")
+        elif name in defaults and defaults[name] != stated.value:
+            difference = contrast(stated.origin, defaults[name], stated.value)
+            message = f"{difference}, which the miner did not ask for"
+            if is_signed:
+                found.failures.append(message)
+            else:
+                found.doubts.append(message)
+
+
+def _check_applied_kl(found: Findings, inputs: TurnInputs, declared: dict[str, Stated], *, is_signed: bool) -> None:
+    """The KL coefficient that was applied is the miner's, or else the trainer's.
+
+    The real run dropped the KL term on a known day. Elsewhere a dropped term is only a doubt,
+    unless the turn overrides a signed request without saying so.
+    """
+    turn = inputs.turn
+    params = turn.part("training.train_params")
+    wanted = inputs.values.get("miner.kl") or declared.get("kl")
+    applied = params.get("kl_applied")
+    if wanted is None or applied is None or applied == wanted.value:
+        return
+    was_removed = applied == 0
+    if was_removed and inputs.is_real and turn.get("decision.decided_at", 0) >= real_run.KL_REMOVED_AT:
+        return
+    admits_removal = params.get("kl_ignored") is not None
+    if was_removed and (admits_removal or not is_signed):
+        found.field(params, "kl_applied", wanted.value, into=found.doubts)
+    else:
+        found.field(params, "kl_applied", wanted.value)
