@@ -1,6 +1,7 @@
-"""`verify ledger`: the source's files merged with their archived copies, or one file that the user gives."""
+"""`verify ledger`: the source's files merged with their archived copies, or one file that is given."""
 
 from pathlib import Path
+from typing import Any
 
 from replay import jsontext
 from replay.document import Document
@@ -8,11 +9,11 @@ from replay.errors import InputError, NotFoundError
 from replay.hashing import sha256
 from replay.progress import Progress
 from replay.publishers.affine import real_run
-from replay.publishers.affine.ledger import pay, verdicts
-from replay.publishers.affine.ledger.history import READ, History, covering
-from replay.publishers.affine.ledger.lineage import lineage
+from replay.publishers.affine.gate import draws
+from replay.publishers.affine.ledger import incidents, lineage, pay, queue, verdicts
+from replay.publishers.affine.ledger.history import INDEXES, Epoch, History, describe_span
 from replay.publishers.affine.provenance import with_source
-from replay.publishers.affine.publisher import GATE_INDEX, K1, LEDGER, LORA_SCHEMA, TURNS, Index
+from replay.publishers.affine.publisher import GATE_INDEX, K1, LEDGER, LORA_SCHEMA, TURNS, AffinePublisher, Index
 from replay.publishers.affine.source import Source
 from replay.report import Check, Report
 from replay.sources.site import Fetched
@@ -23,7 +24,63 @@ NOT_CHECKED = (
 )
 
 
-def _kind_of(file: Fetched) -> Index:
+def audit_ledger(source: Source, path: Path | None, progress: Progress) -> Report:
+    """Audit the source's history. The file at `path`, if given, replaces the source's of its kind."""
+    given = Fetched.parse(str(path), jsontext.read_file(path)) if path else None
+    publisher = source.beside(path) if path else source.open()
+    history = _read_history(publisher, given)
+    if not history.epochs:
+        raise NotFoundError(_why_empty(publisher, path))
+
+    checks = [
+        lineage.check_lineage(history),
+        verdicts.check_thresholds(history),
+        verdicts.check_agreement(history),
+        incidents.check_scores(history),
+        incidents.check_gaps(history),
+        queue.check_one_turn_each(history),
+        queue.check_order(history),
+        pay.check_payees(history),
+        pay.check_shares(history),
+        incidents.check_reveals(history, progress),
+    ]
+    if publisher and not path:
+        checks += _unread_files(history, publisher)
+
+    # After the checks, which leave their notes on the epochs.
+    timeline = [_timeline_row(epoch) for epoch in history.turns]
+    report = Report(
+        subject="ledger",
+        scope=f"the publisher's own records of {describe_span(history.epochs.values())}, held against each other",
+        checks=tuple(checks),
+        summary=(_tally(history.turns),),
+        not_checked=NOT_CHECKED,
+        sections={
+            "timeline": timeline,
+            "coverage": {index.link: history.epochs_in(index) for index in INDEXES},
+            "inputs": {given.name: sha256(given.raw)} if given else {},
+        },
+    )
+    return with_source(report, publisher) if publisher else report
+
+
+def _read_history(publisher: AffinePublisher | None, given: Fetched | None) -> History:
+    rows = {index: publisher.all_rows(index) if publisher else [] for index in INDEXES}
+    files = {}
+    if publisher:
+        for index in INDEXES:
+            file = publisher.rolling(index.kind, index.link)
+            if file:
+                files[index] = file
+    if given:
+        index = _recognise_index(given)
+        files[index] = Document.of(index.kind, given)
+        rows[index] = files[index].rows(index.kind, index.rows)
+    return History.of(rows, files, publisher)
+
+
+def _recognise_index(file: Fetched) -> Index:
+    """Which of the site's files this is, by its content."""
     data = file.data if isinstance(file.data, dict) else {}
     if data.get("schema") == LORA_SCHEMA:
         last = f"the last epoch that is: about {real_run.LAST_KNOWN_EPOCH}"
@@ -31,51 +88,42 @@ def _kind_of(file: Fetched) -> Index:
     if "turns" in data:
         return TURNS if "schema" in data and "payees" not in data else K1
     if "entries" in data:
-        return GATE_INDEX if data.get("version") == "sn120-promotion-gate-v1" else LEDGER
+        return GATE_INDEX if data.get("version") == draws.VERSION else LEDGER
     raise InputError(f"{file.name}: has neither entries nor turns; give a gate.json or a k1.json")
 
 
-def _read(source: Source, path: Path | None, inputs: dict[str, str]) -> History:
-    given = Fetched.parse(str(path), jsontext.read_file(path)) if path else None
-    publisher = source.beside(path) if path else source.open()
-    rows = {index: publisher.all_rows(index) if publisher else [] for index in READ}
-    files = {index: file for index in READ if publisher and (file := publisher.rolling(index.kind, index.link))}
-    if given:
-        index, inputs[given.name] = _kind_of(given), sha256(given.raw)
-        files[index] = Document.of(index.kind, given)
-        rows[index] = files[index].rows(index.kind, index.rows)
-    if not any(rows.values()):
-        reason = next(iter(publisher.unreadable.values()), publisher.moved_on) if publisher else None
-        raise NotFoundError(reason or f"{path or 'the source'}: no gate.json or k1.json with a row in it; check it")
-    return History.of(rows, files, publisher)
+def _why_empty(publisher: AffinePublisher | None, path: Path | None) -> str:
+    reason = None
+    if publisher:
+        reason = next(iter(publisher.unreadable.values()), publisher.moved_on)
+    return reason or f"{path or 'the source'}: no gate.json or k1.json with a row in it; check it"
 
 
-def audit_ledger(source: Source, path: Path | None, progress: Progress) -> Report:
-    inputs: dict[str, str] = {}
-    history = _read(source, path, inputs)
-    simple = (lineage, verdicts.thresholds, verdicts.agreement, verdicts.scores, verdicts.gaps)
-    paid = (pay.one_turn_each, pay.queue_order, pay.payees, pay.shares)
-    checks = [*(each(history) for each in (*simple, *paid)), verdicts.reveals(history, progress)]
-    publisher = history.publisher
-    for index in (LEDGER, K1) if publisher and not path else ():
-        if publisher and (index not in history.files or index.link in publisher.unreadable):
-            checks.append(
-                Check("ledger.files", "skipped", publisher.unreadable.get(index.link, f"{index.link} is missing"), True)
-            )
-    timeline = [
-        {"epoch": epoch.number, "uid": epoch.of(K1, "uid"), "decision": epoch.verdict, "z": epoch.get("z")}
-        | {"cap": epoch.get("c_cap_rate"), "head": epoch.get("head"), "candidate": epoch.get("candidate")}
-        | {"note": ", ".join(epoch.notes)}
-        for epoch in history.turns
-    ]
-    greens, reds = (sum(row["decision"] == colour for row in timeline) for colour in ("green", "red"))
-    coverage = {index.link: sorted(e.number for e in history.epochs.values() if index in e.rows) for index in READ}
-    report = Report(
-        "ledger",
-        f"the publisher's own records of {covering(history.epochs.values())}, held against each other",
-        tuple(checks),
-        (f"{greens:,} GREEN and {reds:,} RED, on {len({row['head'] for row in timeline if row['head']}):,} heads.",),
-        NOT_CHECKED,
-        {"timeline": timeline, "coverage": coverage, "inputs": inputs},
-    )
-    return with_source(report, publisher) if publisher else report
+def _unread_files(history: History, publisher: AffinePublisher) -> list[Check]:
+    """A source cannot pass without both gate.json and k1.json."""
+    checks = []
+    for index in (LEDGER, K1):
+        if index not in history.files or index.link in publisher.unreadable:
+            reason = publisher.unreadable.get(index.link, f"{index.link} is missing")
+            checks.append(Check("ledger.files", "skipped", reason, undecided=True))
+    return checks
+
+
+def _timeline_row(epoch: Epoch) -> dict[str, Any]:
+    return {
+        "epoch": epoch.number,
+        "uid": epoch.in_index(K1, "uid"),
+        "decision": epoch.verdict,
+        "z": epoch.get("z"),
+        "cap": epoch.get("c_cap_rate"),
+        "head": epoch.get("head"),
+        "candidate": epoch.get("candidate"),
+        "note": ", ".join(epoch.notes),
+    }
+
+
+def _tally(turns: list[Epoch]) -> str:
+    greens = sum(epoch.verdict == "green" for epoch in turns)
+    reds = sum(epoch.verdict == "red" for epoch in turns)
+    heads = {epoch.get("head") for epoch in turns if epoch.get("head")}
+    return f"{greens:,} GREEN and {reds:,} RED, on {len(heads):,} heads."

@@ -1,55 +1,87 @@
-"""Each head must be the candidate of an earlier GREEN."""
+"""Lineage: each head must be the candidate of an earlier GREEN.
+
+The operator can roll back, and the indexes drop old rows, and neither leaves a record. So only a
+head that was judged RED is a failure.
+"""
 
 from collections import defaultdict
-from itertools import pairwise
 
 from replay.findings import CannotRunError, Findings, check
-from replay.publishers.affine.ledger.history import Epoch, History, covering
-from replay.publishers.affine.ledger.verdicts import warn_of
+from replay.publishers.affine.ledger.history import Epoch, History, describe_span, warn_of
+
+_ID_DIGITS_SHOWN = 12
+_MAX_EPOCHS_SEARCHED = 10_000
+"""Our bound on the search for a missing row, since a file can state any epoch number."""
 
 
 @check("ledger.lineage")
-def lineage(found: Findings, history: History) -> str:
+def check_lineage(found: Findings, history: History) -> str:
+    """Trace every change of head, and warn of GREENs that never became one."""
     epochs = [epoch for epoch in history.turns if epoch.get("head")]
     if len(epochs) < 2:
         raise CannotRunError("fewer than two epochs name a head", excused=True)
-    for index, (before, epoch) in enumerate(pairwise(epochs), 1):
-        if epoch.get("head") != before.get("head"):
-            _new_head(found, history, epochs[:index], epoch)
-    greens: dict[str, list[Epoch]] = defaultdict(list)
-    for epoch in epochs:
-        if epoch.verdict == "green":
-            greens[epoch.get("head")].append(epoch)
-    heads = {epoch.get("head") for epoch in epochs}
-    for head, judged in greens.items():
-        unapplied = [epoch for epoch in judged if epoch.get("candidate") not in heads]
-        if unapplied and (len(judged) > 1 or (judged[0] is not epochs[-1] and len(unapplied) == len(judged))):
-            reason = (
-                f"GREEN on head {head[:12]} but not seen as a head: of turns judged in parallel, only one is applied"
-            )
-            warn_of(found, unapplied, "not applied", reason)
-    return f"every new head is an earlier GREEN's candidate, over {covering(epochs)}"
+    for place in range(1, len(epochs)):
+        if epochs[place].get("head") != epochs[place - 1].get("head"):
+            _trace_new_head(found, history, epochs[place], earlier=epochs[:place])
+    _warn_of_unapplied_greens(found, epochs)
+    return f"every new head is an earlier GREEN's candidate, over {describe_span(epochs)}"
 
 
-def _new_head(found: Findings, history: History, earlier: list[Epoch], epoch: Epoch) -> None:
-    head, previous = epoch.get("head"), earlier[-1].get("head")
+def _trace_new_head(found: Findings, history: History, epoch: Epoch, earlier: list[Epoch]) -> None:
+    head = epoch.get("head")
+    shown = head[:_ID_DIGITS_SHOWN]
+    previous_head = earlier[-1].get("head")
     makers = [each for each in earlier if each.get("candidate") == head]
-    if any(each.may_promote and each.get("head") == previous for each in makers):
+    promoters = [each for each in makers if each.may_promote]
+
+    if any(each.get("head") == previous_head for each in promoters):
         epoch.notes.append("new head")
-    elif any(each.may_promote for each in makers) or head in {each.get("head") for each in earlier}:
-        warn_of(found, [epoch], "rollback", f"head {head[:12]} is an earlier one, so the operator rolled back")
-    elif any(each.verdict == "red" for each in makers):
+        return
+    if promoters or any(each.get("head") == head for each in earlier):
+        explanation = f"head {shown} is an earlier one, so the operator rolled back"
+        warn_of(found, [epoch], note="rollback", explanation=explanation)
+        return
+    if any(each.verdict == "red" for each in makers):
         found.failures.append(
-            f"epoch {epoch.number}: head expected a GREEN's candidate, found {head[:12]}, "
+            f"epoch {epoch.number}: head expected a GREEN's candidate, found {shown}, "
             f"which epoch {makers[-1].number} judged RED"
         )
+        return
+
+    since = min(each.number for each in earlier if each.get("head") == previous_head)
+    if _lacks_a_verdict(history, start=since, stop=epoch.number):
+        explanation = f"head {shown} comes from no row here, but rows are missing"
+        warn_of(found, [epoch], note="head from a gap", explanation=explanation)
     else:
-        since = min(each.number for each in earlier if each.get("head") == previous)
-        seen = [history.epochs.get(number) for number in range(since, min(epoch.number, since + 10**4))]
-        if any(each is None or (each.is_turn and each.verdict not in ("green", "red")) for each in seen):
-            warn_of(found, [epoch], "head from a gap", f"head {head[:12]} comes from no row here, but rows are missing")
-        else:
-            found.doubts.append(
-                f"epoch {epoch.number}: head {head[:12]} is no candidate of these files; "
-                "only a rollback to a checkpoint from before them would explain it"
-            )
+        found.doubts.append(
+            f"epoch {epoch.number}: head {shown} is no candidate of these files; "
+            "only a rollback to a checkpoint from before them would explain it"
+        )
+
+
+def _lacks_a_verdict(history: History, start: int, stop: int) -> bool:
+    """Whether an epoch in this range has no row, or is a turn that is neither GREEN nor RED."""
+    for number in range(start, min(stop, start + _MAX_EPOCHS_SEARCHED)):
+        epoch = history.epochs.get(number)
+        if epoch is None or (epoch.is_turn and epoch.verdict not in ("green", "red")):
+            return True
+    return False
+
+
+def _warn_of_unapplied_greens(found: Findings, epochs: list[Epoch]) -> None:
+    heads = {epoch.get("head") for epoch in epochs}
+    greens_by_head: dict[str, list[Epoch]] = defaultdict(list)
+    for epoch in epochs:
+        if epoch.verdict == "green":
+            greens_by_head[epoch.get("head")].append(epoch)
+
+    for head, greens in greens_by_head.items():
+        if len(greens) == 1 and greens[0] is epochs[-1]:
+            continue  # No later row could show its candidate as the head.
+        warn_of(
+            found,
+            [epoch for epoch in greens if epoch.get("candidate") not in heads],
+            note="not applied",
+            explanation=f"GREEN on head {head[:_ID_DIGITS_SHOWN]} but not seen as a head: "
+            "of turns judged in parallel, only one is applied",
+        )
