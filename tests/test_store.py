@@ -85,17 +85,21 @@ def test_a_store_of_a_later_format_is_refused(cli, store_root):
 
 def archive_again_and_again(url, visits):
     from replay.archive.audit import Archiver
+    from replay.publishers.affine.archiving import AffineArchive
 
     for _ in range(visits):
         store = Store()
         upkeep.prune(store, store.bundle_ids()[:2] if visits > 1 else (), dry_run=False)
-        assert Archiver(Source(url), Progress()).visit().exit_code == 0 or visits > 1
+        publisher = AffineArchive(Source(url).open(archiving=True))
+        assert Archiver(Progress()).visit(publisher).exit_code == 0 or visits > 1
 
 
 @pytest.fixture
 def children():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.test_store", "replay.archive.audit", "replay.sources.http"])
+    context.set_forkserver_preload(
+        ["tests.test_store", "replay.archive.audit", "replay.publishers.affine.archiving", "replay.sources.http"]
+    )
 
     def start(url, visits):
         child = context.Process(target=in_store, args=(os.environ["REPLAY_CACHE"], url, visits))

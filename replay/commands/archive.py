@@ -1,4 +1,4 @@
-"""`replay archive`."""
+"""`replay archive`: joins a publisher to the archive, for one visit, a watch or an export."""
 
 import time
 from dataclasses import replace
@@ -9,6 +9,8 @@ from replay.commands import shared
 from replay.commands.shared import Output, option
 from replay.errors import InputError, SourceError
 from replay.report import Report
+
+MAX_INTERVAL_SECONDS = 1e6
 
 
 def archive(
@@ -26,24 +28,39 @@ def archive(
     """Save what the site publishes now, head included, and report what changed or vanished."""
     from replay.archive.audit import Archiver
     from replay.archive.export import export as write_mirror
+    from replay.publishers.affine.archiving import AffineArchive, WatchMemory
     from replay.publishers.affine.source import Source
     from replay.rendering.progress import TerminalProgress
 
-    output, site = Output(as_json, html, require, verbose), Source(source, authority, offline)
-    if not 0 < interval < 1e6 or (watch and offline):
+    output = Output(as_json, html, require, verbose)
+    if not 0 < interval < MAX_INTERVAL_SECONDS or (watch and offline):
         raise InputError("--watch needs the source, and an --interval of more than 0 seconds")
-    archiver = Archiver(site, progress := TerminalProgress())
+    if offline and not export:
+        raise InputError("--offline: an archive needs the source; add --export DIR to write out what is stored")
+    progress = TerminalProgress()
+    archiver = Archiver(progress)
+    memory = WatchMemory()
+
+    def save() -> Report:
+        if offline:
+            return Report("export", "what the store holds", (), sections={"archive": None})
+        live = Source(source, authority).open(archiving=True)
+        return archiver.visit(AffineArchive(live, memory))
+
+    def with_export(report: Report, folder: Path) -> Report:
+        stored = Source(source, authority, offline=True).open()
+        exported = write_mirror(AffineArchive(stored), folder, progress)
+        return replace(
+            report,
+            checks=(*report.checks, exported),
+            summary=(*report.summary, exported.detail),
+        )
 
     def visit() -> Report:
         with progress:
-            report = (
-                Report("export", "what the store holds", (), sections={"archive": None})
-                if offline and export
-                else archiver.visit()
-            )
-            if export and (offline or not watch or archiver.has_news):
-                exported = write_mirror(replace(site, offline=True).open(), export, progress)
-                report = replace(report, checks=(*report.checks, exported), summary=(*report.summary, exported.detail))
+            report = save()
+            if export and (not watch or archiver.has_news):
+                report = with_export(report, export)
         return report
 
     if not watch:

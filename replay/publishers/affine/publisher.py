@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 
+from replay.archive.mirror import mirror_link as mirror_link
 from replay.document import Document
 from replay.errors import InputError, NotFoundError, ReplayError, SourceError
 from replay.hashing import digest, is_sha256
@@ -56,10 +57,6 @@ def manifest_link(epoch: int) -> str:
 
 def master_link(head_id: str) -> str:
     return f"/k1/fp32-master/{head_id}.json"
-
-
-def mirror_link(checkpoint_id: str, name: str | None = None) -> str:
-    return f"/checkpoints/{checkpoint_id}" + (f"/{name}" if name else ".json")
 
 
 class BrokenChainError(SourceError):
