@@ -1,15 +1,21 @@
-"""Finding a checkpoint by its id: the user's flag, the store, the mirror layout, the signed chain, then the Hub."""
+"""Finding a checkpoint by its id.
+
+A place that the user gives is the only one tried. Otherwise the routes are, in order: the store,
+the mirror layout, the signed chain and, for the real run's reference, the Hub. Finding a checkpoint
+fetches none of its weights.
+"""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from replay.archive.mirror import mirror_link
 from replay.checkpoints import sources
 from replay.checkpoints.sources import CheckpointSource
 from replay.document import Document
 from replay.errors import InputError, MissingFieldError, NotFoundError, RefusedError, SourceError
 from replay.hashing import digest
 from replay.publishers.affine import real_run
-from replay.publishers.affine.publisher import AffinePublisher, mirror_link
+from replay.publishers.affine.publisher import AffinePublisher
 from replay.sources import hub
 from replay.sources.links import is_url, public_name
 from replay.sources.site import Site
@@ -26,9 +32,11 @@ REFERENCE_FILES = (
     "vocab.json",
     *(f"model-0000{shard}-of-00004.safetensors" for shard in range(1, 5)),
 )
+"""The files of the reference's Hub repository that its id covers."""
 
 
 def listed_files(document: Document, path: str, checkpoint_id: str | None) -> dict[str, str]:
+    """The {name: hash} list at a path of the document. Given an id, it must be that checkpoint's."""
     files = {plain_name(name, document.where(path)): sha for name, sha in document[path].items()}
     if checkpoint_id and digest(files) != checkpoint_id:
         raise NotFoundError(f"{document.where(path)} is not the file list of {checkpoint_id[:12]}")
@@ -38,20 +46,26 @@ def listed_files(document: Document, path: str, checkpoint_id: str | None) -> di
 def given_checkpoint(
     site: Site, place: str, checkpoint_id: str | None, files: Mapping[str, str] | None = None
 ) -> CheckpointSource:
-    """What the user named. If it is not the checkpoint wanted, that is their slip and not the publisher's lie."""
+    """The checkpoint at a folder, URL or Hub repository that the user named.
+
+    If it is not the one wanted, that is their slip and not the publisher's lie.
+    """
     if place.startswith(hub.SCHEME):
+        repository = hub.HubRepository.parse(place, offline=site.offline)
         names = REFERENCE_FILES if checkpoint_id == real_run.REFERENCE_ID else list(files or ())
-        return sources.from_hub(hub.HubRepository.parse(place, offline=site.offline), checkpoint_id, names)
+        return sources.from_hub(repository, checkpoint_id, names)
     if not is_url(place):
         return sources.from_folder(Path(place).expanduser(), checkpoint_id)
     base = place.partition("?")[0].rstrip("/")
-    other = Site(base, site.store, offline=site.offline)
+    host = Site(base, site.store, offline=site.offline)
     if files is None:
         try:
-            files = listed_files(Document.of("checkpoint", other.read(f"{base}.json")), "files", checkpoint_id)
+            listing = Document.of("checkpoint", host.read(f"{base}.json"))
+            files = listed_files(listing, "files", checkpoint_id)
         except NotFoundError as error:
             raise InputError(f"{error}; a checkpoint at a URL needs its {{id, files}} list in URL.json") from None
-    return sources.from_links(other, public_name(base), files, {name: f"/{name}" for name in files})
+    links = {name: f"/{name}" for name in files}
+    return sources.from_links(host, public_name(base), files, links)
 
 
 def find_checkpoint(
@@ -62,42 +76,55 @@ def find_checkpoint(
     *,
     on_hub: bool = True,
 ) -> CheckpointSource:
+    """The first route that has the checkpoint. If none has, the error gives each one's reason."""
     site = publisher.site
     files = files or site.store.bundle(checkpoint_id)
     if given:
         return given_checkpoint(site, given, checkpoint_id, files)
 
-    def stored() -> CheckpointSource:
+    def from_store() -> CheckpointSource:
         if files is None:
             raise NotFoundError("not in the store")
         return sources.from_store(site.store, files)
 
-    def mirrored() -> CheckpointSource:
-        listed = files or listed_files(publisher.read("checkpoint", mirror_link(checkpoint_id)), "files", checkpoint_id)
-        return sources.from_links(
-            site, "the mirror", listed, {name: mirror_link(checkpoint_id, name) for name in listed}
-        )
+    def from_mirror() -> CheckpointSource:
+        listed = files
+        if not listed:
+            listing = publisher.read("checkpoint", mirror_link(checkpoint_id))
+            listed = listed_files(listing, "files", checkpoint_id)
+        links = {name: mirror_link(checkpoint_id, name) for name in listed}
+        return sources.from_links(site, "the mirror", listed, links)
+
+    def from_signed_chain() -> CheckpointSource:
+        return current_head(publisher, checkpoint_id)
 
     def from_hub() -> CheckpointSource:
         return given_checkpoint(site, real_run.REFERENCE_REPOSITORY, checkpoint_id)
 
-    routes: list[Callable[[], CheckpointSource]] = [stored, mirrored, lambda: current_head(publisher, checkpoint_id)]
-    reasons = []
-    kind: type[SourceError] = NotFoundError
-    for route in [*routes, from_hub] if on_hub and checkpoint_id == real_run.REFERENCE_ID else routes:
+    routes: list[Callable[[], CheckpointSource]] = [from_store, from_mirror, from_signed_chain]
+    if on_hub and checkpoint_id == real_run.REFERENCE_ID:
+        routes.append(from_hub)
+    errors: list[SourceError | MissingFieldError] = []
+    for route in routes:
         try:
             return route()
         except (SourceError, MissingFieldError) as error:
-            reasons.append(str(error))
-            if not isinstance(error, NotFoundError | MissingFieldError):
-                kind = SourceError
-            elif isinstance(error, RefusedError) and kind is NotFoundError:
-                kind = RefusedError
-    raise kind(f"{checkpoint_id[:12]} cannot be had ({'; '.join(dict.fromkeys(reasons))})")
+            errors.append(error)
+    reasons = "; ".join(dict.fromkeys(str(error) for error in errors))
+    raise _overall_error(errors)(f"{checkpoint_id[:12]} cannot be had ({reasons})")
+
+
+def _overall_error(errors: list[SourceError | MissingFieldError]) -> type[SourceError]:
+    """A checkpoint is plainly absent only if no route broke down or was refused."""
+    if not all(isinstance(error, NotFoundError | MissingFieldError) for error in errors):
+        return SourceError
+    if any(isinstance(error, RefusedError) for error in errors):
+        return RefusedError
+    return NotFoundError
 
 
 def current_head(publisher: AffinePublisher, checkpoint_id: str) -> CheckpointSource:
-    """Only the current head has links, and they expire."""
+    """The checkpoint behind the signed links. Only the current head has them, and they expire."""
 
     def links(opening: Document) -> dict[str, str]:
         if opening["payload.checkpoint.id"] != checkpoint_id:
@@ -107,8 +134,9 @@ def current_head(publisher: AffinePublisher, checkpoint_id: str) -> CheckpointSo
             raise NotFoundError(f"{opening.where('payload.checkpoint.read_urls')} lacks some files")
         return urls
 
+    def renewed_link(name: str) -> str:
+        return links(publisher.refreshed_opening())[name]
+
     urls = links(publisher.opening)
     files = listed_files(publisher.opening, "payload.checkpoint.files", checkpoint_id)
-    return sources.from_links(
-        publisher.site, "the signed links", files, urls, lambda name: links(publisher.refreshed_opening())[name]
-    )
+    return sources.from_links(publisher.site, "the signed links", files, urls, renewed_link)

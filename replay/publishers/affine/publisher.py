@@ -1,6 +1,10 @@
-"""Where a site keeps each file, and whose key signs for it."""
+"""Affine's site: where it keeps each file, and whose key signs for it.
 
-from contextlib import suppress
+A turn, a reveal or a closed round is written once. The manifest and the indexes are rolling: they
+are rewritten as the run goes on, and old rows drop out, so the store's earlier copies fill in.
+Only the chain from the manifest to the current head is signed.
+"""
+
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -24,9 +28,12 @@ class Index:
     """A file that is rewritten as the run goes on, and holds a list of rows."""
 
     kind: str
+    """The name of its schema."""
     link: str
     rows: str
+    """The field that holds the list."""
     key: str = "epoch"
+    """The field that tells one row from another."""
 
 
 TURNS = Index("turns-index", "/k1/turns/index.json", "turns")
@@ -39,14 +46,17 @@ INDEXES = (TURNS, GATE_INDEX, LEDGER, REVEALS, ROUNDS, K1)
 
 
 def turn_link(epoch: int) -> str:
+    """An epoch's turn: its batch, its recipe and what the step gave."""
     return f"/k1/turns/{epoch}/turn.json"
 
 
 def reveal_link(epoch: int) -> str:
+    """The gate's results for an epoch, published after the decision."""
     return f"/gate/reveal/{epoch}.json"
 
 
 def round_link(round_id: str) -> str:
+    """A closed round of held-out tasks."""
     return f"/gate/heldout/{round_id}.json"
 
 
@@ -56,6 +66,7 @@ def manifest_link(epoch: int) -> str:
 
 
 def master_link(head_id: str) -> str:
+    """The list of the files of a head's fp32 master."""
     return f"/k1/fp32-master/{head_id}.json"
 
 
@@ -63,24 +74,35 @@ class BrokenChainError(SourceError):
     """A signature or hash on the way from mining.json to the head does not hold."""
 
 
+def _parse_authority(text: str) -> str:
+    key = text.strip().lower().removeprefix("0x")
+    # An Ed25519 public key has the same form as a SHA-256.
+    if not is_sha256(key):
+        raise InputError(f"--authority: {brief(text)!r} is not a public key; give its 64 hex digits")
+    return key
+
+
 class AffinePublisher:
+    """Reads and validates one site's files. It caches the rolling ones, so open one for each audit."""
+
     def __init__(self, site: Site, authority: str | None = None) -> None:
         self.site = site
-        self._is_default = site.origin == real_run.SOURCE
-        self._pinned = real_run.AUTHORITY if self._is_default else None
+        self._is_default_source = site.origin == real_run.SOURCE
+        self._pinned_authority: str | None = None
         if authority is not None:
-            self._pinned = authority.strip().lower().removeprefix("0x")
-            if not is_sha256(self._pinned):
-                raise InputError(f"--authority: {brief(authority)!r} is not a public key; give its 64 hex digits")
+            self._pinned_authority = _parse_authority(authority)
+        elif self._is_default_source:
+            self._pinned_authority = real_run.AUTHORITY
         self._rolling: dict[str, Document | None] = {}
         self.unreadable: dict[str, str] = {}
         """Files that only serve for cross-checks, and could not be read."""
 
     def read(self, kind: str, link: str, *, rolling: bool = False) -> Document:
+        """One file, validated against the schema of its kind."""
         return Document.of(kind, self.site.read(link, rolling=rolling))
 
     def rolling(self, kind: str, link: str) -> Document | None:
-        """Read once for each audit. Its absence or a fault in it stops nothing."""
+        """A rolling file, read once. None if it is absent or faulty, which stops nothing."""
         if link not in self._rolling:
             self._rolling[link] = None
             try:
@@ -92,58 +114,83 @@ class AffinePublisher:
         return self._rolling[link]
 
     def archived(self, kind: str, link: str, epoch: int | None = None) -> list[tuple[float, Document]]:
-        """Readable copies from the store, oldest first, with the time at which each was first seen."""
+        """Readable copies from the store, oldest first, with the time at which each was first seen.
+
+        Of very many copies, only enough are read to cover every row, and those of `epoch`.
+        """
         versions = [version for version in self.site.versions(link) if version.sha256]
 
         @cache
         def read(place: int) -> Document | None:
-            with suppress(ReplayError):
+            try:
                 return Document.of(kind, self.site.stored(link, str(versions[place].sha256)))
-            return None
+            except ReplayError:
+                return None
 
-        places = copies.choose(len(versions), lambda place: copies.newest_epoch((d := read(place)) and d.data), epoch)
-        return [(versions[place].first_seen, copy) for place in places if (copy := read(place))]
+        def newest_epoch(place: int) -> int:
+            copy = read(place)
+            return copies.newest_epoch(copy.data if copy else None)
+
+        readable = []
+        for place in copies.choose(len(versions), newest_epoch, epoch):
+            copy = read(place)
+            if copy:
+                readable.append((versions[place].first_seen, copy))
+        return readable
 
     def entry(self, index: Index, epoch: int) -> Document | None:
         """An epoch's row. Once it has dropped out of the live index, the newest archived one."""
         live = self.rolling(index.kind, index.link)
         try:
             rows = live.rows(index.kind, index.rows, epoch) if live else []
-            for _, copy in [] if rows else reversed(self.archived(index.kind, index.link)):
-                rows = rows or copy.rows(index.kind, index.rows, epoch)
+            if rows:
+                return rows[-1]
+            for _, copy in reversed(self.archived(index.kind, index.link)):
+                rows = copy.rows(index.kind, index.rows, epoch)
+                if rows:
+                    return rows[-1]
         except InputError as error:
             self.unreadable[index.link] = str(error)
-            return None
-        return rows[-1] if rows else None
+        return None
 
     def all_rows(self, index: Index) -> list[Document]:
         """The live index merged with every archived copy. The newest copy of each row wins."""
-        held = [*(copy for _, copy in self.archived(index.kind, index.link)), self.rolling(index.kind, index.link)]
+        oldest_first = [copy for _, copy in self.archived(index.kind, index.link)]
+        live = self.rolling(index.kind, index.link)
+        if live:
+            oldest_first.append(live)
         merged: dict[object, list[Document]] = {}
-        for copy in filter(None, held):
-            grouped: dict[object, list[Document]] = {}
-            try:
-                for row in copy.rows(index.kind, index.rows):
-                    grouped.setdefault(row[index.key], []).append(row)
-            except InputError as error:
-                self.unreadable[index.link] = str(error)
-            merged |= grouped
-        return sorted((row for rows in merged.values() for row in rows), key=lambda row: row[index.key])
+        for copy in oldest_first:
+            merged |= self._rows_by_key(index, copy)
+        rows = [row for group in merged.values() for row in group]
+        return sorted(rows, key=lambda row: row[index.key])
+
+    def _rows_by_key(self, index: Index, copy: Document) -> dict[object, list[Document]]:
+        """Rows that share a key are all kept, so that an audit can see the repeat."""
+        grouped: dict[object, list[Document]] = {}
+        try:
+            for row in copy.rows(index.kind, index.rows):
+                grouped.setdefault(row[index.key], []).append(row)
+        except InputError as error:
+            self.unreadable[index.link] = str(error)
+        return grouped
 
     @property
     def manifest(self) -> Document | None:
+        """The present mining.json, if it can be read."""
         return self.rolling("manifest", MANIFEST)
 
     def manifests_of(self, epoch: int) -> list[Document]:
-        """The announcements made during one epoch."""
-        held = [self.manifest, *(copy for _, copy in self.archived("manifest", MANIFEST, epoch))]
+        """The announcements made during one epoch: live, archived, or kept by an export."""
+        held = [self.manifest]
+        held += [copy for _, copy in self.archived("manifest", MANIFEST, epoch)]
         if self.site.folder:
             held.append(self.rolling("manifest", manifest_link(epoch)))
         return [copy for copy in held if copy and copy.get("training.epoch_index") == epoch]
 
     @property
     def moved_on(self) -> str | None:
-        """Set if the site now runs the LoRA protocol."""
+        """A note for the user if the site now runs the LoRA protocol, and otherwise None."""
         if self.manifest is None or self.manifest.get("schema") != LORA_SCHEMA:
             return None
         last = max(self.epochs(), default=f"about {real_run.LAST_KNOWN_EPOCH}")
@@ -151,42 +198,54 @@ class AffinePublisher:
 
     @property
     def authority(self) -> str | None:
-        stated = self.manifest.get("authority") if self.manifest and not self._pinned else None
-        return self._pinned or (stated.lower() if stated else None)
+        """The key that signatures are held against: the pinned one, or else the manifest's own."""
+        if self._pinned_authority:
+            return self._pinned_authority
+        stated = self.manifest.get("authority") if self.manifest else None
+        return stated.lower() if stated else None
 
     @property
     def is_pinned(self) -> bool:
-        return self._pinned is not None
+        """Whether the authority's key comes from the user or from us, and not from the site."""
+        return self._pinned_authority is not None
 
     def is_real_run(self, run_id: str | None = None) -> bool:
-        """A turn cannot leave the real run's table behind by renaming its run."""
+        """Whether our table of the real run applies. A turn cannot escape it by renaming its run."""
         announced = self.manifest.get("run_id") if self.manifest else None
-        return self._is_default or real_run.RUN_ID in (run_id, announced)
+        return self._is_default_source or real_run.RUN_ID in (run_id, announced)
 
     def epochs(self) -> list[int]:
+        """In order, every epoch that the index of turns lists or once listed."""
         return sorted({row["epoch"] for row in self.all_rows(TURNS)})
 
     def resolve(self, epoch: int | str) -> int:
+        """The number of an epoch as the user wrote it, which may be `latest`."""
         if str(epoch).strip().lower() != "latest":
             return parse_epoch(str(epoch))
-        if not self.epochs():
+        known = self.epochs()
+        if not known:
             reason = self.unreadable.get(TURNS.link) or self.moved_on or f"{TURNS.link} is missing or lists no turn"
             raise NotFoundError(f"{reason}; name an epoch, or check --source")
-        return self.epochs()[-1]
+        return known[-1]
 
     def turn(self, epoch: int) -> Turn:
+        """An epoch's turn.json. If there is none, the error says which turns the source has."""
         try:
             return Turn.of("turn", self.site.read(turn_link(epoch)))
         except NotFoundError as error:
             known = self.epochs()
-            hint = f"this source has turns from {known[0]} to {known[-1]}" if known else "check the epoch and --source"
+            hint = "check the epoch and --source"
+            if known:
+                hint = f"this source has turns from {known[0]} to {known[-1]}"
             raise NotFoundError(f"{error}; {self.moved_on or hint}") from None
 
     @cached_property
     def opening(self) -> Document:
+        """The signed file that names the current head and links to its files."""
         return self.follow_chain(self.manifest)
 
     def refreshed_opening(self) -> Document:
+        """The opening as it is now, for when its links have expired."""
         return self.follow_chain(self.read("manifest", MANIFEST, rolling=True))
 
     def follow_chain(self, manifest: Document | None) -> Document:
@@ -203,6 +262,7 @@ class AffinePublisher:
 
     def _signed(self, kind: str, link: str) -> Document:
         envelope = self.read(kind, link, rolling=True)
-        if fault := signature_fault(envelope.data, str(self.authority)):
+        fault = signature_fault(envelope.data, str(self.authority))
+        if fault:
             raise BrokenChainError(f"{envelope.name}: {fault}")
         return envelope

@@ -16,7 +16,8 @@ def signature_fault(envelope: Mapping[str, Any], authority: str) -> str | None:
         return f"signer expected {authority}, found {envelope['signer']}"
     try:
         signature = base64.b64decode(envelope["signature"], validate=True)
-        Ed25519PublicKey.from_public_bytes(bytes.fromhex(authority)).verify(signature, canonical(envelope["payload"]))
+        key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(authority))
+        key.verify(signature, canonical(envelope["payload"]))
     except (InvalidSignature, ValueError):
         return f"expected a signature of this payload by {authority[:12]}, found one that does not verify"
     return None

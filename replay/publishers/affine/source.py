@@ -12,16 +12,23 @@ from replay.store.store import Store
 
 @dataclass(frozen=True)
 class Source:
+    """The options that every command shares. Nothing is read until it is opened."""
+
     place: str | os.PathLike[str] | None = None
+    """A URL or a folder."""
     authority: str | None = None
+    """The public key to pin, in hex."""
     offline: bool = False
     as_of: float | None = None
+    """Read the store as it stood at this Unix time."""
 
     @property
     def named(self) -> str | os.PathLike[str] | None:
+        """The place that the user chose, by flag or by REPLAY_SOURCE, if any."""
         return self.place or os.environ.get("REPLAY_SOURCE") or None
 
     def open(self, *, archiving: bool = False, store: Store | None = None) -> AffinePublisher:
+        """The publisher at that place, or at the live site. `archiving` records even a folder's files."""
         site = Site(
             self.named or real_run.SOURCE,
             store or Store(),
@@ -33,11 +40,23 @@ class Source:
         return AffinePublisher(site, self.authority)
 
     def beside(self, file: Path) -> AffinePublisher | None:
-        """For a file that the user gives: the source named, or else the site that it lies in. Never the default."""
+        """The publisher for a file that the user gives.
+
+        That is the source named, or else the site that the file lies in. It is never the default.
+        """
         if self.named:
             return self.open()
-        parents = file.resolve().parents
-        if len(parents) > 2 and parents[1].name == "gate":
-            return replace(self, place=parents[2]).open()
-        is_at_the_top = file.name in ("gate.json", "k1.json") and (parents[0] / "k1" / "turns").is_dir()
-        return replace(self, place=parents[0]).open() if is_at_the_top else None
+        folder = _site_folder_of(file)
+        if folder is None:
+            return None
+        return replace(self, place=folder).open()
+
+
+def _site_folder_of(file: Path) -> Path | None:
+    """The site of a file at SITE/gate/*/, or of a ledger at its top."""
+    parents = file.resolve().parents
+    if len(parents) > 2 and parents[1].name == "gate":
+        return parents[2]
+    if file.name in ("gate.json", "k1.json") and (parents[0] / "k1" / "turns").is_dir():
+        return parents[0]
+    return None
