@@ -1,4 +1,8 @@
-"""The strict grader of maths answers: the format rules, then math-verify."""
+"""The strict grader of maths answers: the format rules, then math-verify.
+
+A reply must be one block of thinking, and then text that ends in its only boxed answer. The box may
+stand inside one pair of maths delimiters.
+"""
 
 import logging
 import re
@@ -9,51 +13,88 @@ STOP_TOKENS = ("<|im_end|>", "<|endoftext|>")
 THINK = ("<think>", "</think>")
 _BOX = "\\boxed{"
 _OPENERS = {"\\]": "\\[", "\\)": "\\(", "$$": "$$", "$": "$"}
+"""Each delimiter that closes maths, and the one that opens it."""
+_ESCAPE_OR_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 
 
 def box_at(text: str, start: int) -> tuple[str, str] | None:
     """The content of the box that opens here and the text after it, if its braces balance."""
+    content_start = start + len(_BOX)
     depth = 0
-    for match in re.finditer(r"\\.|[{}]", text[start + len(_BOX) - 1 :], re.DOTALL):
-        depth += {"{": 1, "}": -1}.get(match[0], 0)
-        if not depth:
-            end = start + len(_BOX) - 1 + match.start()
-            return text[start + len(_BOX) : end], text[end + 1 :]
+    for match in _ESCAPE_OR_BRACE.finditer(text, content_start - 1):
+        if match[0] == "{":
+            depth += 1
+        elif match[0] == "}":
+            depth -= 1
+        if depth == 0:
+            end = match.start()
+            return text[content_start:end], text[end + 1 :]
     return None
 
 
 def strict_answer(reply: str) -> str | None:
     """The boxed answer of a finished reply, or None if it breaks the format and so is unresolved."""
-    ahead, _, rest = reply.partition(THINK[0])
-    if ahead.strip() or [reply.count(tag) for tag in THINK] != [1, 1] or THINK[1] not in rest:
+    final = _after_thinking(reply)
+    if final is None or final.count(_BOX) != 1:
         return None
-    final = rest.partition(THINK[1])[2]
-    box = box_at(final, final.index(_BOX)) if final.count(_BOX) == 1 else None
-    if box is None or not box[0].strip():
+    start = final.index(_BOX)
+    box = box_at(final, start)
+    if box is None:
         return None
-    before, after = final[: final.index(_BOX)].rstrip(), box[1].strip()
+    answer, after = box
+    if answer.strip() and _ends_the_reply(final[:start].rstrip(), after.strip()):
+        return answer
+    return None
+
+
+def _after_thinking(reply: str) -> str | None:
+    """None unless the reply opens with a block of thinking, and has only that one."""
+    opening_tag, closing_tag = THINK
+    if reply.count(opening_tag) != 1 or reply.count(closing_tag) != 1:
+        return None
+    ahead, _, rest = reply.partition(opening_tag)
+    if ahead.strip() or closing_tag not in rest:
+        return None
+    return rest.partition(closing_tag)[2]
+
+
+def _ends_the_reply(before: str, after: str) -> bool:
+    """Whether all that follows a box is the closer of a delimiter that stands just before it."""
     if not after:
-        return None if before.endswith(tuple(_OPENERS.values())) else box[0]
-    return box[0] if after in _OPENERS and before.endswith(_OPENERS[after]) else None
+        return not before.endswith(tuple(_OPENERS.values()))
+    return after in _OPENERS and before.endswith(_OPENERS[after])
 
 
 def last_box(reply: str) -> str | None:
-    box = box_at(reply, reply.rindex(_BOX)) if _BOX in reply else None
-    return box[0] if box and box[0].strip() else None
+    """The content of the last box, whatever the format. None if it is absent, unclosed or blank."""
+    if _BOX not in reply:
+        return None
+    box = box_at(reply, reply.rindex(_BOX))
+    if box is None:
+        return None
+    answer, _ = box
+    return answer if answer.strip() else None
 
 
 def finished_text(tokenizer: Any, ids: Sequence[int]) -> tuple[str, bool]:
-    """A reply's text, and whether it ends in a stop token and holds no other special token but the think tags."""
+    """A reply's text, and whether its tokens are sound.
+
+    They are if they end in a stop token and hold no other special token but each think tag, once.
+    """
     added = tokenizer.get_added_tokens_decoder()
-    special = {key for key, token in added.items() if token.special and token.content not in THINK}
-    stops, tags = ([tokenizer.token_to_id(token) for token in tokens] for tokens in (STOP_TOKENS, THINK))
-    is_sound = ids[-1] in stops and not special.intersection(ids[:-1])
-    is_sound = is_sound and all(tag is None or ids.count(tag) == 1 for tag in tags)
-    return tokenizer.decode(ids[:-1] if ids[-1] in stops else ids, skip_special_tokens=False), is_sound
+    special_ids = {key for key, token in added.items() if token.special and token.content not in THINK}
+    stop_ids = [tokenizer.token_to_id(token) for token in STOP_TOKENS]
+    tag_ids = [tokenizer.token_to_id(token) for token in THINK]
+
+    has_stopped = ids[-1] in stop_ids
+    body = ids[:-1] if has_stopped else ids
+    has_each_tag_once = all(tag is None or ids.count(tag) == 1 for tag in tag_ids)
+    is_sound = has_stopped and special_ids.isdisjoint(body) and has_each_tag_once
+    return tokenizer.decode(body, skip_special_tokens=False), is_sound
 
 
 class Comparer:
-    """Runs in a worker process, whose time limit replaces the library's own."""
+    """math-verify, for a worker process whose time limit replaces the library's own."""
 
     def __init__(self) -> None:
         import math_verify
@@ -62,9 +103,13 @@ class Comparer:
         self._library = math_verify
 
     def equal(self, reference: str, answer: str) -> bool | None:
-        """None for a grader error."""
+        """Whether two answers are the same mathematically. None for a grader error."""
         try:
-            gold, found = (self._library.parse(f"{_BOX}{each}}}", parsing_timeout=None) for each in (reference, answer))
+            gold = self._parse(reference)
+            found = self._parse(answer)
             return bool(self._library.verify(gold, found, timeout_seconds=None))
         except Exception:  # sympy raises anything.
             return None
+
+    def _parse(self, answer: str) -> Any:
+        return self._library.parse(f"{_BOX}{answer}}}", parsing_timeout=None)

@@ -1,9 +1,15 @@
-"""The recipe and the thresholds as a manifest announces them, under the names that `recipe.py` uses."""
+"""The recipe and the gate's thresholds as a manifest (mining.json) announces them.
+
+The values take the names that `turn/recipe.py` uses, so that a turn's can be held against them.
+"""
 
 from replay.document import Document
 from replay.publishers.affine.turn.recipe import Stated
 
-_LOSS, _OPTIMIZER, _GATE = "training.loss.", "training.optimizer.", "training.promotion_gate."
+_LOSS = "training.loss."
+_OPTIMIZER = "training.optimizer."
+_GATE = "training.promotion_gate."
+
 # The manifest's microbatch.count and rank_tokens describe the turn before, so they are not here.
 _FIELDS = {
     "head": "training.head.checkpoint",
@@ -18,15 +24,30 @@ _FIELDS = {
     "reference": _LOSS + "kl_reference_checkpoint",
     "overlong_start": _LOSS + "overlong_soft_start",
     "overlong_end": _LOSS + "overlong_max_tokens",
-    **{name: _LOSS + name for name in ("loss_scale", "clip_ratio", "dual_clip", "overlong_penalty")},
-    **{f"derail_{name}": f"{_LOSS}derail_{name}" for name in ("mask", "window", "threshold", "tail")},
-    **{name: f"{_LOSS}execution.microbatch.{name}" for name in ("token_budget", "max_rows")},
+    "loss_scale": _LOSS + "loss_scale",
+    "clip_ratio": _LOSS + "clip_ratio",
+    "dual_clip": _LOSS + "dual_clip",
+    "overlong_penalty": _LOSS + "overlong_penalty",
+    "derail_mask": _LOSS + "derail_mask",
+    "derail_window": _LOSS + "derail_window",
+    "derail_threshold": _LOSS + "derail_threshold",
+    "derail_tail": _LOSS + "derail_tail",
+    "token_budget": _LOSS + "execution.microbatch.token_budget",
+    "max_rows": _LOSS + "execution.microbatch.max_rows",
     "cap_max": _GATE + "cap_hit_max",
     "pool": _GATE + "sample_pool",
-    **{name: _GATE + name for name in ("z_min", "z_inclusive", "min_tasks", "sample_size")},
+    "z_min": _GATE + "z_min",
+    "z_inclusive": _GATE + "z_inclusive",
+    "min_tasks": _GATE + "min_tasks",
+    "sample_size": _GATE + "sample_size",
 }
 
 
 def announced_values(manifest: Document) -> dict[str, Stated]:
-    paths = {name: path for name, path in _FIELDS.items() if manifest.get(path) is not None}
-    return {name: Stated(manifest[path], manifest.where(path)) for name, path in paths.items()}
+    """Each value that the manifest states, with the place where it does."""
+    values = {}
+    for name, path in _FIELDS.items():
+        value = manifest.get(path)
+        if value is not None:
+            values[name] = Stated(value, manifest.where(path))
+    return values

@@ -1,4 +1,7 @@
-"""What every report on Affine's site says of its source: whose key, which files, and any that changed."""
+"""Provenance: what every report on Affine's site says of its source.
+
+That is whose key was trusted, which files were read, and which of them changed or were unreadable.
+"""
 
 from dataclasses import replace
 
@@ -6,22 +9,33 @@ from replay.findings import Findings, check
 from replay.publishers.affine.publisher import AffinePublisher
 from replay.report import Report
 
+_UNPINNED = "who the publisher is: the authority key is unpinned, taken from the site itself (use --authority)"
+
 
 @check("source.files")
 def _source_files(found: Findings, publisher: AffinePublisher) -> str:
-    found.warnings += filter(None, (publisher.moved_on, *publisher.site.edits.values(), *publisher.unreadable.values()))
+    notes = [publisher.moved_on, *publisher.site.edits.values(), *publisher.unreadable.values()]
+    found.warnings += [note for note in notes if note]
     return ""
 
 
 def with_source(report: Report, publisher: AffinePublisher) -> Report:
-    notes = [note for note in [_source_files(publisher)] if note.status != "pass"]
-    site = publisher.site
-    source = {"url": site.origin, "authority": publisher.authority, "authority_pinned": publisher.is_pinned}
-    inputs = site.inputs | report.sections.get("inputs", {})
-    unpinned = "who the publisher is: the authority key is unpinned, taken from the site itself (use --authority)"
-    return replace(
-        report,
-        checks=(*report.checks, *notes),
-        not_checked=(*report.not_checked, *([unpinned] if publisher.authority and not publisher.is_pinned else [])),
-        sections=report.sections | {"source": source, "inputs": dict(sorted(inputs.items()))},
-    )
+    """The report with its `source` and `inputs` sections. Call it after the last file is read."""
+    checks = report.checks
+    source_files = _source_files(publisher)
+    # It can only warn, so a pass would prove nothing.
+    if source_files.status != "pass":
+        checks = (*checks, source_files)
+
+    not_checked = report.not_checked
+    if publisher.authority and not publisher.is_pinned:
+        not_checked = (*not_checked, _UNPINNED)
+
+    source = {
+        "url": publisher.site.origin,
+        "authority": publisher.authority,
+        "authority_pinned": publisher.is_pinned,
+    }
+    inputs = publisher.site.inputs | report.sections.get("inputs", {})
+    sections = report.sections | {"source": source, "inputs": dict(sorted(inputs.items()))}
+    return replace(report, checks=checks, not_checked=not_checked, sections=sections)

@@ -1,4 +1,7 @@
-"""What we know of the real run from outside its turns. It is our own reading, so differing from it never accuses."""
+"""What we know of the real run from outside its turns: its key, its reference and its dated rules.
+
+The table is our own reading, so differing from it never accuses.
+"""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -8,31 +11,41 @@ SOURCE = "https://affine.io"
 RUN_ID = "affine-mimo9b-grpo-20261013"
 AUTHORITY = "3301134b38401196d006a621ac4a772bb4b0e6afa15a7d34a0d1ae5f2c630bcd"
 TABLE = "our table of the real run, as of 2026-11-14"
+"""How reports name this module as the origin of a value."""
 LAST_KNOWN_EPOCH = 1311
 TASKS_SHA256 = "77a4524abc279d0e6e95ec87d0e5604f501c8e409ac5ab656ecabf060ab50fe3"
+"""The hash of the file of tasks that the run draws from."""
 
 REFERENCE_ID = "87de8304e9d33dde39b81a41fdbbf306426ea6fd993b7d85332e6a48e8a4bbae"
+"""The checkpoint that the KL term is measured from."""
 REFERENCE_REPOSITORY = "hf://XiaomiMiMo/MiMo-V2.6-Distill-Qwen-9B@2367e865d009c13ac81713a2878291d33ab28177"
 
+# The versions of the optimizer step, oldest first.
 SIGN_STEP = "v833-fresh-adam-v1"
 MASTER_STEP = "v833f-fresh-adam-fp32-master-v1"
 DIRECTION_STEP = "v833i-normgrad-fp32-master-v1"
 
 KL_REMOVED_AT = datetime(2026, 11, 5, tzinfo=UTC).timestamp()
-"""Only the day is known."""
-SCALED_SHARES = datetime(2026, 11, 2, tzinfo=UTC).timestamp(), datetime(2026, 11, 4, 6, tzinfo=UTC).timestamp()
+"""When the KL term was taken out of the loss. Only the day is known."""
+SCALED_SHARES = (
+    datetime(2026, 11, 2, tzinfo=UTC).timestamp(),
+    datetime(2026, 11, 4, 6, tzinfo=UTC).timestamp(),
+)
 """From epoch 581 until 3 November, shares were scaled by private factors."""
 RELAXED_BAR_EPOCHS = range(513, 553)
 """The gate's bar fell with the time since the last GREEN, so no one value can be expected."""
 BATCH_KEPT_FROM_EPOCH = 296
 """From here on, a batch's tasks are no longer taken out of the gate's sample."""
 CAP_BY_ROLLOUTS_FROM_EPOCH = 507
+"""From here on, a cap rate can be recomputed only if the gate says that its rule is task-level."""
 EARLIER_CAP = 8192
 """For a while after the cap first rose, an output of exactly this length still counted as capped."""
 
 
 @dataclass(frozen=True)
 class Change:
+    """Values that hold from an epoch on. None withdraws one."""
+
     epoch: int
     values: dict[str, Any]
 
@@ -82,6 +95,7 @@ UNSTATED = ("overlong_start", "overlong_end")
 
 
 def values_at(epoch: int) -> dict[str, Any]:
+    """The recipe and the gate's thresholds at an epoch, as far as the table knows them."""
     values: dict[str, Any] = {}
     for change in _CHANGES:
         if change.epoch <= epoch:
