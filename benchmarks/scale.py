@@ -15,9 +15,9 @@ from benchmarks import synthetic
 from benchmarks.measuring import Measured, measured
 from benchmarks.synthetic import EIGHTH, EPOCH, NINE_B
 from replay import bf16
-from replay.audit import survey
-from replay.checkpoints.checkpoint import spans
+from replay.audit.outcome import scan
 from replay.checkpoints.folders import hash_files, open_folder
+from replay.checkpoints.tensors import spans
 from replay.checkpoints.writing import rewrite
 from replay.engine.synthetic import narrowed
 from replay.progress import Progress
@@ -117,9 +117,9 @@ def attribution(site: Path) -> None:
         publisher = start(site / str(groups), "llama", **shape)
         publisher.publish(EPOCH, publisher.trainer(LIVELY, "bf16", sizes=(8,) * groups))
         seconds = []
-        for probes in (0, survey.PROBES):
+        for probes in (0, scan.PROBES):
             with (
-                patch("replay.audit.weights.PROBES", probes),
+                patch("replay.audit.outcome.weights.PROBES", probes),
                 patch.dict(os.environ, REPLAY_CACHE=str(site / f"store-{probes}")),
             ):
                 began, report = time.process_time(), replay.audit_turn(EPOCH, publisher.site, threads=1)

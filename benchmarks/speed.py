@@ -32,8 +32,8 @@ def matmul_rate(device: str) -> float:
 
 
 def ours(site: Path, device: str, max_memory: int | None) -> dict[str, Any]:
-    import replay.audit.rerun
-    import replay.publishers.affine.turn.audit
+    import replay.audit.outcome.replayed
+    import replay.publishers.affine.turn.step
 
     began = time.perf_counter()
     report = replay.audit_turn(EPOCH, site, device=device, max_memory=max_memory)

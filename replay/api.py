@@ -32,13 +32,14 @@ def audit_turn(
     require: Iterable[str] = (),
 ) -> Report:
     """What `replay turn` does, with its flags as arguments. Raises ReplayError where the command exits with 2."""
+    from replay.audit import audit
     from replay.audit.options import Options, given_places
     from replay.audit.reporting import finished
     from replay.engine.settings import Settings
     from replay.progress import Progress
     from replay.publishers.affine.source import Source
-    from replay.publishers.affine.turn import audit
     from replay.publishers.affine.turn.recipe import parse_overrides
+    from replay.publishers.affine.turn.step import describe_turn
 
     options = Options(
         depth,
@@ -51,7 +52,8 @@ def audit_turn(
         Settings(precision, device, threads, max_memory),
     )
     publisher = Source(source, authority, offline).open()
-    return finished(audit.audit_turn(publisher, publisher.resolve(epoch), options, Progress()), require)
+    step = describe_turn(publisher, publisher.resolve(epoch), options)
+    return finished(audit.audit_step(step, options, Progress()), require)
 
 
 def verify_gate(

@@ -25,3 +25,8 @@ def narrow(values: Array) -> Array:
 def sum_of_squares(values: Array) -> float:
     """In doubles and without BLAS, so the sum is accurate at any size and the same on every processor."""
     return float(np.square(values, dtype=np.float64).sum())
+
+
+def root_mean_square(values: Array) -> float:
+    """Of nothing, it is 0."""
+    return float(np.sqrt(np.mean(np.square(values, dtype=np.float64)))) if len(values) else 0.0

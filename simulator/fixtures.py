@@ -10,6 +10,7 @@ from replay.audit.fixtures import record
 from replay.audit.options import Options
 from replay.progress import Progress
 from replay.publishers.affine.source import Source
+from replay.publishers.affine.turn.fixture import TurnCopier, read_turn
 from simulator import lies
 from simulator.publisher import LIVELY, start
 from simulator.wire import write
@@ -19,7 +20,7 @@ TARGET = Path(__file__).parent.parent / "fixtures"
 
 def _record(site: Path, epoch: int, name: str) -> None:
     shutil.rmtree(TARGET / name, ignore_errors=True)
-    record(Source(site).open(), epoch, Options(), TARGET / name, Progress())
+    record(TurnCopier(Source(site).open(), epoch, Options()), read_turn, Options(), TARGET / name, Progress())
 
 
 def main() -> None:

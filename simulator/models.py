@@ -99,7 +99,7 @@ def load_with_transformers(folder: Path, dtype: torch.dtype) -> tuple[Any, dict[
     import transformers
 
     from replay.checkpoints.checkpoint import Checkpoint
-    from replay.models.layout import trainables
+    from replay.models.layout import model_tensors
 
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
@@ -110,5 +110,5 @@ def load_with_transformers(folder: Path, dtype: torch.dtype) -> tuple[Any, dict[
         if isinstance(module, torch.nn.Linear) and dtype == torch.bfloat16:
             module.forward = partial(_widened_linear, module)  # type: ignore[method-assign]
     parameters = dict(model.named_parameters())
-    names = trainables(Checkpoint(folder, {path.name: "" for path in folder.iterdir()}))
+    names = model_tensors(Checkpoint(folder, {path.name: "" for path in folder.iterdir()}))
     return model, {name: parameters[name if multimodal else name.replace(".language_model", "")] for name in names}

@@ -41,15 +41,15 @@ def test_a_turn_left_out_of_the_index_is_still_audited(audit, site):
 
 
 def test_a_range_resumes(audit, monkeypatch):
-    audited, real = [], ranges.audit_turn
+    audited, real = [], ranges.audit_step
 
-    def interrupted_once(publisher, epoch, *rest):
-        audited.append(epoch)
+    def interrupted_once(step, *rest):
+        audited.append(int(step.subject.split()[1]))
         if audited == [1, 2, 3]:
             raise KeyboardInterrupt
-        return real(publisher, epoch, *rest)
+        return real(step, *rest)
 
-    monkeypatch.setattr(ranges, "audit_turn", interrupted_once)
+    monkeypatch.setattr(ranges, "audit_step", interrupted_once)
     assert (audit("1..4").code, audit("1..4").code, audited) == (130, 0, [1, 2, 3, 3, 4])
 
 

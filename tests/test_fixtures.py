@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import pytest
 
 from replay.engine import logits
-from replay.training import update
+from replay.training.optimizers import capped
 from tests.helpers import ROOT, edit, load, plus, turn_file
 
 
@@ -49,7 +49,7 @@ def scaled_backward(backward):
             "gradient",
             lambda _, patch: patch(logits.TileLogits, "backward", scaled_backward(logits.TileLogits.backward)),
         ),
-        ("step", lambda _, patch: patch(update, "is_decayed", lambda *_: False) or patch(update, "CAP_MARGIN", 0.9)),
+        ("step", lambda _, patch: patch(capped, "is_decayed", lambda *_: False) or patch(capped, "CAP_MARGIN", 0.9)),
         ("gate", lambda site, _: edit(turn_file(site, 2), "decision.evaluated.z", plus(1))),
     ],
 )

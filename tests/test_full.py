@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import replay
-from replay.audit import rerun
+from replay.audit.outcome import replayed
 from replay.checkpoints.folders import open_folder
 from replay.progress import Progress
 from simulator import lies
@@ -68,7 +68,7 @@ def test_a_trainer_with_no_noise_at_all_is_fitted_too(tmp_path, step):
 
 
 def test_a_large_batch_is_fitted_by_groups(tmp_path, monkeypatch):
-    monkeypatch.setattr(rerun, "MAX_ROW_UNITS", 8)
+    monkeypatch.setattr(replayed, "MAX_ROW_UNITS", 8)
     run = start(tmp_path, "qwen2")
     run.publish(
         1, run.trainer(LIVELY, "bf16", sizes=(3,) * 8), lie=lies.Lie(lambda t: t.run(t.rows[:6] + t.rows[9:])[1])

@@ -6,15 +6,16 @@ import torch
 
 from replay.checkpoints.folders import open_folder
 from replay.engine.engine import Engine
+from replay.engine.job import Term
 from replay.engine.settings import Settings, Tiling
+from replay.models.model import Model
 from replay.progress import Progress
 from replay.store.store import Store
-from replay.training.batch import TokenRow
-from replay.training.objective import RowObjective
-from replay.training.recipe import Objective
+from replay.training.losses.dual_clip import DualClipLoss, DualClipObjective
+from replay.training.rows import Readout, TokenRow
 from simulator.models import FAMILIES, VOCABULARY, load_with_transformers, make_checkpoint
 
-PLAIN = Objective(loss_scale=1.0, kl=0.0, clip_ratio=0.2, dual_clip=3.0)
+PLAIN = DualClipLoss(clip_ratio=0.2, dual_clip=3.0)
 SMALL_TILES = Tiling(tokens=128, vocabulary_rows=100, gradient_values=2048)
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -47,10 +48,11 @@ def oracle(model, parameters, row):
 
 
 def ours(folder, row, settings):
-    checkpoint = open_folder(folder, Progress())
+    model = Model.of(open_folder(folder, Progress()))
     engine = Engine(settings, Store(), Progress())
-    with engine.gradient(checkpoint, [RowObjective(row, PLAIN, 1.0, 1.0, None)]) as (gradient, scores):
-        return scores[0].logp_K, {name: gradient.read(name, 0, each.size) for name, each in checkpoint.tensors.items()}
+    terms = [Term(DualClipObjective(PLAIN, row, advantage=1.0), weight=1.0)]
+    with engine.gradient(model, frozenset(model.tensors), terms, Readout()) as (gradient, scores):
+        return scores[0].logp_K, {name: gradient.read(name, 0, each.size) for name, each in model.tensors.items()}
 
 
 def assert_matches(found, expected):

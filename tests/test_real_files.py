@@ -16,7 +16,6 @@ from replay.publishers.affine.turn import free_file
 from replay.publishers.affine.turn.recipe import build_recipe, stated_values
 from replay.publishers.affine.turn.record import Turn
 from replay.schema import validate
-from replay.training import rewards
 from tests.helpers import SHARED, edit, load, needs_shared, other_hex, turn_file
 
 pytestmark = needs_shared
@@ -64,13 +63,11 @@ def test_the_rollouts_of_turn_600_recompute():
     values = stated_values(turn, real=True, overrides={})
     recipe, rows = build_recipe(turn, values), turn["training.trajectories"]
     assert values["overlong_end"].origin == real_run.TABLE
-    found = [rewards.reward(10.0 * (row["outcome"] == "correct"), row["tokens"], recipe.overlong) for row in rows]
+    found = [recipe.overlong.reward(10.0 * (row["outcome"] == "correct"), row["tokens"]) for row in rows]
     assert found == [row["reward"] for row in rows]
     first = [row for row in rows if row["task_id"] == rows[0]["task_id"]]
-    assert rewards.group_advantages(found[: len(first)], recipe.objective) == pytest.approx(
-        [r["advantage"] for r in first], abs=1e-5
-    )
-    weight, kl = recipe.objective.loss_scale / turn["training.trained_rollouts"], recipe.objective.kl
+    assert recipe.weighting.advantages(found[: len(first)]) == pytest.approx([r["advantage"] for r in first], abs=1e-5)
+    weight, kl = recipe.weighting.loss_scale / turn["training.trained_rollouts"], recipe.loss.kl
     assert [weight * (kl * r["k3_kl_mean"] - r["advantage"]) for r in rows] == pytest.approx(
         [r["loss"] for r in rows], rel=1e-6
     )

@@ -12,7 +12,7 @@ from replay import bf16
 from replay.checkpoints.folders import open_folder
 from replay.engine.step import Step
 from replay.progress import Progress
-from replay.training.recipe import Update
+from replay.training.optimizers.sign_step import SignStep
 from simulator.publisher import LIVELY, Publisher, start
 
 DIRECTION = replace(LIVELY, step="direction")
@@ -76,10 +76,11 @@ def test_the_step_is_adamw_plus_the_caps(tmp_path, norm_cap):
     save_file(old, tmp_path / "model.safetensors")
     tensors = open_folder(tmp_path, Progress()).tensors
     step = Step(
-        tensors, lambda name, a, b: gradient[name].numpy().ravel()[a:b], Update(5e-7, 1e-8, 0.01, 2e-5, norm_cap, 1.0)
+        tensors, lambda name, a, b: gradient[name].numpy().ravel()[a:b], SignStep(5e-7, 1e-8, 0.01, 2e-5, norm_cap, 1.0)
     )
-    assert (step.plan.tensors_capped, step.plan.cap_scale < 1) == (2, norm_cap < 1)
+    assert sum(factor < max(step.rule.factors.values()) for factor in step.rule.factors.values()) == 2
+    assert (step.rule.raw_norm > norm_cap) == (norm_cap < 1)
     for name, tensor in tensors.items():
         expected = (old[name].double() + shrink * moves[name]).float().bfloat16().float().numpy().ravel()
         assert (expected != tensor.values()).any()
-        np.testing.assert_array_equal(bf16.widen(bf16.narrow(step.new_values(name, 0, tensor.size))), expected)
+        np.testing.assert_array_equal(bf16.widen(bf16.narrow(step.result(name, 0, tensor.size)[0])), expected)

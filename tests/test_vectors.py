@@ -6,22 +6,25 @@ import torch
 from safetensors.torch import save_file
 
 from replay import bf16
-from replay.checkpoints.checkpoint import StoredTensor
+from replay.audit.outcome import masters
 from replay.checkpoints.folders import open_folder
+from replay.checkpoints.tensors import StoredTensor
 from replay.engine.step import Step
 from replay.hashing import digest
 from replay.paired import Thresholds
 from replay.progress import Progress
 from replay.publishers.affine.gate import draws, era_c_maths, era_d, eras_a_b
 from replay.publishers.affine.gate.cells import Cell
-from replay.publishers.affine.turn import masters, packing
-from replay.training import objective, rewards
-from replay.training.batch import Scores, TokenRow
-from replay.training.recipe import Derail, Objective, Overlong, Packing, Support, Update
+from replay.publishers.affine.turn import packing
+from replay.publishers.affine.turn.rewards import Overlong, Weighting
+from replay.training.derail import Derail, kept_tokens
+from replay.training.losses.dual_clip import DualClipLoss, DualClipObjective, Support
+from replay.training.optimizers.direction_step import DirectionStep
+from replay.training.optimizers.sign_step import SignStep
+from replay.training.rows import Scores, TokenRow
 from tests.helpers import SHARED, load, needs_shared
 
 pytestmark = needs_shared
-OBJECTIVE = Objective(0.5635, 0.02, 0.2, 3.0)
 
 
 def vector(kind, name):
@@ -34,35 +37,35 @@ def cells(table):
 
 def test_advantages():
     case = vector("step", "advantage")
-    found = [rewards.reward(correct, length, Overlong(6000, 8192, 0.5)) for correct, length in case["correct_len"]]
+    found = [Overlong(6000, 8192, 0.5).reward(correct, length) for correct, length in case["correct_len"]]
     assert found == case["reward"]
-    assert rewards.group_advantages(found, OBJECTIVE) == pytest.approx(case["advantage"], abs=1e-7)
+    assert Weighting(0.5635).advantages(found) == pytest.approx(case["advantage"], abs=1e-7)
 
 
 def test_derail():
     rule = Derail(32, -3.0, 64)
     for case in vector("step", "derail"):
         logp = np.concatenate([np.full(length, value, np.float32) for value, length in case["runs"]])
-        index = rewards.derail_index(logp, rule)
-        assert [rewards.kept_tokens(len(logp), index, rule), index] == case["keep_index"]
+        index = rule.index(logp)
+        assert [kept_tokens(len(logp), index, rule), index] == case["keep_index"]
 
 
 def test_plan():
     for case in vector("step", "plan"):
-        plan = packing.pack(case["lengths"], Packing(case["budget"], case["max_rows"], case["world"]))
+        plan = packing.pack(case["lengths"], packing.Packing(case["budget"], case["max_rows"], case["world"]))
         assert (plan, packing.rank_tokens(plan, case["lengths"])) == (case["assign"], case["rank_tokens"])
 
 
 def test_loss_and_support():
     case = vector("step", "loss")
-    row = objective.RowObjective(
-        TokenRow(np.zeros(5, int), 1), OBJECTIVE, case["A"], 0.5635 / case["N"], np.float32(case["ref"])
+    row = DualClipObjective(
+        DualClipLoss(0.2, 3.0, kl=0.02), TokenRow(np.zeros(5, int), 1), case["A"], np.float32(case["ref"])
     )
-    loss = row(Scores(np.float32(case["cur"]), np.empty((4, 0)), np.empty((4, 0))))
+    loss = row(Scores(np.float32(case["cur"]), np.empty((4, 0)), np.empty((4, 0))), 0.5635 / case["N"])
     assert loss.loss == pytest.approx(case["loss"], rel=1e-6)
     assert loss.dlogp_K == pytest.approx(case["dL_dcur"], rel=1e-6)
     case = vector("step", "support")
-    logq = objective.support_logq(np.float32([case["logits"]]), Support(1.0, 20, 0.95))[0]
+    logq = Support(1.0, 20, 0.95).logq(np.float32([case["logits"]]))[0]
     assert np.isfinite(logq).tolist() == case["keep"]
     assert logq[:3] == pytest.approx(case["logq"], rel=1e-6)
 
@@ -75,12 +78,12 @@ def test_step_and_digests(tmp_path, rule):
         {n: torch.tensor(t["W"]).bfloat16().view(t["shape"]) for n, t in given.items()}, tmp_path / "a.safetensors"
     )
     tensors = open_folder(tmp_path, Progress()).tensors
-    update = Update(5e-7, 1e-8, 0.01, 2e-5, 1.0, 1.0, direction=rule == "normgrad")
+    update = (DirectionStep if rule == "normgrad" else SignStep)(5e-7, 1e-8, 0.01, 2e-5, 1.0, 1.0)
     step = Step(tensors, lambda name, *_: np.float32(given[name]["grad"]), update)
     assert (step.preclip_norm, step.clip) == (case["preclip"], case["clip"])
-    assert step.plan.raw_norm == pytest.approx(case["raw_update_norm"], rel=1e-12)
+    assert step.rule.raw_norm == pytest.approx(case["raw_update_norm"], rel=1e-12)
     for name, tensor in tensors.items():
-        new = step.new_values(name, 0, tensor.size)
+        new, _ = step.result(name, 0, tensor.size)
         assert new.tolist() == given[name][f"{rule}_master"]
         assert [f"{bits:04x}" for bits in bf16.narrow(new)] == given[name][f"{rule}_bits"]
     for key, read in (("bf16_digest", StoredTensor.bits), ("fp32_digest", StoredTensor.values)):

@@ -12,8 +12,9 @@ from safetensors.torch import load_file, save_file
 
 import replay
 from replay import bf16
-from replay.training import bounds, update
-from replay.training.recipe import Update
+from replay.audit.outcome.scan import distance_to_rounding
+from replay.checkpoints.tensors import StoredTensor, encode
+from replay.training.optimizers.sign_step import SignStep
 from simulator import lies
 from simulator.publisher import LIVELY, start
 from simulator.wire import folder_hashes, named
@@ -170,10 +171,12 @@ def test_nothing_is_downloaded_unless_it_can_be_used(site, serve):
 
 @given(st.integers(0, 2**32), st.floats(0, 1), st.booleans())
 def test_every_sign_step_lies_in_its_range(seed, factor, decayed):
-    random, rule = np.random.default_rng(seed), Update(5e-7, 1e-8, 0.01, 2e-5, 1.0, 1.0)
+    random, rule = np.random.default_rng(seed), SignStep(5e-7, 1e-8, 0.01, 2e-5, 1.0, 1.0)
     w, g = (np.float32(random.standard_normal(500) * 10.0 ** random.uniform(-12, 3, 500)) for _ in range(2))
-    low, high = bounds.sign_range(w, decayed, rule)
-    new = update.stepped(w, g, decayed, factor, rule)
+    low, high = rule.value_range(w, decayed)
+    new = w - np.float32(factor) * rule.heading(w, g, decayed)
     assert ((low <= new) & (new <= high)).all()
-    assert (bounds.distance_to_rounding(w, bf16.narrow(new)) <= np.abs(new.astype(float) - w)).all()
+    for dtype in ("BF16", "F16", "F32"):
+        tensor = StoredTensor("w", None, dtype, w.shape, 0, 0, "")
+        assert (distance_to_rounding(w, encode(new, dtype), tensor) <= np.abs(new.astype(float) - w)).all()
     assert (bf16.widen(bf16.narrow(new)) == torch.from_numpy(new).bfloat16().float().numpy()).all()

@@ -1,36 +1,32 @@
-"""Regression fixtures: one turn's inputs beside what a replay of them gave. The format is in docs/fixtures.md."""
+"""Regression fixtures: one step's inputs beside what a replay of them gave. The format is in docs/fixtures.md."""
 
 import math
-import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from replay import jsontext
-from replay.archive.mirror import Mirror
-from replay.audit.holdings import MASTER, NEW_MASTER, Holdings
+from replay.audit.audit import audit_step
+from replay.audit.inputs import StepCheckpoints
 from replay.audit.options import Options
+from replay.audit.step import Outcome, PublishedStep, Role
+from replay.checkpoints.checkpoint import Checkpoint
 from replay.engine.settings import Settings
 from replay.errors import InputError
 from replay.findings import contrast
 from replay.progress import Progress
-from replay.publishers.affine.publisher import AffinePublisher
-from replay.publishers.affine.source import Source
-from replay.publishers.affine.turn import masters
-from replay.publishers.affine.turn.audit import audit_turn
-from replay.publishers.affine.turn.inputs import TurnInputs
-from replay.publishers.affine.turn.recipe import parse_overrides
-from replay.report import Report
+from replay.report import Report, Verdict
 from replay.schema import validate
-from replay.store.files import write_bytes, write_json
+from replay.store.files import write_json
 from replay.store.store import Store
 
-FILE, SITE, BATCH = "fixture.json", "site", "batch.json"
+FILE = "fixture.json"
 FORMAT = {"format": "grpo-replay-fixture", "version": 1}
-TOLERANCE = 1e-6
+RELATIVE_TOLERANCE = 1e-6
+ABSOLUTE_TOLERANCE = 1e-14
 STAGES = ("advantages", "loss", "gradient", "step", "gate")
 _CHECKS_OF = {
     "loss": ("rollouts.losses", "replay.logprobs", "replay.k3", "replay.support", "replay.derail", "replay.loss"),
@@ -38,23 +34,27 @@ _CHECKS_OF = {
     "step": ("weights.", "master.", "checkpoints.", "candidate.", "replay.step", "training.step"),
     "gate": ("gate.",),
 }
+"""Prefixes of check ids. Any other check belongs to the first stage."""
+
+Reader = Callable[[Path, Mapping[str, Any], Options, Store], PublishedStep[Outcome]]
+"""A publisher's reading of a fixture, from its folder and its fixture.json."""
+
+
+class Copier(Protocol):
+    """A publisher's side of recording a fixture."""
+
+    @property
+    def step(self) -> PublishedStep[Outcome]: ...
+
+    def copy(self, folder: Path, checkpoints: Mapping[Role, Checkpoint]) -> dict[str, Any]:
+        """Write the files that the step's audit read. Returns what its `Reader` needs in fixture.json."""
 
 
 @dataclass(frozen=True)
 class Result:
-    folder: Path
+    report: Report
     differences: dict[str, str]
     """By stage, in order."""
-
-
-def audit_fixture(folder: Path, progress: Progress, settings: Settings) -> Report:
-    """In a store of its own, so that no cached score can stand in for the code under test."""
-    stated = read_fixture(folder)
-    batch = folder / BATCH if (folder / BATCH).exists() else None
-    options = Options(batch=batch, seed=0, overrides=parse_overrides(stated.get("overrides") or {}), settings=settings)
-    with Store().workspace() as cache:
-        publisher = Source(folder / SITE, stated.get("authority"), offline=True).open(store=Store(cache))
-        return audit_turn(publisher, stated["epoch"], options, progress)
 
 
 def read_fixture(folder: Path) -> dict[str, Any]:
@@ -65,8 +65,66 @@ def read_fixture(folder: Path) -> dict[str, Any]:
     return stated
 
 
+def find_fixtures(paths: Iterable[Path]) -> list[Path]:
+    """Every fixture's folder at or under these paths. Finding none under one of them is an error."""
+    found = []
+    for path in paths:
+        within = [path] if path.name == FILE and path.is_file() else sorted(path.rglob(FILE))
+        if not within:
+            raise InputError(f"{path}: holds no {FILE}; give a folder made by `replay fixture record`")
+        found += [file.parent for file in within]
+    return found
+
+
+def audit_fixture(folder: Path, read: Reader, settings: Settings, progress: Progress) -> tuple[Report, Outcome]:
+    """In a store of its own, so that no cached score can stand in for the code under test."""
+    stated = read_fixture(folder)
+    options = Options(seed=0, settings=settings)
+    with Store().workspace() as cache:
+        step = read(folder, stated, options, Store(cache))
+        return audit_step(step, options, progress), step.evidence
+
+
+def check_fixture(
+    folder: Path, read: Reader, settings: Settings, progress: Progress, *, update: bool = False
+) -> Result:
+    """Replay a fixture in fp64 and compare each stage with its record, which `update` then replaces."""
+    stated = read_fixture(folder)
+    report, _ = audit_fixture(folder, read, replace(settings, precision="fp64"), progress)
+    found = _stages(report)
+    if not report.sections["replay"] and (update or report.verdict is not Verdict.MISMATCH):
+        why = next(check.detail for check in report.checks if check.id in ("replay.loss", "replay.inputs"))
+        raise InputError(f"{report.subject} cannot be replayed from the fixture: {why}")
+    if update:
+        write_json(folder / FILE, stated | {"expected": found})
+    differences = {}
+    for stage in STAGES:
+        if first := next(_differences(stage, stated["expected"].get(stage), found[stage]), None):
+            differences[stage] = first
+    return Result(report, differences)
+
+
+def record(copier: Copier, read: Reader, options: Options, folder: Path, progress: Progress) -> Result:
+    """Built beside its place and renamed, so that a fixture is whole or absent."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder}: already holds files; give a new folder, or use `replay fixture check --update`")
+    step = copier.step
+    audit_step(step, replace(options, depth="documents"), progress)  # So that every document is read, and copied.
+    folder.absolute().parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.absolute().parent, prefix=".") as name:
+        draft = Path(name) / "fixture"
+        with ExitStack() as stack:
+            checkpoints = StepCheckpoints(step, options, progress, stack)
+            stated = copier.copy(draft, {role: checkpoints.get(role) for role in checkpoints.wanted()})
+        write_json(draft / FILE, FORMAT | stated | {"expected": {}})
+        result = check_fixture(draft, read, options.settings, progress, update=True)
+        draft.replace(folder)
+    return result
+
+
 def _stages(report: Report) -> dict[str, Any]:
-    replayed, gate = report.sections["replay"] or {}, report.sections["gate"]
+    replayed = report.sections["replay"] or {}
+    gate = report.sections["gate"]
     rows = replayed.get("rows", [])
     stages: dict[str, Any] = {
         "advantages": {"rows": [row["advantage"] for row in rows]},
@@ -79,7 +137,7 @@ def _stages(report: Report) -> dict[str, Any]:
         each |= {"failed": [], "undecided": []}
     for check in report.checks:
         if check.status == "fail" or check.undecided:
-            stage = next((stage for stage, ids in _CHECKS_OF.items() if check.id.startswith(ids)), "advantages")
+            stage = next((stage for stage, ids in _CHECKS_OF.items() if check.id.startswith(ids)), STAGES[0])
             stages[stage]["failed" if check.status == "fail" else "undecided"].append(check.id)
     return stages
 
@@ -92,67 +150,7 @@ def _differences(where: str, expected: Any, found: Any) -> Iterator[str]:
         for index, pair in enumerate(zip(expected, found, strict=True)):
             yield from _differences(f"{where}[{index}]", *pair)
     elif isinstance(expected, float) and isinstance(found, float):
-        if not math.isclose(expected, found, rel_tol=TOLERANCE, abs_tol=1e-14):
+        if not math.isclose(expected, found, rel_tol=RELATIVE_TOLERANCE, abs_tol=ABSOLUTE_TOLERANCE):
             yield contrast(where, expected, found)
     elif expected != found:
         yield contrast(where, expected, found)
-
-
-def check_fixture(folder: Path, progress: Progress, settings: Settings, *, update: bool = False) -> Result:
-    stated, report = read_fixture(folder), audit_fixture(folder, progress, replace(settings, precision="fp64"))
-    found = _stages(report)
-    if not report.sections["replay"] and (update or report.verdict != "mismatch"):
-        why = next(check.detail for check in report.checks if check.id in ("replay.loss", "replay.inputs"))
-        raise InputError(f"turn {stated['epoch']} cannot be replayed from the fixture: {why}")
-    if update:
-        write_json(folder / FILE, stated | {"expected": found})
-    firsts = {stage: next(_differences(stage, stated["expected"].get(stage), found[stage]), None) for stage in STAGES}
-    return Result(folder, {stage: text for stage, text in firsts.items() if text})
-
-
-def find_fixtures(paths: Iterable[Path]) -> list[Path]:
-    found = []
-    for path in paths:
-        within = [path] if path.name == FILE and path.is_file() else sorted(path.rglob(FILE))
-        if not within:
-            raise InputError(f"{path}: holds no {FILE}; give a folder made by `replay fixture record`")
-        found += [file.parent for file in within]
-    return found
-
-
-def record(publisher: AffinePublisher, epoch: int, options: Options, folder: Path, progress: Progress) -> None:
-    """Built beside its place and renamed, so that a fixture is whole or absent."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder}: already holds files; give a new folder, or use `replay fixture check --update`")
-    folder.absolute().parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.absolute().parent, prefix=".") as name:
-        draft = Path(name) / "fixture"
-        _copy_inputs(publisher, epoch, options, draft, progress)
-        stated = {"epoch": epoch, "authority": publisher.authority, "overrides": dict(options.overrides)}
-        write_json(draft / FILE, FORMAT | stated | {"expected": {}})
-        check_fixture(draft, progress, options.settings, update=True)
-        draft.replace(folder)
-
-
-def _copy_inputs(publisher: AffinePublisher, epoch: int, options: Options, folder: Path, progress: Progress) -> None:
-    site, mirror = publisher.site, Mirror(folder / SITE)
-    site.copies = {}
-    audit_turn(publisher, epoch, replace(options, depth="documents"), progress)
-    case = TurnInputs(publisher, epoch, turn := publisher.turn(epoch), options, progress)
-    if options.batch:
-        write_bytes(folder / BATCH, case.file().raw)
-    with ExitStack() as stack:
-        holdings = Holdings(case, stack)
-        checkpoints = {role: holdings.get(role) for role in holdings.wanted()}
-        parents = masters.parent_turns(publisher, turn) if MASTER in checkpoints else []
-        mirror.write_copies(site.copies, turn)
-        for role, checkpoint in checkpoints.items():
-            if role == MASTER:
-                targets = mirror.add_master(turn.head_id, checkpoint.files, parents[-1].epoch if parents else None)
-            elif role == NEW_MASTER:
-                targets = mirror.add_master(turn["candidate.id"], checkpoint.files, epoch)
-            else:
-                targets = mirror.add_checkpoint(checkpoint.id, checkpoint.files)
-            for name, target in targets.items():
-                target.parent.mkdir(exist_ok=True)
-                shutil.copyfile(checkpoint.folder / name, target)

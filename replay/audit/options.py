@@ -1,4 +1,4 @@
-"""What the user asks of a turn's audit."""
+"""What the user asks of a step's audit."""
 
 import os
 from collections.abc import Mapping
@@ -34,17 +34,20 @@ class Options:
             raise InputError("--seed: give a whole number of 0 or more")
         if self.out and not self.replays:
             raise InputError("--out: only a whole replay makes a checkpoint; use depth full, without --sample")
-        if (
-            self.out
-            and self.out.exists()
-            and (not self.out.is_dir() or any(each.name != DRAFT for each in self.out.iterdir()))
-        ):
+        if self.out and _holds_files(self.out):
             raise InputError(f"{self.out}: already holds files; give --out a new or empty folder")
 
     @property
     def replays(self) -> bool:
+        """Whether the whole batch goes through a backward pass."""
         return self.depth == "full" and self.sample is None
 
 
+def _holds_files(folder: Path) -> bool:
+    """The draft that a stopped run left does not count."""
+    return folder.exists() and (not folder.is_dir() or any(each.name != DRAFT for each in folder.iterdir()))
+
+
 def given_places(**places: str | os.PathLike[str] | None) -> dict[str, str]:
+    """The user's own checkpoints by role, without those that were not given."""
     return {role: os.fspath(place) for role, place in places.items() if place is not None}

@@ -1,140 +1,151 @@
-"""Many turns in one run. Each finished turn is noted in the store, so the same command goes on where it stopped."""
+"""Many steps in one run. Each finished one is noted in the store, so the same command goes on where it stopped."""
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from replay.audit.audit import audit_step
 from replay.audit.options import Options
 from replay.audit.reporting import finished
-from replay.errors import InputError, NotFoundError, ReplayError
+from replay.audit.step import Outcome, PublishedStep, Role
+from replay.errors import InputError, ReplayError
 from replay.hashing import digest
 from replay.progress import Progress
-from replay.publishers.affine.publisher import TURNS, turn_link
-from replay.publishers.affine.source import Source
-from replay.publishers.affine.turn.audit import audit_turn
 from replay.report import EXIT_NO_REPORT, Check, Report, Status, Verdict, worst_exit_code
 from replay.store.files import write_json
+from replay.store.store import Store
 from replay.version import __version__
 from replay.wording import count, join_truncated, redact
 
 FORMAT = {"format": "grpo-replay-runs", "version": 1}
-MAX_UNLISTED = 5000
+NO_REPORT = "no report"
+WITHHELD = "withheld"
+_STATUSES: dict[str, Status] = {"mismatch": "fail", "exact": "pass", "consistent": "pass"}
+
 Entry = dict[str, Any]
+"""One step's result, as the store keeps it and the report lists it."""
+
+
+@dataclass(frozen=True)
+class Series:
+    """Some of a publisher's numbered steps."""
+
+    noun: str
+    """What the publisher calls a step, and next what it calls a step's number."""
+    number_name: str
+    source_key: Sequence[str | None]
+    """Names the source, so that `--since-last` remembers each apart."""
+    range_key: Sequence[str]
+    numbers: Sequence[int]
+    absent: Sequence[int]
+    """Numbers in the range that have no step."""
+    describe: Callable[[int, Options], PublishedStep[Outcome]]
+    store: Store
+
+
+def require_no_single_files(options: Options) -> None:
+    """Refuse the flags that make sense for one step only."""
+    if options.out or options.batch or options.given.keys() - {Role.REFERENCE}:
+        raise InputError("--out, --batch, --head, --candidate and --master name one turn's files; give one epoch")
+
+
+def audit_range(
+    series: Series, options: Options, require: Sequence[str], progress: Progress, *, since_last: bool
+) -> tuple[Report, int]:
+    """The report, and the worst exit code of any step."""
+    how = [*series.source_key, _options_key(options), list(require)]
+    runs = series.store.folder("runs")
+    seen_path = runs / f"{digest(how)}.json"
+    run_path = runs / f"{digest([how, *series.range_key, since_last, __version__])}.json"
+    seen = _load(seen_path) if since_last else {}
+    state = _load(run_path)
+    numbers = [number for number in series.numbers if number not in seen.get("audited", ())]
+    entries = []
+    for place, number in enumerate(numbers, 1):
+        if state.get(str(number), {}).get("exit_code") not in (0, 1):
+            state[str(number)] = _audit_one(series, number, options, require, progress)
+            write_json(run_path, state)
+        entries.append(state[str(number)])
+        progress.note(f"{series.noun.capitalize()} {number} ({place} of {len(numbers)}): {entries[-1]['verdict']}")
+    undecided = seen.get("undecided", [])
+    if since_last:
+        done = [entry[series.number_name] for entry in entries if entry["exit_code"] != EXIT_NO_REPORT]
+        still = [entry[series.number_name] for entry in entries if entry["verdict"] == Verdict.INCONCLUSIVE]
+        write_json(
+            seen_path, seen | {"audited": sorted({*seen.get("audited", ()), *done}), "undecided": [*undecided, *still]}
+        )
+    run_path.unlink(missing_ok=True)
+    return _report(series, entries, undecided, options.depth), worst_exit_code(entry["exit_code"] for entry in entries)
+
+
+def _options_key(options: Options) -> str:
+    """Part of the name under which stores keep what `--since-last` has seen, so its spelling must never change."""
+    return (
+        f"Options(depth={options.depth!r}, given={dict(options.given)!r}, batch=None, out=None, "
+        f"sample={options.sample}, seed={options.seed}, overrides={dict(options.overrides)!r}, "
+        f"settings=Settings(precision={options.settings.precision!r}, device='cpu', threads=None, max_memory=None, "
+        "tiling=Tiling(tokens=512, vocabulary_rows=8192, gradient_values=4194304)))"
+    )
 
 
 def _load(path: Path) -> dict[str, Any]:
     with suppress(OSError, ValueError):
-        if isinstance(state := json.loads(path.read_bytes()), dict) and FORMAT.items() <= state.items():
+        state = json.loads(path.read_bytes())
+        if isinstance(state, dict) and FORMAT.items() <= state.items():
             return state
     return dict(FORMAT)
 
 
-def _audit_one(source: Source, epoch: int, options: Options, require: Sequence[str], progress: Progress) -> Entry:
+def _audit_one(series: Series, number: int, options: Options, require: Sequence[str], progress: Progress) -> Entry:
+    entry: Entry = {series.number_name: number}
     try:
-        report = finished(audit_turn(source.open(), epoch, options, progress), require)
+        step = series.describe(number, options)
+        report = finished(audit_step(step, options, progress), require)
     except ReplayError as error:
-        return {"epoch": epoch, "verdict": "no report", "exit_code": EXIT_NO_REPORT, "note": redact(str(error))}
-    faults = [each for each in report.checks if each.status == "fail"] or [c for c in report.checks if c.undecided]
-    withheld = report.sections["withheld"] and report.verdict is Verdict.INCONCLUSIVE
-    withheld = withheld and not any(c.undecided and (c.status == "warn" or c.id in require) for c in report.checks)
-    return {
-        "epoch": epoch,
-        "verdict": "withheld" if withheld else report.verdict.value,
-        "exit_code": 0 if withheld else report.exit_code,
-        "decision": report.sections["gate"].get("published_decision") or report.sections["gate"]["decision"],
-        "note": f"{faults[0].id}: {faults[0].detail}" if faults and not withheld else "",
+        return entry | {"verdict": NO_REPORT, "exit_code": EXIT_NO_REPORT, "note": redact(str(error))}
+    undecided = [each for each in report.checks if each.undecided]
+    faults = [each for each in report.checks if each.status == "fail"] or undecided
+    has_doubts = any(each.status == "warn" or each.id in require for each in undecided)
+    is_withheld = bool(step.evidence.withheld_scope) and report.verdict is Verdict.INCONCLUSIVE and not has_doubts
+    gate = report.sections.get("gate") or {}
+    return entry | {
+        "verdict": WITHHELD if is_withheld else report.verdict.value,
+        "exit_code": 0 if is_withheld else report.exit_code,
+        "decision": gate.get("published_decision") or gate.get("decision"),
+        "note": f"{faults[0].id}: {faults[0].detail}" if faults and not is_withheld else "",
         "scope": report.scope,
     }
 
 
-def _epochs(source: Source, first: str, last: str, since_last: bool) -> tuple[list[int], list[int]]:
-    """The turns in the range, and its epochs that have none. An epoch that the index leaves out is still tried."""
-    publisher = source.open()
-    listed = publisher.epochs()
-    low = publisher.resolve(first) if first else min(listed, default=0)
-    high = publisher.resolve(last or "latest")
-    if low > high:
-        raise InputError(f"{first}..{last}: the range runs backwards; write the earlier epoch first")
-    epochs = {epoch for epoch in listed if low <= epoch <= high}
-    unlisted = [] if since_last else [e for e in range(low, min(high, low + MAX_UNLISTED) + 1) if e not in epochs]
-    for epoch in unlisted:
-        try:
-            publisher.site.read(turn_link(epoch))
-        except NotFoundError:
-            continue
-        except InputError:
-            pass
-        epochs.add(epoch)
-    if not epochs or (since_last and TURNS.link in publisher.unreadable):
-        reason = publisher.unreadable.get(TURNS.link)
-        raise NotFoundError(reason or f"no turn from {low} to {high} is published; check the range and --source")
-    return sorted(epochs), [epoch for epoch in unlisted if epoch not in epochs]
-
-
-def audit_range(
-    source: Source,
-    first: str,
-    last: str,
-    since_last: bool,
-    options: Options,
-    require: Sequence[str],
-    progress: Progress,
-) -> tuple[Report, int]:
-    if options.out or options.batch or options.given.keys() - {"reference"}:
-        raise InputError("--out, --batch, --head, --candidate and --master name one turn's files; give one epoch")
-    epochs, absent = _epochs(source, first, last, since_last)
-    site = source.open().site
-    how = [
-        site.origin,
-        source.authority,
-        repr(replace(options, settings=type(options.settings)(options.settings.precision))),
-        list(require),
-    ]
-    runs = site.store.folder("runs")
-    seen_path, run_path = (
-        runs / f"{digest(how)}.json",
-        runs / f"{digest([how, first, last, since_last, __version__])}.json",
-    )
-    seen, state = _load(seen_path), _load(run_path)
-    if since_last:
-        epochs = [epoch for epoch in epochs if epoch not in seen.get("audited", ())]
-    entries = []
-    for number, epoch in enumerate(epochs, 1):
-        if state.get(str(epoch), {}).get("exit_code") not in (0, 1):
-            state[str(epoch)] = _audit_one(source, epoch, options, require, progress)
-            write_json(run_path, state)
-        entries.append(state[str(epoch)])
-        progress.note(f"Turn {epoch} ({number} of {len(epochs)}): {entries[-1]['verdict']}")
-    undecided = seen.get("undecided", []) if since_last else []
-    if since_last:
-        done = [entry["epoch"] for entry in entries if entry["exit_code"] != EXIT_NO_REPORT]
-        still = [*undecided, *(entry["epoch"] for entry in entries if entry["verdict"] == "inconclusive")]
-        write_json(seen_path, seen | {"audited": sorted({*seen.get("audited", ()), *done}), "undecided": still})
-    run_path.unlink(missing_ok=True)
-    left_out = {"no turn is published": absent, "inconclusive in an earlier run, and not tried again": undecided}
-    gaps = tuple(f"epochs {join_truncated(numbers, 10)}: {why}" for why, numbers in left_out.items() if numbers)
-    return _report(entries, gaps, options.depth), worst_exit_code(entry["exit_code"] for entry in entries)
-
-
-def _report(entries: list[Entry], gaps: tuple[str, ...], depth: str) -> Report:
-    statuses: dict[str, Status] = {"mismatch": "fail", "exact": "pass", "consistent": "pass"}
+def _report(series: Series, entries: list[Entry], undecided: Sequence[int], depth: str) -> Report:
+    noun = series.noun
+    numbers = [entry[series.number_name] for entry in entries]
     checks = [
         Check(
-            f"turn.{entry['epoch']}",
-            statuses.get(entry["verdict"], "skipped"),
-            entry["note"] or entry["verdict"],
-            entry["exit_code"] > 1,
+            id=f"{noun}.{number}",
+            status=_STATUSES.get(entry["verdict"], "skipped"),
+            detail=entry["note"] or entry["verdict"],
+            undecided=entry["exit_code"] > 1,
         )
-        for entry in entries
+        for number, entry in zip(numbers, entries, strict=True)
     ]
     tally = Counter(entry["verdict"] for entry in entries)
-    summary = (
-        ", ".join(f"{number:,} {verdict}" for verdict, number in tally.items()) or "No turn is new since the last run"
+    summary = ", ".join(f"{times:,} {verdict}" for verdict, times in tally.items())
+    left_out = {
+        f"no {noun} is published": series.absent,
+        "inconclusive in an earlier run, and not tried again": undecided,
+    }
+    return Report(
+        subject=f"{noun}s {numbers[0]} to {numbers[-1]}" if numbers else f"no new {noun}s",
+        scope=f"{count(len(entries) - tally[WITHHELD], noun)} at depth {depth}; withheld {noun}s are counted apart",
+        checks=tuple(checks),
+        summary=(f"{summary}." if summary else f"No {noun} is new since the last run.",),
+        not_checked=tuple(
+            f"{series.number_name}s {join_truncated(each, 10)}: {why}" for why, each in left_out.items() if each
+        ),
+        sections={f"{noun}s": entries, "counts": dict(tally)},
     )
-    scope = f"{count(len(entries) - tally['withheld'], 'turn')} at depth {depth}; withheld turns are counted apart"
-    subject = f"turns {entries[0]['epoch']} to {entries[-1]['epoch']}" if entries else "no new turns"
-    return Report(subject, scope, tuple(checks), (f"{summary}.",), gaps, {"turns": entries, "counts": dict(tally)})

@@ -9,6 +9,15 @@ import numpy as np
 from replay.bf16 import Array, sum_of_squares
 
 
+def _count(values: Array) -> int:
+    return int(np.count_nonzero(values))
+
+
+def _change(base: Array, new: Array) -> Array:
+    with np.errstate(all="ignore"):
+        return np.nan_to_num(new.astype(np.float64) - base, posinf=0, neginf=0)
+
+
 @dataclass(frozen=True)
 class Tally:
     moved: int = 0
@@ -22,21 +31,30 @@ class Tally:
     """Weights that moved in both updates."""
     opposed: int = 0
     """Of those, the ones that moved in opposite directions."""
-    loud: int = 0
+    large_gradient: int = 0
     """Weights that moved in both, under a gradient too large for noise to reverse."""
-    loud_opposed: int = 0
+    large_gradient_opposed: int = 0
 
     @classmethod
-    def of(cls, base: Array, first: Array, second: Array, is_loud: Array | None = None) -> "Tally":
+    def of(cls, base: Array, first: Array, second: Array, has_large_gradient: Array | None = None) -> "Tally":
         at = np.flatnonzero((first != base) | (second != base))
-        with np.errstate(all="ignore"):
-            a, b = (np.nan_to_num(x[at].astype(np.float64) - base[at], posinf=0, neginf=0) for x in (first, second))
-        products = a * b
-        loud = products[is_loud[at]] if is_loud is not None else products[:0]
-        counts = (first[at] != second[at], a, b, products, products < 0, loud, loud < 0)
-        differing, in_first, in_second, *rest = (int(np.count_nonzero(each)) for each in counts)
-        sums = float(products.sum()), sum_of_squares(a), sum_of_squares(b)
-        return cls(len(at), differing, in_first, in_second, *sums, rest[0], rest[1], rest[2], rest[3])
+        first_change = _change(base[at], first[at])
+        second_change = _change(base[at], second[at])
+        products = first_change * second_change
+        large = products[:0] if has_large_gradient is None else products[has_large_gradient[at]]
+        return cls(
+            moved=len(at),
+            differing=_count(first[at] != second[at]),
+            moved_first=_count(first_change),
+            moved_second=_count(second_change),
+            product=float(products.sum()),
+            first_size=sum_of_squares(first_change),
+            second_size=sum_of_squares(second_change),
+            both=_count(products),
+            opposed=_count(products < 0),
+            large_gradient=_count(large),
+            large_gradient_opposed=_count(large < 0),
+        )
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))

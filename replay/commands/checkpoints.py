@@ -1,5 +1,6 @@
 """`replay diff`."""
 
+from functools import partial
 from typing import Annotated
 
 from replay.commands import shared
@@ -20,10 +21,11 @@ def diff(
 ) -> None:
     """Compare two checkpoints tensor by tensor. Exit 0 if every tensor is equal, else 1."""
     from replay.audit.diff import compare
+    from replay.publishers.affine.locate import named_checkpoint
     from replay.publishers.affine.source import Source
     from replay.rendering.progress import TerminalProgress
 
     output = Output(as_json, html, None, verbose)
     with TerminalProgress() as progress:
-        report = compare(Source(source, None, offline).open(), first, second, base, progress)
+        report = compare(partial(named_checkpoint, Source(source, None, offline).open()), first, second, base, progress)
     output.emit(report)

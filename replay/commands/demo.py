@@ -20,14 +20,17 @@ def demo(as_json: shared.JsonFlag = False, html: shared.HtmlFlag = None, verbose
     from replay.audit.fixtures import audit_fixture
     from replay.audit.reporting import finished
     from replay.engine.settings import Settings
+    from replay.publishers.affine.turn.fixture import read_turn
     from replay.rendering.progress import TerminalProgress
 
-    output, reports = Output(False, html, None, verbose), []
+    output = Output(False, html, None, verbose)
+    reports = []
     for name, story in _STORY.items():
         if not as_json:
             Console().print(f"\n{story}\n", style="italic")
         with TerminalProgress() as progress:
-            reports.append(audit_fixture(resource("fixtures") / name, progress, Settings()))
+            report, _ = audit_fixture(resource("fixtures") / name, read_turn, Settings(), progress)
+        reports.append(report)
         if not as_json:
             replace(output, html=None).show(reports[-1])
     output.write_page(finished(reports[-1]))

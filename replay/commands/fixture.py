@@ -29,18 +29,25 @@ def record(
     as_json: shared.JsonFlag = False,
 ) -> None:
     """Copy a turn's inputs into a folder, with the results of an fp64 replay."""
-    options = turn.build_options(locals() | {"out": None})
     from replay.audit import fixtures
+    from replay.audit.options import Options, given_places
     from replay.publishers.affine.source import Source
+    from replay.publishers.affine.turn.fixture import TurnCopier, read_turn
     from replay.rendering.progress import TerminalProgress
 
+    options = Options(
+        given=given_places(head=head, reference=reference, candidate=candidate, master=master),
+        batch=batch,
+        overrides=turn.parse_set(overrides),
+        settings=turn.build_settings("fp64", "cpu", threads, max_memory),
+    )
     if folder and out:
         raise InputError("--out: the folder is named twice; give it once")
     publisher = Source(source, authority, offline).open()
     number = publisher.resolve(epoch)
     folder = folder or out or Path("fixtures") / f"turn-{number}"
     with TerminalProgress() as progress:
-        fixtures.record(publisher, number, options, folder, progress)
+        fixtures.record(TurnCopier(publisher, number, options), read_turn, options, folder, progress)
     shared.print_json({"fixture": str(folder), "epoch": number}) if as_json else print(f"Recorded {folder}")
 
 
@@ -54,16 +61,18 @@ def check(
     verbose: shared.VerboseFlag = False,
 ) -> None:
     """Replay fixtures, and say at which stage each first diverges."""
-    settings = turn.build_options(locals()).settings
     from replay.audit import fixtures
+    from replay.publishers.affine.turn.fixture import read_turn
     from replay.rendering.junit import junit_xml
     from replay.rendering.progress import TerminalProgress
 
-    checks, entries = [], list[dict[str, Any]]()
+    settings = turn.build_settings("fp64", "cpu", threads, max_memory)
+    checks = []
+    entries: list[dict[str, Any]] = []
     with TerminalProgress() as progress:
         for folder in fixtures.find_fixtures(paths or [Path("fixtures")]):
             try:
-                differences = fixtures.check_fixture(folder, progress, settings, update=update).differences
+                differences = fixtures.check_fixture(folder, read_turn, settings, progress, update=update).differences
             except ReplayError as error:
                 checks.append(Check(str(folder), "skipped", str(error), undecided=True))
                 entries.append({"fixture": str(folder), "error": str(error), "first_diverged": None, "differences": {}})

@@ -9,7 +9,7 @@ from replay.commands.shared import Output, argument, option
 from replay.errors import InputError
 
 if TYPE_CHECKING:
-    from replay.audit.options import Options
+    from replay.engine.settings import Settings
 
 _PLACE, _INPUTS, _MACHINE = "DIR|URL|hf://", "Your own copies", "Machine"
 DepthFlag = Annotated[str, option("--depth", "documents, weights or full (the default).", "DEPTH")]
@@ -26,23 +26,18 @@ ThreadsFlag = Annotated[int | None, option("--threads", "Default: the physical c
 MemoryFlag = Annotated[str | None, option("--max-memory", "Such as 8GB. Default: from what is free.", "SIZE", _MACHINE)]
 
 
-def build_options(flags: dict[str, Any]) -> "Options":
-    """From a command's own arguments, by name."""
-    from replay.audit.options import Options, given_places
+def build_settings(precision: str, device: str, threads: int | None, max_memory: str | None) -> "Settings":
+    """From the flags of the Machine panel."""
     from replay.engine.settings import Settings
+
+    return Settings(precision, device, threads, shared.parse_size(max_memory, "--max-memory"))
+
+
+def parse_set(pairs: list[str] | None) -> dict[str, Any]:
+    """From each NAME=VALUE of --set."""
     from replay.publishers.affine.turn.recipe import parse_overrides
 
-    memory = shared.parse_size(flags.get("max_memory"), "--max-memory")
-    return Options(
-        flags.get("depth", "full"),
-        given_places(**{role: flags.get(role) for role in ("head", "reference", "candidate", "master")}),
-        flags.get("batch"),
-        flags.get("out"),
-        flags.get("sample"),
-        flags.get("seed"),
-        parse_overrides({pair.partition("=")[0]: pair.partition("=")[2] for pair in flags.get("overrides") or ()}),
-        Settings(flags.get("precision", "fp64"), flags.get("device", "cpu"), flags.get("threads"), memory),
-    )
+    return parse_overrides({name: value for name, _, value in (pair.partition("=") for pair in pairs or ())})
 
 
 def turn(
@@ -74,27 +69,43 @@ def turn(
     verbose: shared.VerboseFlag = False,
 ) -> None:
     """Audit one training turn, or a range of them."""
-    options, output = build_options(locals()), Output(as_json, html, require, verbose)
-    from replay.audit.ranges import audit_range
+    from replay.audit.audit import audit_step
+    from replay.audit.options import Options, given_places
+    from replay.audit.ranges import audit_range, require_no_single_files
     from replay.engine.launch import leading
     from replay.publishers.affine.source import Source
-    from replay.publishers.affine.turn.audit import audit_turn
+    from replay.publishers.affine.turn.series import turn_series
+    from replay.publishers.affine.turn.step import describe_turn
     from replay.rendering.progress import TerminalProgress
 
+    options = Options(
+        depth=depth,
+        given=given_places(head=head, reference=reference, candidate=candidate, master=master),
+        batch=batch,
+        out=out,
+        sample=sample,
+        seed=seed,
+        overrides=parse_set(overrides),
+        settings=build_settings(precision, device, threads, max_memory),
+    )
+    output = Output(as_json, html, require, verbose)
     if epoch is None and not since_last:
         raise InputError("EPOCH is missing; give one such as 214, latest or 196..273, or use --since-last")
     site = Source(source, authority, offline, shared.parse_time(as_of))
+    exit_code = None
     with leading(options.settings) as settings, TerminalProgress() as progress:
         if settings is None:
             return
-        options, exit_code = replace(options, settings=settings), None
+        options = replace(options, settings=settings)
         if since_last or ".." in str(epoch):
+            require_no_single_files(options)
             first, _, last = (epoch or "").partition("..")
-            report, exit_code = audit_range(site, first, last, since_last, options, require or (), progress)
+            series = turn_series(site, first, last, only_listed=since_last)
+            report, exit_code = audit_range(series, options, require or (), progress, since_last=since_last)
             output = replace(output, require=None)
         else:
             publisher = site.open()
-            report = audit_turn(publisher, publisher.resolve(str(epoch)), options, progress)
+            report = audit_step(describe_turn(publisher, publisher.resolve(str(epoch)), options), options, progress)
     output.emit(report, exit_code)
 
 
@@ -120,12 +131,22 @@ def doctor(
     verbose: shared.VerboseFlag = False,
 ) -> None:
     """Say what download, disk, memory and time a turn needs, before any of it is spent."""
-    options, output = build_options(locals()), Output(as_json, html, None, verbose)
     from replay.audit.doctor import describe_machine, examine
+    from replay.audit.options import Options, given_places
     from replay.publishers.affine.source import Source
+    from replay.publishers.affine.turn.step import describe_turn
 
+    options = Options(
+        depth=depth,
+        given=given_places(head=head, reference=reference, candidate=candidate, master=master),
+        batch=batch,
+        sample=sample,
+        overrides=parse_set(overrides),
+        settings=build_settings(precision, device, threads, max_memory),
+    )
+    output = Output(as_json, html, None, verbose)
     site = Source(source, authority, offline)
     if epoch is None and site.named is None:
         output.emit(describe_machine(options))
     publisher = site.open()
-    output.emit(examine(publisher, publisher.resolve(epoch or "latest"), options))
+    output.emit(examine(describe_turn(publisher, publisher.resolve(epoch or "latest"), options), options))

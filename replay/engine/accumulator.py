@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from replay.bf16 import Array
-from replay.checkpoints.checkpoint import spans
+from replay.checkpoints.tensors import spans
 from replay.engine.blocks import Block, Piece
 from replay.engine.settings import Tiling
 from replay.engine.workers import Workers
@@ -56,13 +56,13 @@ class Ticket:
 
 
 class Placement:
-    """Where each piece's gradient, and then its probes, lie among a block's values."""
+    """Where each trained piece's gradient, and then its probes, lie among a block's values."""
 
     def __init__(self, block: Block, probes: Probes) -> None:
         self.gradient: dict[str, int] = {}
         self.probes: dict[str, int] = {}
         self.size = 0
-        for piece in block.pieces:
+        for piece in block.trained:
             self.gradient[piece.name] = self.size
             self.probes[piece.name] = self.size + piece.size
             used = piece.size + probes.units * len(probes.within(piece)[1])
@@ -99,7 +99,7 @@ class Accumulator:
                 file.seek(HEADER_BYTES)
                 file.readinto(self.values.numpy().data)
         self.values = self.values.to(prototype.device)
-        self._shares = {piece.name: self._split(piece, placement, probes, tiling) for piece in block.pieces}
+        self._shares = {piece.name: self._split(piece, placement, probes, tiling) for piece in block.trained}
 
     def _split(self, piece: Piece, placement: Placement, probes: Probes, tiling: Tiling) -> list[_Share]:
         gradient = self.values[placement.gradient[piece.name] :][: piece.size].view(piece.shape)
@@ -113,6 +113,9 @@ class Accumulator:
             indices = torch.from_numpy(positions[first:last] - start * width).to(gradient.device)
             shares.append(_Share(slice(start, stop), gradient[start:stop], indices, sums_UP[:, first:last]))
         return shares
+
+    def holds(self, name: str) -> bool:
+        return name in self._shares
 
     def queue(self, rows: Sequence[int]) -> list[Ticket | None]:
         """Start a sweep over tiles that belong to these rows. A row that is already held gets no ticket."""

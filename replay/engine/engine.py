@@ -9,24 +9,24 @@ from pathlib import Path
 
 import numpy as np
 
-from replay.checkpoints.checkpoint import Checkpoint
 from replay.engine import machine
 from replay.engine.accumulator import NO_PROBES, Probes
 from replay.engine.gradient import Gradient
-from replay.engine.job import Job
+from replay.engine.job import Job, Term
+from replay.engine.loading import LoadedWeights
 from replay.engine.scorefiles import ScoreFiles, row_key
 from replay.engine.settings import Settings
 from replay.engine.team import CURRENT, Team
 from replay.errors import SourceError
 from replay.hashing import digest
+from replay.models.model import Model
 from replay.progress import Progress
 from replay.store.files import TEMPORARY_SUFFIX
 from replay.store.store import Store
-from replay.training.batch import Scores, TokenRow
-from replay.training.objective import RowObjective
+from replay.training.rows import Readout, Scores, TokenRow
 from replay.version import __version__
 
-ARITHMETIC_VERSION = 1
+ARITHMETIC_VERSION = 2
 """Part of the key of cached scores and resume points. Raise it with any change to a layer's arithmetic."""
 
 
@@ -36,34 +36,52 @@ class Engine:
     store: Store
     progress: Progress
     team: Team = field(default_factory=lambda: CURRENT.get() or Team())
+    loaded: LoadedWeights = field(default_factory=LoadedWeights, init=False)
 
-    def score(self, checkpoint: Checkpoint, rows: Sequence[TokenRow], label: str, top_k: int = 0) -> list[Scores]:
+    def score(self, model: Model, rows: Sequence[TokenRow], readout: Readout, label: str) -> list[Scores]:
         """Scores are cached for each row, so the reference model sees a rollout only once."""
-        folder = self.store.folder("scores") / self._key(checkpoint)
-        cache = ScoreFiles(folder, top_k)
-        if wanted := [row for row in rows if cache.get(row) is None]:
-            with self._scratch(digest([folder.name, [row_key(row, top_k) for row in wanted]])) as scratch:
-                self._run(Job(label, checkpoint, self.settings, wanted, top_k, scratch, folder))
+        folder = self.store.folder("scores") / self._key(model)
+        cache = ScoreFiles(folder, readout)
+        wanted = [row for row in rows if cache.get(row) is None]
+        if wanted:
+            with self._scratch(digest([folder.name, [row_key(row, readout) for row in wanted]])) as scratch:
+                self._run(Job(label, model, self.settings, wanted, readout, scratch, folder))
         return _collect(cache, rows)
 
     @contextmanager
     def gradient(
-        self, checkpoint: Checkpoint, objectives: Sequence[RowObjective], probes: Probes = NO_PROBES
+        self,
+        model: Model,
+        trainables: frozenset[str],
+        terms: Sequence[Term],
+        readout: Readout,
+        probes: Probes = NO_PROBES,
     ) -> Iterator[tuple[Gradient, list[Scores]]]:
         """Scratch files are removed if the caller finishes. If not, the same call goes on from them."""
-        rows, top_k = [objective.row for objective in objectives], objectives[0].top_k
-        label = f"Replaying in {self.settings.precision}"
-        with self._scratch(digest([self._key(checkpoint), _fingerprint(objectives, probes)])) as scratch:
-            job = Job(label, checkpoint, self.settings, rows, top_k, scratch, scratch / "scores", objectives, probes)
+        rows = [term.objective.tokens for term in terms]
+        key = digest([self._key(model), sorted(trainables), _fingerprint(terms, readout, probes)])
+        with self._scratch(key) as scratch:
+            job = Job(
+                label=f"Replaying in {self.settings.precision}",
+                model=model,
+                settings=self.settings,
+                rows=rows,
+                readout=readout,
+                scratch=scratch,
+                score_folder=scratch / "scores",
+                terms=terms,
+                trainables=trainables,
+                probes=probes,
+            )
             yield self._run(job), _collect(job.scores, rows)
 
     def _run(self, job: Job) -> Gradient:
         self.team.broadcast(job)
-        return job.run(self.team, self.progress)
+        return job.run(self.team, self.loaded, self.progress)
 
-    def _key(self, checkpoint: Checkpoint) -> str:
+    def _key(self, model: Model) -> str:
         setup = machine.describe(self.settings), asdict(self.settings.tiling)
-        return digest([__version__, ARITHMETIC_VERSION, checkpoint.id, *setup])
+        return digest([__version__, ARITHMETIC_VERSION, model.key, *setup])
 
     @contextmanager
     def _scratch(self, key: str) -> Iterator[Path]:
@@ -83,11 +101,10 @@ def _collect(files: ScoreFiles, rows: Sequence[TokenRow]) -> list[Scores]:
     return found
 
 
-def _fingerprint(objectives: Sequence[RowObjective], probes: Probes) -> str:
+def _fingerprint(terms: Sequence[Term], readout: Readout, probes: Probes) -> str:
     hasher = hashlib.sha256(repr(list(probes.unit_of_row)).encode())
-    for each in objectives:
-        hasher.update(repr((row_key(each.row, each.top_k), each.objective, each.advantage, each.weight)).encode())
-        hasher.update(b"" if each.reference_K is None else each.reference_K.tobytes())
+    for term in terms:
+        hasher.update(repr((row_key(term.objective.tokens, readout), term.objective.key, term.weight)).encode())
     for name, positions in sorted(probes.positions.items()):
         hasher.update(name.encode() + positions.astype(np.int64).tobytes())
     return hasher.hexdigest()

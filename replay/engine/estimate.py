@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -16,21 +17,28 @@ from replay.checkpoints.folders import open_folder
 from replay.engine import machine, synthetic
 from replay.engine.blocks import Blocks
 from replay.engine.engine import Engine
+from replay.engine.job import Term
 from replay.engine.memory import MemoryPlan, plan_memory, waves
 from replay.engine.settings import Settings
 from replay.engine.step import Step
 from replay.models.config import Architecture, read_architecture
 from replay.models.costs import forward_flops, kept_values
-from replay.models.layout import Layout, trainables
+from replay.models.layout import Layout
+from replay.models.model import Model
 from replay.progress import Progress
 from replay.store.store import Store
-from replay.training.batch import TokenRow
-from replay.training.objective import RowObjective
-from replay.training.recipe import Objective, Update
+from replay.training.losses.dual_clip import DualClipLoss, DualClipObjective
+from replay.training.optimizers.sign_step import SignStep
+from replay.training.rows import Readout, TokenRow
 
 PROBE_BYTES = 2**26
 PROBE_TOKENS = 1024
 """For each thread."""
+MAX_PROBE_ROWS = 32
+PROBE_LOSS = DualClipLoss(clip_ratio=0.2, dual_clip=3.0)
+PROBE_OPTIMIZER = SignStep(lr=5e-7, eps=1e-8, weight_decay=0.01, tensor_cap=2e-5, norm_cap=1, max_gradient_norm=1)
+SPILL_COST = 1.5
+"""A spilled gradient is written in each wave, and read back in about half that time."""
 
 
 @dataclass(frozen=True)
@@ -62,43 +70,42 @@ def _disk_seconds(path: Path, data: bytes) -> float:
 
 
 def measure(config: Mapping[str, Any], typical_length: int, settings: Settings, store: Store) -> Speeds:
-    small = synthetic.narrowed(config, 4096 if settings.on_gpu else 512, 4, 4096)
-    model, random = read_architecture(small, "config.json"), np.random.default_rng(0)
+    """Time each kind of work on random weights of the model's proportions."""
+    small = synthetic.narrowed(config, width=4096 if settings.on_gpu else 512, depth=4, vocabulary=4096)
+    architecture = read_architecture(small, "config.json")
+    random = np.random.default_rng(0)
     length = min(typical_length, PROBE_TOKENS)
-    number = min(32, -(-PROBE_TOKENS * machine.thread_count(settings) // length))
-    rows = [TokenRow(random.integers(0, model.vocabulary, length + 1), 1) for _ in range(2 * number)]
+    number = min(MAX_PROBE_ROWS, math.ceil(PROBE_TOKENS * machine.thread_count(settings) / length))
+    rows = [TokenRow(random.integers(0, architecture.vocabulary, length + 1), 1) for _ in range(2 * number)]
+    data = random.bytes(PROBE_BYTES)
     with store.workspace() as folder:
         (folder / "config.json").write_text(json.dumps(small))
-        synthetic.write_shard(folder / "model.safetensors", Layout(model).shapes())
-        checkpoint = open_folder(folder, Progress())
+        synthetic.write_shard(folder / "model.safetensors", Layout(architecture).shapes())
+        model = Model.of(open_folder(folder, Progress()))
         engine = Engine(replace(settings, max_memory=None), Store(folder / "store"), Progress())
-        engine.score(checkpoint, rows[number:], "Warming up")
-        forward = _seconds(lambda: engine.score(checkpoint, rows[:number], "Measuring"))
-        began, tensors = time.perf_counter(), trainables(checkpoint)
-        objectives = [RowObjective(row, Objective(1.0, 0.0, 0.2, 3.0), 1.0, 1.0, None) for row in rows[:number]]
-        with engine.gradient(checkpoint, objectives) as (gradient, _):
+        engine.score(model, rows[number:], Readout(), "Warming up")
+        forward = _seconds(lambda: engine.score(model, rows[:number], Readout(), "Measuring"))
+        terms = [Term(DualClipObjective(PROBE_LOSS, row, advantage=1.0), weight=1.0) for row in rows[:number]]
+        began = time.perf_counter()
+        with engine.gradient(model, frozenset(model.tensors), terms, Readout()) as (gradient, _):
             training = time.perf_counter() - began
-            step = _seconds(
-                lambda: Step(tensors, gradient.read, Update(5e-7, 1e-8, 0.01, 2e-5, 1, 1), settings.cpu_threads)
-            )
-        data = random.bytes(PROBE_BYTES)
+            step = _seconds(lambda: Step(model.tensors, gradient.read, PROBE_OPTIMIZER, threads=settings.cpu_threads))
         disk = _disk_seconds(folder / "probe", data)
-    flops, weights = forward_flops(model, [length] * number), sum(tensor.size for tensor in tensors.values())
-    widening, hashing = _seconds(lambda: bf16.widen(np.frombuffer(data, "<u2"))), _seconds(lambda: hashlib.sha256(data))
+    flops = forward_flops(architecture, [length] * number)
     return Speeds(
-        flops / forward,
-        3 * flops / training,
-        weights / step,
-        PROBE_BYTES / 2 / widening,
-        PROBE_BYTES / hashing,
-        PROBE_BYTES / disk,
+        forward=flops / forward,
+        training=3 * flops / training,
+        step=sum(tensor.size for tensor in model.tensors.values()) / step,
+        widening=PROBE_BYTES / 2 / _seconds(lambda: bf16.widen(np.frombuffer(data, "<u2"))),
+        hashing=PROBE_BYTES / _seconds(lambda: hashlib.sha256(data)),
+        disk=PROBE_BYTES / disk,
     )
 
 
 def memory_plan(model: Architecture, lengths: Sequence[int], settings: Settings, *, training: bool) -> MemoryPlan:
     return plan_memory(
         model,
-        Blocks.of(Layout(model), settings.tiling),
+        Blocks.of_layout(Layout(model), settings.tiling),
         settings,
         free_bytes=machine.free_bytes(settings),
         threads=machine.thread_count(settings),
@@ -110,16 +117,24 @@ def memory_plan(model: Architecture, lengths: Sequence[int], settings: Settings,
 def pass_seconds(
     model: Architecture, lengths: Sequence[int], settings: Settings, speeds: Speeds, *, training: bool
 ) -> float:
-    plan, blocks = memory_plan(model, lengths, settings, training=training), Blocks.of(Layout(model), settings.tiling)
-    flops, planned = forward_flops(model, lengths), waves(lengths, 0, plan.wave_tokens)
-    streamed = sum(b.size for b in blocks.owned() if b.key not in plan.resident_weights and b not in blocks.embedding)
-    seconds = len(planned) * streamed * (1 + training) / speeds.widening
-    if not training:
-        return seconds + flops / speeds.forward * machine.thread_count(settings) / plan.threads
-    per_token = settings.value_bytes * sum(kept_values(model, layer) for layer in range(len(model.is_linear)))
-    kept = sum(min(plan.keep_bytes / per_token, sum(lengths[row] for row in wave)) for wave in planned) / sum(lengths)
-    computing = 3 * flops / speeds.training + (1 - kept) * flops / speeds.forward
-    spilled = settings.value_bytes * sum(b.size for b in blocks.owned() if b.key not in plan.resident_gradients)
-    return (
-        seconds + computing * machine.thread_count(settings) / plan.threads + len(planned) * 1.5 * spilled / speeds.disk
+    """How long one pass over rows of these lengths takes, with all weights training or with none."""
+    plan = memory_plan(model, lengths, settings, training=training)
+    blocks = Blocks.of_layout(Layout(model), settings.tiling)
+    flops = forward_flops(model, lengths)
+    planned = waves(lengths, 0, plan.wave_tokens)
+    idle_threads = machine.thread_count(settings) / plan.threads
+    streamed = sum(
+        block.size
+        for block in blocks.owned()
+        if block.key not in plan.resident_weights and block not in blocks.embedding
     )
+    loading = len(planned) * streamed / speeds.widening
+    if not training:
+        return loading + flops / speeds.forward * idle_threads
+    bytes_per_token = settings.value_bytes * sum(kept_values(model, layer) for layer in range(len(model.is_linear)))
+    kept_tokens = sum(min(plan.keep_bytes / bytes_per_token, sum(lengths[row] for row in wave)) for wave in planned)
+    run_again = 1 - kept_tokens / sum(lengths)
+    computing = 3 * flops / speeds.training + run_again * flops / speeds.forward
+    spilled = sum(block.size for block in blocks.owned() if block.key not in plan.resident_gradients)
+    spilling = len(planned) * SPILL_COST * spilled * settings.value_bytes / speeds.disk
+    return 2 * loading + computing * idle_threads + spilling

@@ -1,7 +1,6 @@
 """A batch's gradient while it is summed, and reading it back by tensor once it is."""
 
 import time
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,10 +26,10 @@ class Gradient:
         self._dtype = np.dtype(f"<f{prototype.element_size()}")
         self._resident: dict[str, Accumulator] = {}
         self._placements = {block.key: Placement(block, probes) for block in blocks}
-        self._pieces: dict[str, list[tuple[Block, Piece]]] = defaultdict(list)
+        self._pieces: dict[str, list[tuple[Block, Piece]]] = {}
         for block in blocks:
-            for piece in block.pieces:
-                self._pieces[piece.tensor].append((block, piece))
+            for piece in block.trained:
+                self._pieces.setdefault(piece.tensor, []).append((block, piece))
         self._saved_at = time.monotonic()
         self._save_seconds: float | None = None
 
@@ -76,7 +75,7 @@ class Gradient:
         )
 
     def read(self, tensor: str, start: int, stop: int) -> Array:
-        """Flat elements of one tensor's gradient, in the precision of the replay."""
+        """Flat elements of one tensor's gradient, in the precision of the replay. A frozen tensor has none."""
         out = np.zeros(stop - start, self._dtype)
         for block, piece in self._pieces[tensor]:
             first, last = max(start, piece.start), min(stop, piece.start + piece.size)

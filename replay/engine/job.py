@@ -1,4 +1,4 @@
-"""One pass of a checkpoint over rows, in waves. Every rank of a team runs the same job."""
+"""One pass of a model over rows, in waves. Every rank of a team runs the same job."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from replay.checkpoints.checkpoint import Checkpoint
 from replay.engine import machine
 from replay.engine.accumulator import Probes
 from replay.engine.blocks import Blocks
 from replay.engine.gradient import Gradient
+from replay.engine.loading import LoadedWeights
 from replay.engine.memory import MemoryPlan, plan_memory, waves
 from replay.engine.scorefiles import ScoreFiles
 from replay.engine.settings import Settings
@@ -21,10 +21,10 @@ from replay.engine.team import Team
 from replay.engine.tiles import Tile, tiles_of
 from replay.engine.workers import Workers
 from replay.errors import InputError
-from replay.models.layout import Layout, read_layout
+from replay.models.model import Model
 from replay.progress import Progress
-from replay.training.batch import Scores, TokenRow
-from replay.training.objective import RowObjective
+from replay.training.plan import RowObjective
+from replay.training.rows import Readout, RowLoss, Scores, TokenRow
 from replay.wording import size
 
 PARTS_PER_RANK = 4
@@ -32,41 +32,58 @@ PARTS_PER_RANK = 4
 
 
 @dataclass(frozen=True)
+class Term:
+    """One row's part in an update."""
+
+    objective: RowObjective
+    weight: float
+
+    @property
+    def has_gradient(self) -> bool:
+        return self.weight != 0 and self.objective.has_gradient
+
+    def loss(self, scores: Scores) -> RowLoss:
+        return self.objective(scores, self.weight)
+
+
+@dataclass(frozen=True)
 class Job:
     label: str
-    checkpoint: Checkpoint
+    model: Model
     settings: Settings
     rows: Sequence[TokenRow]
-    top_k: int
+    readout: Readout
     scratch: Path
     score_folder: Path
-    objectives: Sequence[RowObjective] = ()
+    terms: Sequence[Term] = ()
     """One for each row, or none for a forward pass alone."""
+    trainables: frozenset[str] = frozenset()
     probes: Probes = Probes()
 
     @property
     def scores(self) -> ScoreFiles:
-        return ScoreFiles(self.score_folder, self.top_k)
+        return ScoreFiles(self.score_folder, self.readout)
 
-    def run(self, team: Team, progress: Progress) -> Gradient:
-        layout, prototype = read_layout(self.checkpoint), machine.prototype(self.settings)
-        blocks = Blocks.of(layout, self.settings.tiling)
-        plan = self._plan(layout, blocks, team, progress)
-        gradient = Gradient(blocks.owned(), self.scratch, self.probes, self.settings.tiling, prototype)
+    def run(self, team: Team, loaded: LoadedWeights, progress: Progress) -> Gradient:
+        """Do this rank's part. The scores are left in their files."""
+        settings = self.settings
+        blocks = Blocks.of(self.model, self.trainables, settings.tiling)
+        plan = self._memory_plan(blocks, team, loaded, progress)
+        gradient = Gradient(blocks.owned(), self.scratch, self.probes, settings.tiling, machine.prototype(settings))
         first = team.least(self._resume_point(gradient, blocks, team))
         if first:
             progress.note(f"Resuming: {first:,} of {len(self.rows):,} rollouts are already done.")
-        with machine.repeatable(self.settings), ExitStack() as stack:
+        with machine.repeatable(settings), ExitStack() as stack:
             workers = Workers(plan.threads, machine.prepare_thread)
             stash = Stash(self.scratch / f"stash-{team.rank}", plan.stash_bytes, workers)
             stack.callback(stash.close)
             stack.callback(workers.close)
-            rounds = self.settings.precision == "bf16"
-            stream = Stream(self.checkpoint, layout, blocks, plan, prototype, rounds, workers, stash, team, progress)
+            stream = Stream(self.model, blocks, settings, plan, loaded, workers, stash, team, progress)
             progress.start(self.label, stream.work(self._tiles(range(first, len(self.rows)))))
-            lengths, wave_tokens = [len(row.tokens) for row in self.rows], team.least(plan.wave_tokens)
+            lengths = [len(row.tokens) for row in self.rows]
+            wave_tokens = team.least(plan.wave_tokens)
+            part_tokens = wave_tokens // (PARTS_PER_RANK * team.size) if team.size > 1 else wave_tokens
             for wave in waves(lengths, first, wave_tokens):
-                part_tokens = wave_tokens // (PARTS_PER_RANK * team.size) if team.size > 1 else wave_tokens
                 self._run_wave(stream, waves(lengths[: wave.stop], wave.start, part_tokens), gradient)
                 gradient.save_if_due()
         if not team.is_first:
@@ -74,16 +91,16 @@ class Job:
         team.finish()
         return gradient
 
-    def _plan(self, layout: Layout, blocks: Blocks, team: Team, progress: Progress) -> MemoryPlan:
-        free = machine.free_bytes(self.settings)
+    def _memory_plan(self, blocks: Blocks, team: Team, loaded: LoadedWeights, progress: Progress) -> MemoryPlan:
+        free = machine.free_bytes(self.settings, reusable=loaded.nbytes)
         plan = plan_memory(
-            layout.architecture,
+            self.model.layout.architecture,
             blocks,
             self.settings,
             free_bytes=free,
             threads=machine.thread_count(self.settings),
             longest_row=max(len(row.tokens) for row in self.rows),
-            training=bool(self.objectives),
+            training=bool(self.terms),
             rank=team.rank,
             ranks=team.size,
         )
@@ -92,27 +109,30 @@ class Job:
         return plan
 
     def _resume_point(self, gradient: Gradient, blocks: Blocks, team: Team) -> int:
-        if not self.objectives:
+        if not self.terms:
             return 0
-        held = min((gradient.rows_held(block) for block in blocks.owned(team.rank, team.size)), default=len(self.rows))
+        trained = [block for block in blocks.owned(team.rank, team.size) if block.trained]
+        held = min((gradient.rows_held(block) for block in trained), default=len(self.rows))
         return next((row for row in range(held) if self.scores.get(self.rows[row]) is None), held)
 
     def _tiles(self, rows: range) -> list[Tile]:
-        tokens = self.settings.tiling.tokens
-        trains = {row for row in rows if self.objectives and self.objectives[row].has_gradient}
-        return [tile for row in rows for tile in tiles_of(row, self.rows[row], tokens, row in trains)]
+        tiles = []
+        for row in rows:
+            trains = bool(self.terms) and self.terms[row].has_gradient
+            tiles += tiles_of(row, self.rows[row], self.settings.tiling.tokens, trains)
+        return tiles
 
     def _run_wave(self, stream: Stream, parts: Sequence[range], gradient: Gradient) -> None:
         stream.start_wave()
         tiled = [self._tiles(part) for part in parts]
         scores: dict[int, Scores] = {}
         for tiles in tiled:
-            scores |= stream.forward(tiles, self.top_k)
+            scores |= stream.forward(tiles, self.readout)
         for row, each in scores.items():
             if not np.isfinite(each.logp_K).all():
-                raise InputError(f"{self.checkpoint.folder}: its log-probs are not finite; check the weights")
+                raise InputError(f"{self.model.origin}: its log-probs are not finite; check the weights")
             self.scores.put(self.rows[row], each)
-        if self.objectives:
-            losses = {row: self.objectives[row](each) for row, each in scores.items()}
+        if self.terms:
+            losses = {row: self.terms[row].loss(each) for row, each in scores.items()}
             for tiles in tiled:
                 stream.backward(tiles, losses, gradient)

@@ -23,6 +23,7 @@ def leading(settings: Settings) -> Iterator[Settings | None]:
     from torch import distributed
 
     from replay.engine import machine, team
+    from replay.engine.loading import LoadedWeights
 
     if settings.device == "cuda":
         settings = replace(settings, device=f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
@@ -32,9 +33,10 @@ def leading(settings: Settings) -> Iterator[Settings | None]:
     distributed.init_process_group("cpu:gloo,cuda:nccl" if settings.on_gpu else "gloo", timeout=PATIENCE)
     ranks = team.DistributedTeam()
     reset = team.CURRENT.set(ranks)
+    loaded = LoadedWeights()
     try:
         while not ranks.is_first and (job := ranks.broadcast(None)):
-            replace(job, settings=replace(job.settings, device=settings.device)).run(ranks, Progress())
+            replace(job, settings=replace(job.settings, device=settings.device)).run(ranks, loaded, Progress())
         yield settings if ranks.is_first else None
     finally:
         team.CURRENT.reset(reset)

@@ -9,23 +9,30 @@ from torch import Tensor
 from replay.bf16 import Array
 from replay.engine.blocks import MATRIX
 from replay.models.ops import Context
-from replay.training.batch import Scores
+from replay.training.rows import Readout, Scores
 
 
 class TileLogits:
     """What one tile has learnt from the slices so far. Slices come in order, so the sums have one order."""
 
-    def __init__(self, targets: Array, top_k: int, prototype: Tensor) -> None:
+    def __init__(self, targets: Array, readout: Readout, prototype: Tensor) -> None:
         self._targets_K1 = torch.from_numpy(targets).to(prototype.device)[:, None]
-        self._top_k = top_k
+        self._top_k = readout.top_k
+        self._temperature = readout.temperature
         self._log_total_K1 = prototype.new_full((len(targets), 1), -torch.inf)
         self._target_logit_K1 = prototype.new_zeros(len(targets), 1)
         self._top_KN = prototype.new_empty(len(targets), 0)
         self._top_ids_KN = self._targets_K1.new_empty(len(targets), 0)
         self._kept: dict[int, tuple[Tensor, Tensor]] = {}
 
+    def _tempered(self, values_KV: Tensor) -> Tensor:
+        return values_KV if self._temperature == 1 else values_KV.div_(self._temperature)
+
+    def _logits(self, ctx: Context, x_KD: Tensor) -> Tensor:
+        return self._tempered(ctx.round(x_KD @ ctx.weight(MATRIX).T))
+
     def forward(self, ctx: Context, first_id: int, x_KD: Tensor, *, keep: bool) -> None:
-        logits_KV = ctx.round(x_KD @ ctx.weight(MATRIX).T)
+        logits_KV = self._logits(ctx, x_KD)
         columns_K1, inside_K1 = _columns(self._targets_K1, first_id, logits_KV)
         self._target_logit_K1 += logits_KV.gather(1, columns_K1) * inside_K1
         if self._top_k:
@@ -51,13 +58,13 @@ class TileLogits:
         """This slice's share of the gradient of x."""
         matrix_VD = ctx.weight(MATRIX)
         kept = self._kept.pop(first_id, None)
-        weights_KV, peak_K1 = kept or _exponentials(ctx.round(x_KD @ matrix_VD.T))
+        weights_KV, peak_K1 = kept or _exponentials(self._logits(ctx, x_KD))
         dlogp_K1 = torch.from_numpy(dlogp_K).to(x_KD.device)[:, None]
         dlogits_KV = weights_KV.mul_((peak_K1 - self._log_total_K1).exp_().mul_(-dlogp_K1))
         for ids, slopes in ((self._targets_K1, dlogp_K1), (self._top_ids_KN, torch.from_numpy(dtop_KN))):
             columns, inside = _columns(ids, first_id, dlogits_KV)
             dlogits_KV.scatter_add_(1, columns, slopes.to(x_KD.device) * inside)
-        dx_KD = ctx.round(dlogits_KV) @ matrix_VD
+        dx_KD = ctx.round(self._tempered(dlogits_KV)) @ matrix_VD
         ctx.add_product(MATRIX, dlogits_KV, x_KD)
         return dx_KD
 

@@ -29,8 +29,8 @@ def thread_count(settings: Settings) -> int:
     return 1 if settings.on_gpu else settings.cpu_threads
 
 
-def free_bytes(settings: Settings) -> int:
-    """What this process may still take. --max-memory counts what it already holds."""
+def free_bytes(settings: Settings, reusable: int = 0) -> int:
+    """What this process may still take. --max-memory counts what it already holds, less what the caller can reuse."""
     if settings.on_gpu:
         held = torch.cuda.memory_allocated(settings.device)
         available = torch.cuda.mem_get_info(settings.device)[0] + torch.cuda.memory_reserved(settings.device) - held
@@ -39,7 +39,9 @@ def free_bytes(settings: Settings) -> int:
         with suppress(OSError, ValueError):  # A container's limit, which psutil does not see.
             available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()) - held)
         available //= local_ranks()
-    return max(0, settings.max_memory - held if settings.max_memory else int(available * DEFAULT_MEMORY_SHARE))
+    if settings.max_memory:
+        return max(0, settings.max_memory - held + reusable)
+    return max(0, int((available + reusable) * DEFAULT_MEMORY_SHARE))
 
 
 def describe(settings: Settings) -> dict[str, str]:

@@ -1,9 +1,9 @@
 """The memory plan: what stays resident, what is made again and what goes to disk. It never changes a result."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from replay.engine.blocks import Block, Blocks
+from replay.engine.blocks import Blocks
 from replay.engine.settings import Settings, Tiling
 from replay.models.config import Architecture
 from replay.models.costs import carried_values, kept_values
@@ -30,16 +30,16 @@ class MemoryPlan:
     wave_tokens: int
     least_bytes: int
     """What one thread needs when everything else is on disk."""
-    boundary_bytes: int
-    """For each token of a wave."""
 
 
-def _fill(blocks: Sequence[Block], room: float, value_bytes: int) -> tuple[frozenset[str], int]:
-    chosen, used = set(), 0
-    for block in blocks:
-        if used + block.size * value_bytes <= room:
-            chosen.add(block.key)
-            used += block.size * value_bytes
+def _fill(sizes: Mapping[str, int], room: float) -> tuple[frozenset[str], int]:
+    """The blocks that fit in the room, taken in order, and the bytes that they take."""
+    chosen = set()
+    used = 0
+    for key, size in sizes.items():
+        if used + size <= room:
+            chosen.add(key)
+            used += size
     return frozenset(chosen), used
 
 
@@ -65,8 +65,9 @@ def plan_memory(
     width, tiling, layers = settings.value_bytes, settings.tiling, blocks.layers_of(rank, ranks)
     tile = min(tiling.tokens, longest_row)
     owned = blocks.owned(rank, ranks)
+    gradient_bytes = {block.key: block.gradient_size * width if training else 0 for block in owned}
     # One block's weights, their bf16 bytes on the way in, and its gradient.
-    streaming = max((block.size for block in owned), default=0) * (width * (2 if training else 1) + 2)
+    streaming = max((block.size * (width + 2) + gradient_bytes[block.key] for block in owned), default=0)
     widest = max(kept_values(model, layer) for layer in range(len(model.is_linear)))
     logits = min(model.vocabulary, tiling.vocabulary_rows)
     per_thread = width * tile * max(2 * widest + 3 * model.attention.heads * tile, 3 * logits)
@@ -74,19 +75,19 @@ def plan_memory(
     threads = max(1, min(threads, (usable - streaming) // per_thread))
     spare = max(0, usable - streaming - threads * per_thread)
 
-    gradients, used = _fill(owned if training else [], spare * RESIDENT_SHARE, width)
-    loaded = [block for block in owned if block not in blocks.embedding]
-    weights, more = _fill(loaded, spare * RESIDENT_SHARE - used, width)
+    gradients, used = _fill(gradient_bytes, spare * RESIDENT_SHARE)
+    loaded = {block.key: block.size * width for block in owned if block not in blocks.embedding}
+    weights, more = _fill(loaded, spare * RESIDENT_SHARE - used)
     spare -= used + more
 
     boundary = width * boundary_values(model, layers, tiling, training)
     kept = width * (sum(kept_values(model, layer) for layer in layers) + model.vocabulary) if training else 0
-    if len(weights) == len(loaded) and (not training or len(gradients) == len(owned)):
+    if len(weights) == len(loaded) and len(gradients) == len(owned):
         wave = min(spare // (boundary + kept), RESIDENT_WAVE_TILES * threads * ranks * tiling.tokens)
     else:
         wave = min(max(spare // boundary, STREAMED_WAVE_TOKENS), MAX_WAVE_TOKENS)
     stash = min(spare, max(wave, longest_row) * boundary)
-    return MemoryPlan(threads, weights, gradients, stash, spare - stash, max(wave, 1), streaming + per_thread, boundary)
+    return MemoryPlan(threads, weights, gradients, stash, spare - stash, max(wave, 1), streaming + per_thread)
 
 
 def waves(lengths: Sequence[int], first: int, tokens: int) -> list[range]:

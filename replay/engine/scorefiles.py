@@ -7,22 +7,23 @@ from pathlib import Path
 import numpy as np
 
 from replay.store.files import atomic
-from replay.training.batch import Scores, TokenRow
+from replay.training.rows import Readout, Scores, TokenRow
 
 CHECKSUM_BYTES = 32
 
 
-def row_key(row: TokenRow, top_k: int) -> str:
-    return hashlib.sha256(f"{row.prompt_length} {top_k} ".encode() + row.tokens.tobytes()).hexdigest()
+def row_key(row: TokenRow, readout: Readout) -> str:
+    return hashlib.sha256(f"{row.prompt_length} {readout} ".encode() + row.tokens.tobytes()).hexdigest()
 
 
 class ScoreFiles:
-    def __init__(self, folder: Path, top_k: int) -> None:
-        self._folder, self._top_k = folder, top_k
+    def __init__(self, folder: Path, readout: Readout) -> None:
+        self._folder = folder
+        self._readout = readout
 
     def get(self, row: TokenRow) -> Scores | None:
         """None for a damaged file too: a rotten cache must never become an accusation."""
-        path = self._folder / row_key(row, self._top_k)
+        path = self._folder / row_key(row, self._readout)
         raw = path.read_bytes() if path.exists() else b""
         if hashlib.sha256(raw[CHECKSUM_BYTES:]).digest() != raw[:CHECKSUM_BYTES]:
             return None
@@ -33,5 +34,5 @@ class ScoreFiles:
         body = io.BytesIO()
         for array in (scores.logp_K, scores.top_logits_KN, scores.top_ids_KN):
             np.save(body, array, allow_pickle=False)
-        with atomic(self._folder / row_key(row, self._top_k), durable=False) as file:
+        with atomic(self._folder / row_key(row, self._readout), durable=False) as file:
             file.write(hashlib.sha256(body.getvalue()).digest() + body.getvalue())

@@ -1,68 +1,99 @@
-"""The update rule applied to a gradient a chunk at a time. It gives new weights, and writes nothing."""
+"""An optimizer applied to a gradient a chunk at a time. It gives new weights and moments, and writes nothing."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from replay.bf16 import Array, sum_of_squares
-from replay.checkpoints.checkpoint import StoredTensor, spans
+from replay.checkpoints.tensors import Tensors, spans
 from replay.engine.parallel import ordered_map
 from replay.errors import InputError
 from replay.progress import Progress
-from replay.training import update
-from replay.training.recipe import Update
+from replay.training.clipping import clip_factor, total_norm
+from replay.training.plan import Optimizer
 
 GradientReader = Callable[[str, int, int], Array]
 
 
+@dataclass(frozen=True)
+class OptimizerState:
+    updates_done: int = 0
+    moments: Mapping[str, Tensors] = field(default_factory=dict)
+    """By the moment's name. One that is absent is zero."""
+
+
 class Step:
+    """Making one takes the gradient's norms, and whatever others the optimizer needs to size its step."""
+
     def __init__(
         self,
-        weights: Mapping[str, StoredTensor],
+        weights: Tensors,
         gradient: GradientReader,
-        rule: Update,
+        optimizer: Optimizer,
+        state: OptimizerState = OptimizerState(),
         threads: int = 1,
         progress: Progress | None = None,
     ) -> None:
-        """`weights` are the trainables as the update sees them: the head's own, or their fp32 master."""
-        self.weights, self.rule, self.threads = dict(sorted(weights.items())), rule, threads
-        self._gradient, self._progress = gradient, progress or Progress()
-        self.gradient_norms = {name: norms[0] for name, norms in self._norms("Taking norms", self._raw).items()}
-        self.preclip_norm = update.total_norm(self.gradient_norms.values())
+        self.weights = dict(sorted(weights.items()))
+        """The trainables as the optimizer sees them: the model's own, or their fp32 master."""
+        self.optimizer = optimizer
+        self.state = state
+        self._gradient = gradient
+        self._threads = threads
+        self._progress = progress or Progress()
+
+        norms = self._norms("Taking norms", lambda *chunk: [self.raw_gradient(*chunk)])
+        self.gradient_norms = {name: norm for name, (norm,) in norms.items()}
+        self.preclip_norm = total_norm(self.gradient_norms.values())
         if not math.isfinite(self.preclip_norm):
             raise InputError("the batch's gradient is not finite, so it has no step; check its rewards and the head")
-        self.clip = update.clip_factor(self.preclip_norm, rule)
-        norms = self._norms("Sizing the step", self._clipped)
-        self.plan = update.plan_step({name: update.Norms(*each) for name, each in norms.items()}, rule)
+        self.clip = clip_factor(self.preclip_norm, optimizer.max_gradient_norm)
+        shapes = {name: tensor.shape for name, tensor in self.weights.items()}
+        self.rule = optimizer.rule(shapes, self._measure, state.updates_done)
+
+    @property
+    def size(self) -> int:
+        """The number of weights that train."""
+        return sum(tensor.size for tensor in self.weights.values())
+
+    def chunks(self) -> list[tuple[str, int, int]]:
+        """Every trainable weight, as a name, a start and a stop."""
+        return [(name, *span) for name, tensor in self.weights.items() for span in spans(tensor.size)]
 
     def raw_gradient(self, name: str, start: int, stop: int) -> Array:
         return self._gradient(name, start, stop).astype(np.float32, copy=False)
 
-    def apply(self, name: str, w: Array, raw_gradient: Array) -> Array:
-        """New fp32 values for any elements of a tensor."""
-        decayed = update.is_decayed(name, self.weights[name].shape)
-        return update.stepped(w, raw_gradient * self.clip, decayed, self.plan.factors[name], self.rule)
+    def apply(self, name: str, start: int, w: Array, raw_gradient: Array) -> tuple[Array, Sequence[Array]]:
+        """New fp32 weights and moments, for a caller that has already read the weights and the gradient."""
+        moments = [
+            self.state.moments[moment][name].values(start, start + len(w)) if self.state.moments else np.zeros_like(w)
+            for moment in self.optimizer.moments
+        ]
+        return self.rule.apply(name, w, raw_gradient * self.clip, moments)
 
-    def new_values(self, name: str, start: int, stop: int) -> Array:
-        return self.apply(name, self.weights[name].values(start, stop), self.raw_gradient(name, start, stop))
+    def result(self, name: str, start: int, stop: int) -> tuple[Array, Sequence[Array]]:
+        """New fp32 weights and moments for flat elements of one tensor."""
+        return self.apply(name, start, self.weights[name].values(start, stop), self.raw_gradient(name, start, stop))
 
-    def _raw(self, name: str, start: int, stop: int) -> list[Array]:
-        return [self.raw_gradient(name, start, stop)]
+    def _measure(self, arrays: Callable[[str, Array, Array], Sequence[Array]]) -> dict[str, list[float]]:
+        def of_chunk(name: str, start: int, stop: int) -> Sequence[Array]:
+            clipped = self.raw_gradient(name, start, stop) * self.clip
+            return arrays(name, self.weights[name].values(start, stop), clipped)
 
-    def _clipped(self, name: str, start: int, stop: int) -> list[Array]:
-        w, g = self.weights[name].values(start, stop), self.raw_gradient(name, start, stop) * self.clip
-        return [w, g, update.adam_step(w, g, update.is_decayed(name, self.weights[name].shape), self.rule)]
+        return self._norms("Sizing the step", of_chunk)
 
-    def _norms(self, label: str, arrays: Callable[[str, int, int], list[Array]]) -> dict[str, list[float]]:
+    def _norms(self, label: str, arrays: Callable[[str, int, int], Sequence[Array]]) -> dict[str, list[float]]:
         def squares(chunk: tuple[str, int, int]) -> list[float]:
-            self._progress.advance(chunk[2] - chunk[1])
-            return [sum_of_squares(array) for array in arrays(*chunk)]
+            name, start, stop = chunk
+            self._progress.advance(stop - start)
+            return [sum_of_squares(array) for array in arrays(name, start, stop)]
 
-        chunks = [(name, *span) for name, tensor in self.weights.items() for span in spans(tensor.size)]
-        self._progress.start(label, sum(tensor.size for tensor in self.weights.values()))
+        chunks = self.chunks()
+        self._progress.start(label, self.size)
         sums: dict[str, list[list[float]]] = defaultdict(list)
-        for chunk, each in zip(chunks, ordered_map(squares, chunks, self.threads), strict=True):
-            sums[chunk[0]].append(each)
+        for (name, _, _), each in zip(chunks, ordered_map(squares, chunks, self._threads), strict=True):
+            sums[name].append(each)
         return {name: [math.sqrt(sum(column)) for column in zip(*rows, strict=True)] for name, rows in sums.items()}

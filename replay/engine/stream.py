@@ -1,7 +1,7 @@
-"""One checkpoint streamed over some tiles, a block at a time: forward to scores, then backward to the gradient."""
+"""One model streamed over some tiles, a block at a time: forward to scores, then backward to the gradient."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import groupby
 
@@ -9,23 +9,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from replay.bf16 import Array
-from replay.checkpoints.checkpoint import Checkpoint
+from replay.engine import machine
 from replay.engine.blocks import FINAL_NORM, MATRIX, Block, Blocks, Piece
 from replay.engine.gradient import Gradient
+from replay.engine.loading import LoadedWeights, Loader
 from replay.engine.logits import TileLogits
 from replay.engine.memory import MemoryPlan
+from replay.engine.settings import Settings
 from replay.engine.stash import Stash
 from replay.engine.team import Team
-from replay.engine.tiles import Stage, Tile, TileContext, backward_order
+from replay.engine.tiles import BlockInUse, Tile, TileContext, backward_order
 from replay.engine.workers import Workers
 from replay.models.costs import kept_values, layer_flops
 from replay.models.layers import decoder_layer
-from replay.models.layout import Layout
+from replay.models.model import Model
 from replay.models.ops import Pullback, rms_norm
 from replay.progress import Progress
-from replay.training.batch import Scores
-from replay.training.objective import RowLoss
+from replay.training.rows import Readout, RowLoss, Scores
 
 
 class Stream:
@@ -33,25 +33,35 @@ class Stream:
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
-        layout: Layout,
+        model: Model,
         blocks: Blocks,
+        settings: Settings,
         plan: MemoryPlan,
-        prototype: Tensor,
-        rounds: bool,
+        loaded: LoadedWeights,
         workers: Workers,
         stash: Stash,
         team: Team,
         progress: Progress,
     ) -> None:
-        self._checkpoint, self._layout, self._model, self._blocks = checkpoint, layout, layout.architecture, blocks
-        self._plan, self._prototype, self._workers, self._stash = plan, prototype, workers, stash
-        self._team, self._progress = team, progress
+        self._architecture = model.layout.architecture
+        self._blocks = blocks
+        self._plan = plan
+        self._loader = Loader(model, settings)
+        self._loaded = loaded
+        self._prototype = machine.prototype(settings)
+        self._workers = workers
+        self._stash = stash
+        self._team = team
+        self._progress = progress
         self._layers = blocks.layers_of(team.rank, team.size)
-        self._stages = {block.key: Stage(block.key, rounds, workers, stash) for block in blocks.owned()}
+        owned = blocks.owned(team.rank, team.size)
+        rounds = settings.precision == "bf16"
+        self._uses = {block.key: BlockInUse(block, rounds, workers, stash) for block in owned}
         self._pullbacks: dict[tuple[int, Tile], Pullback] = {}
         self._logits: dict[Tile, TileLogits] = {}
         self._keep_bytes = plan.keep_bytes
+        resident = [block for block in owned if block.key in plan.resident_weights]
+        loaded.keep_only({self._loader.key(piece) for block in resident for piece in block.pieces})
 
     def work(self, tiles: Sequence[Tile]) -> float:
         """The progress that this rank will report for these tiles."""
@@ -62,15 +72,19 @@ class Stream:
         )
 
     def _flops(self, layer: int, tile: Tile) -> float:
-        return layer_flops(self._model, layer, tile.start, tile.stop)
+        return layer_flops(self._architecture, layer, tile.start, tile.stop)
 
     def _output_flops(self, tile: Tile, block: Block | None = None) -> float:
-        return 2.0 * len(tile.targets) * (block.size if block else self._model.vocabulary * self._model.hidden)
+        return (
+            2.0
+            * len(tile.targets)
+            * (block.size if block else self._architecture.vocabulary * self._architecture.hidden)
+        )
 
     def start_wave(self) -> None:
         self._keep_bytes = self._plan.keep_bytes
 
-    def forward(self, tiles: Sequence[Tile], top_k: int) -> dict[int, Scores]:
+    def forward(self, tiles: Sequence[Tile], readout: Readout) -> dict[int, Scores]:
         """Each row's scores, on the rank that has the output layer."""
         if self._team.is_first:
             self._embed(tiles)
@@ -80,7 +94,7 @@ class Stream:
         for layer in self._layers:
             self._layer_forward(layer, tiles)
         if self._team.is_last:
-            return self._score(tiles, top_k)
+            return self._score(tiles, readout)
         for tile in tiles:
             self._team.send(self._stash.pop(("x", self._layers.stop, tile)), self._team.rank + 1)
         return {}
@@ -91,53 +105,55 @@ class Stream:
         if self._team.is_last:
             scoring = [tile for tile in ordered if len(tile.targets)]
             for block in self._blocks.output:
-                with sweep(block, scoring) as stage:
-                    self._workers.map(partial(self._slice_backward, block, stage, losses), scoring)
-            with sweep(self._blocks.final_norm, ordered) as stage:
-                self._workers.map(partial(self._norm_backward, stage), ordered)
+                with sweep(block, scoring) as use:
+                    self._workers.map(partial(self._slice_backward, block, use, losses), scoring)
+            with sweep(self._blocks.final_norm, ordered) as use:
+                self._workers.map(partial(self._norm_backward, use), ordered)
         else:
             for tile in ordered:
                 self._stash.put(("dx", tile), self._receive(tile, self._team.rank + 1))
         for layer in reversed(self._layers):
-            with sweep(self._blocks.layers[layer], ordered) as stage:
-                self._workers.map(partial(self._tile_backward, layer, stage), ordered)
-            self._drop_carries(stage, ordered)
-        for block in self._blocks.embedding if self._team.is_first else ():
-            with sweep(block, ordered) as stage:
-                self._workers.map(partial(self._embedding_backward, block.pieces[0], stage), ordered)
+            with sweep(self._blocks.layers[layer], ordered) as use:
+                self._workers.map(partial(self._tile_backward, layer, use), ordered)
+            self._drop_carries(use, ordered)
+        for block in self._blocks.embedding:
+            if self._team.is_first and block.trained:
+                with sweep(block, ordered) as use:
+                    self._workers.map(partial(self._embedding_backward, block.pieces[0], use), ordered)
         for tile in ordered:
             dx_TD = self._stash.pop(("dx", tile))
             if not self._team.is_first:
                 self._team.send(dx_TD, self._team.rank - 1)
 
     def _receive(self, tile: Tile, rank: int) -> Tensor:
-        return self._team.receive(self._prototype.new_empty(len(tile), self._model.hidden), rank)
-
-    def _widen(self, bits: Array) -> Tensor:
-        stored = torch.from_numpy(bits.view(np.int16)).view(torch.bfloat16)
-        return stored.to(self._prototype.device).to(self._prototype.dtype)
+        return self._team.receive(self._prototype.new_empty(len(tile), self._architecture.hidden), rank)
 
     @contextmanager
-    def _loaded(self, block: Block) -> Iterator[Stage]:
+    def _using(self, block: Block) -> Iterator[BlockInUse]:
         def load(piece: Piece) -> tuple[str, Tensor]:
-            bits = self._checkpoint.tensors[piece.tensor].bits(piece.start, piece.start + piece.size)
-            return piece.name, self._widen(bits).view(piece.shape)
+            key = self._loader.key(piece)
+            weight = self._loaded[key] if key in self._loaded else self._loader.piece(piece)
+            if block.key in self._plan.resident_weights:
+                self._loaded[key] = weight
+            return piece.name, weight
 
-        stage = self._stages[block.key]
-        if not stage.weights and block not in self._blocks.embedding:
-            stage.weights = dict(self._workers.map(load, block.pieces))
-        yield stage
+        use = self._uses[block.key]
+        if not use.weights and block not in self._blocks.embedding:
+            use.weights = dict(self._workers.map(load, block.pieces))
+        yield use
         if block.key not in self._plan.resident_weights:
-            stage.weights = {}
+            use.weights = {}
 
     @contextmanager
-    def _sweep(self, gradient: Gradient, rows_after: int, block: Block, tiles: Sequence[Tile]) -> Iterator[Stage]:
-        resident = block.key in self._plan.resident_gradients
-        with self._loaded(block) as stage, gradient.open(block, rows_after, resident=resident) as accumulator:
-            stage.accumulator = accumulator
-            stage.tickets = dict(zip(tiles, accumulator.queue([tile.row for tile in tiles]), strict=True))
-            yield stage
-            stage.accumulator = None
+    def _sweep(self, gradient: Gradient, rows_after: int, block: Block, tiles: Sequence[Tile]) -> Iterator[BlockInUse]:
+        """A block ready for a backward pass. One in which nothing trains gets no accumulator."""
+        with self._using(block) as use, ExitStack() as stack:
+            if block.trained:
+                resident = block.key in self._plan.resident_gradients
+                use.accumulator = stack.enter_context(gradient.open(block, rows_after, resident=resident))
+                use.tickets = dict(zip(tiles, use.accumulator.queue([tile.row for tile in tiles]), strict=True))
+            yield use
+            use.accumulator = None
 
     def _admit(self, tiles: Sequence[Tile], values_per_token: int) -> set[Tile]:
         """The tiles whose activations there is room to keep."""
@@ -149,59 +165,61 @@ class Stream:
                 admitted.add(tile)
         return admitted
 
-    def _drop_carries(self, stage: Stage, tiles: Sequence[Tile]) -> None:
+    def _drop_carries(self, use: BlockInUse, tiles: Sequence[Tile]) -> None:
         rows = {tile.row for tile in tiles}
-        self._stash.discard_where(lambda key: key[0] == stage.key and key[1] in rows)
+        self._stash.discard_where(lambda key: key[0] == use.block.key and key[1] in rows)
 
     def _embed(self, tiles: Sequence[Tile]) -> None:
-        matrix = self._checkpoint.tensors[self._layout.embedding]
         for tile in tiles:
-            ids, places = np.unique(tile.inputs, return_inverse=True)
-            self._stash.put(("x", 0, tile), self._widen(matrix.rows(ids)[places]))
+            self._stash.put(("x", 0, tile), self._loader.embeddings(tile.inputs))
 
     def _layer_forward(self, layer: int, tiles: Sequence[Tile]) -> None:
-        kept = self._admit(tiles, kept_values(self._model, layer))
+        kept = self._admit(tiles, kept_values(self._architecture, layer))
 
         def run(tile: Tile) -> None:
             take = self._stash.get if tile.trains and tile not in kept else self._stash.pop
-            y_TD, back = decoder_layer(TileContext(stage, tile), self._model, layer, take(("x", layer, tile)))
+            y_TD, back = decoder_layer(TileContext(use, tile), self._architecture, layer, take(("x", layer, tile)))
             if tile in kept:
                 self._pullbacks[layer, tile] = back
             self._stash.put(("x", layer + 1, tile), y_TD)
             self._progress.advance(self._flops(layer, tile))
 
-        with self._loaded(self._blocks.layers[layer]) as stage:
+        with self._using(self._blocks.layers[layer]) as use:
             self._workers.map(run, tiles)
-        self._drop_carries(stage, [tile for tile in tiles if not tile.trains])
+        self._drop_carries(use, [tile for tile in tiles if not tile.trains])
 
-    def _tile_backward(self, layer: int, stage: Stage, tile: Tile) -> None:
+    def _tile_backward(self, layer: int, use: BlockInUse, tile: Tile) -> None:
         back = self._pullbacks.pop((layer, tile), None)
         if back is None:
-            _, back = decoder_layer(TileContext(stage, tile), self._model, layer, self._stash.pop(("x", layer, tile)))
+            _, back = decoder_layer(
+                TileContext(use, tile), self._architecture, layer, self._stash.pop(("x", layer, tile))
+            )
         self._stash.put(("dx", tile), back(self._stash.pop(("dx", tile))))
         self._progress.advance(2 * self._flops(layer, tile))
 
-    def _final_norm(self, stage: Stage, tile: Tile, x_TD: Tensor) -> tuple[Tensor, Pullback]:
+    def _final_norm(self, use: BlockInUse, tile: Tile, x_TD: Tensor) -> tuple[Tensor, Pullback]:
         x_KD = x_TD[len(tile) - len(tile.targets) :]
-        return rms_norm(TileContext(stage, tile), FINAL_NORM, x_KD, self._model.eps, self._model.zero_centred_norm)
+        return rms_norm(
+            TileContext(use, tile), FINAL_NORM, x_KD, self._architecture.eps, self._architecture.zero_centred_norm
+        )
 
-    def _score(self, tiles: Sequence[Tile], top_k: int) -> dict[int, Scores]:
+    def _score(self, tiles: Sequence[Tile], readout: Readout) -> dict[int, Scores]:
         def normalise(tile: Tile) -> None:
             x_TD = (self._stash.get if tile.trains else self._stash.pop)(("x", self._layers.stop, tile))
             if len(tile.targets):
-                self._stash.put(("normed", tile), self._final_norm(stage, tile, x_TD)[0])
-                self._logits[tile] = TileLogits(tile.targets, top_k, self._prototype)
+                self._stash.put(("normed", tile), self._final_norm(use, tile, x_TD)[0])
+                self._logits[tile] = TileLogits(tile.targets, readout, self._prototype)
 
         def run(block: Block, kept: set[Tile], tile: Tile) -> None:
             x_KD = self._stash.get(("normed", tile))
-            self._logits[tile].forward(TileContext(stage, tile), block.pieces[0].first_row, x_KD, keep=tile in kept)
+            self._logits[tile].forward(TileContext(use, tile), block.pieces[0].first_row, x_KD, keep=tile in kept)
             self._progress.advance(self._output_flops(tile, block))
 
-        with self._loaded(self._blocks.final_norm) as stage:
+        with self._using(self._blocks.final_norm) as use:
             self._workers.map(normalise, tiles)
         scoring = [tile for tile in tiles if len(tile.targets)]
         for block in self._blocks.output:
-            with self._loaded(block) as stage:
+            with self._using(block) as use:
                 self._workers.map(partial(run, block, self._admit(scoring, block.pieces[0].shape[0])), scoring)
         scores = {
             row: Scores.join([self._logits[tile].scores() for tile in members])
@@ -213,27 +231,27 @@ class Stream:
                 self._stash.discard(("normed", tile))
         return scores
 
-    def _slice_backward(self, block: Block, stage: Stage, losses: Mapping[int, RowLoss], tile: Tile) -> None:
+    def _slice_backward(self, block: Block, use: BlockInUse, losses: Mapping[int, RowLoss], tile: Tile) -> None:
         first_id, loss = block.pieces[0].first_row, losses[tile.row]
         slopes = loss.dlogp_K[tile.scored], loss.dtop_KN[tile.scored]
         x_KD = self._stash.get(("normed", tile))
-        dx_KD = self._logits[tile].backward(TileContext(stage, tile), first_id, x_KD, *slopes)
+        dx_KD = self._logits[tile].backward(TileContext(use, tile), first_id, x_KD, *slopes)
         self._stash.put(("dnormed", tile), dx_KD.add_(self._stash.pop(("dnormed", tile))) if first_id else dx_KD)
         self._progress.advance(2 * self._output_flops(tile, block))
 
-    def _norm_backward(self, stage: Stage, tile: Tile) -> None:
-        x_TD, ctx = self._stash.pop(("x", self._layers.stop, tile)), TileContext(stage, tile)
+    def _norm_backward(self, use: BlockInUse, tile: Tile) -> None:
+        x_TD, ctx = self._stash.pop(("x", self._layers.stop, tile)), TileContext(use, tile)
         dx_TD = torch.zeros_like(x_TD)
         if len(tile.targets):
             del self._logits[tile]
             self._stash.discard(("normed", tile))
-            _, back = self._final_norm(stage, tile, x_TD)
+            _, back = self._final_norm(use, tile, x_TD)
             dx_TD[len(tile) - len(tile.targets) :] = back(ctx.round(self._stash.pop(("dnormed", tile))))
         else:
             ctx.accumulate(FINAL_NORM, lambda *_: None)
         self._stash.put(("dx", tile), dx_TD)
 
-    def _embedding_backward(self, piece: Piece, stage: Stage, tile: Tile) -> None:
+    def _embedding_backward(self, piece: Piece, use: BlockInUse, tile: Tile) -> None:
         ids = tile.inputs - piece.first_row
 
         def add(values: Tensor, rows: slice) -> None:
@@ -242,4 +260,4 @@ class Stream:
                 source, target = (torch.from_numpy(x).to(values.device) for x in (places, ids[places] - rows.start))
                 values.index_add_(0, target, self._stash.get(("dx", tile))[source])
 
-        TileContext(stage, tile).accumulate(MATRIX, add)
+        TileContext(use, tile).accumulate(MATRIX, add)

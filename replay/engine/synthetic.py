@@ -1,6 +1,5 @@
 """Checkpoints of random weights, written a chunk at a time, for measuring speed at any size."""
 
-import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,23 +8,17 @@ from typing import Any
 import numpy as np
 
 from replay import bf16
-from replay.checkpoints.checkpoint import CHUNK, spans
+from replay.checkpoints.tensors import CHUNK, spans
+from replay.checkpoints.writing import shard_header
 from replay.models.layout import Shapes
 
 
 def write_shard(path: Path, shapes: Shapes, seed: int = 0) -> None:
     """Values come from one pool of random numbers at shifting offsets, so that writing runs at disk speed."""
-    header: dict[str, Any] = {}
-    offset, random = 0, np.random.default_rng(seed)
-    for name, shape in shapes.items():
-        header[name] = {
-            "dtype": "BF16",
-            "shape": shape,
-            "data_offsets": [offset, offset := offset + 2 * math.prod(shape)],
-        }
-    text, pool = json.dumps(header).encode(), bf16.narrow(0.02 * random.standard_normal(4 * CHUNK, np.float32))
+    random = np.random.default_rng(seed)
+    pool = bf16.narrow(0.02 * random.standard_normal(4 * CHUNK, np.float32))
     with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
+        file.write(shard_header(shapes, "BF16", width=2))
         for name, shape in shapes.items():
             for start, stop in spans(math.prod(shape)):
                 bits = pool[random.integers(3 * CHUNK) :][: stop - start]

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from replay.bf16 import Array
-from replay.checkpoints.checkpoint import spans
+from replay.checkpoints.tensors import spans
 from replay.engine.accumulator import Accumulator, Ticket
+from replay.engine.blocks import Block
 from replay.engine.stash import Stash
 from replay.engine.workers import Workers
-from replay.training.batch import TokenRow
+from replay.training.rows import TokenRow
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,10 +53,10 @@ def backward_order(tiles: Sequence[Tile]) -> list[Tile]:
 
 
 @dataclass
-class Stage:
+class BlockInUse:
     """A block during a sweep. Weights come and go, so a pullback looks them up here instead of holding them."""
 
-    key: str
+    block: Block
     rounds: bool
     workers: Workers
     stash: Stash
@@ -67,19 +68,28 @@ class Stage:
 class TileContext:
     """The engine's side of `replay.models.ops.Context`."""
 
-    def __init__(self, stage: Stage, tile: Tile) -> None:
-        self._stage, self._tile = stage, tile
-        self.tile, self.position, self.rounds = tile.index, tile.start, stage.rounds
+    def __init__(self, use: BlockInUse, tile: Tile) -> None:
+        self._use = use
+        self._tile = tile
+        self.tile = tile.index
+        self.position = tile.start
+        self.rounds = use.rounds
         self.is_last = tile.stop == len(tile.source.tokens) - 1
 
     def round(self, values: Tensor) -> Tensor:
         return values.copy_(values.to(torch.bfloat16)) if self.rounds else values
 
     def has(self, name: str) -> bool:
-        return name in self._stage.weights
+        return name in self._use.weights
 
     def weight(self, name: str) -> Tensor:
-        return self._stage.weights[name]
+        return self._use.weights[name]
+
+    def adapter_scale(self, projection: str) -> float | None:
+        return self._use.block.adapter_scales.get(projection)
+
+    def trains(self, name: str) -> bool:
+        return self._use.accumulator is not None and self._use.accumulator.holds(name)
 
     def add_gradient(self, name: str, gradient: Tensor) -> None:
         self.accumulate(name, lambda values, rows: values.add_(self.round(gradient[rows])))
@@ -91,13 +101,14 @@ class TileContext:
             self.accumulate(name, lambda values, rows: values.addmm_(dy_TO[:, rows].T, x_TI))
 
     def accumulate(self, name: str, add: Callable[[Tensor, slice], object]) -> None:
-        stage = self._stage
-        assert stage.accumulator is not None
-        stage.accumulator.add(name, stage.tickets[self._tile], stage.workers, add)
+        """Call add(values, rows) on each share of a weight's gradient, in this tile's turn. A frozen one has none."""
+        use = self._use
+        if use.accumulator is not None and use.accumulator.holds(name):
+            use.accumulator.add(name, use.tickets[self._tile], use.workers, add)
 
     def send(self, key: str, value: Tensor) -> None:
-        self._stage.stash.put((self._stage.key, self._tile.row, self.tile, key), value)
+        self._use.stash.put((self._use.block.key, self._tile.row, self.tile, key), value)
 
     def receive(self, key: str, tile: int, *, consume: bool = False) -> Tensor:
-        stash = self._stage.stash
-        return (stash.pop if consume else stash.get)((self._stage.key, self._tile.row, tile, key))
+        stash = self._use.stash
+        return (stash.pop if consume else stash.get)((self._use.block.key, self._tile.row, tile, key))

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from replay.checkpoints.checkpoint import Checkpoint, StoredTensor
+from replay.checkpoints.checkpoint import Checkpoint
+from replay.checkpoints.tensors import StoredTensor
 from replay.errors import InputError
 from replay.models.config import Architecture, read_architecture
 from replay.wording import brief, join_truncated
@@ -13,7 +14,7 @@ MULTIMODAL_PREFIX = "model.language_model."
 Shapes = dict[str, tuple[int, ...]]
 
 
-def trainables(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
+def model_tensors(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
     """Everything but the vision tower, which text never reaches."""
     tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if not name.startswith(VISION_PREFIX)}
     for tensor in tensors.values():
@@ -83,7 +84,7 @@ class Layout:
 
 def read_layout(checkpoint: Checkpoint) -> Layout:
     architecture = read_architecture(checkpoint.json("config.json"), str(checkpoint.folder / "config.json"))
-    tensors = trainables(checkpoint)
+    tensors = model_tensors(checkpoint)
     multimodal = any(name.startswith(MULTIMODAL_PREFIX) for name in tensors)
     layout = Layout(architecture, MULTIMODAL_PREFIX if multimodal else "model.")
     shapes = layout.shapes()

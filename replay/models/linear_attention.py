@@ -86,8 +86,9 @@ def _convolve(ctx: Context, x_TC: Tensor) -> tuple[Tensor, Pullback]:
 
     def back(dy_TC: Tensor) -> Tensor:
         dsum_TC = silu_back(dy_TC, sum_TC)
-        dtaps = [torch.mul(dsum_TC, padded[tap : tap + tokens], out=sum_TC).sum(0) for tap in range(reach + 1)]
-        ctx.add_gradient(_KERNEL, torch.stack(dtaps, dim=1)[:, None])
+        if ctx.trains(_KERNEL):
+            dtaps = [torch.mul(dsum_TC, padded[tap : tap + tokens], out=sum_TC).sum(0) for tap in range(reach + 1)]
+            ctx.add_gradient(_KERNEL, torch.stack(dtaps, dim=1)[:, None])
         dpadded = padded
         dpadded[:reach] = 0
         torch.mul(dsum_TC, taps[reach], out=dpadded[reach:])

@@ -4,7 +4,8 @@ to the input's and adds the weights' gradients as it goes.
 The backward passes are written by hand, so that the order of every sum and the memory held are ours to fix.
 A pullback may overwrite the gradient that it is given, and runs at most once.
 
-Shapes: T tokens of the tile, D hidden, F the MLP's width, I and O a projection's inputs and outputs.
+Shapes: T tokens of the tile, D hidden, F the MLP's width, I and O a projection's inputs and outputs,
+R an adapter's rank.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,6 +14,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
+
+from replay.models.model import DOWN, UP
 
 Pullback = Callable[[Tensor], Tensor]
 
@@ -41,10 +44,17 @@ class Context(Protocol):
 
     def weight(self, name: str) -> Tensor: ...
 
-    def add_gradient(self, name: str, gradient: Tensor) -> None: ...
+    def adapter_scale(self, projection: str) -> float | None:
+        """What multiplies the projection's LoRA term, or None if it has none."""
+
+    def trains(self, name: str) -> bool:
+        """Whether a weight has a gradient."""
+
+    def add_gradient(self, name: str, gradient: Tensor) -> None:
+        """Add to a weight's gradient, unless it is frozen."""
 
     def add_product(self, name: str, dy_TO: Tensor, x_TI: Tensor) -> None:
-        """Add dy.T @ x to a matrix's gradient."""
+        """Add dy.T @ x to a matrix's gradient. For a frozen one, the product is not formed."""
 
     def send(self, key: str, value: Tensor) -> None:
         """Leave a value for the rollout's other tiles."""
@@ -54,10 +64,19 @@ class Context(Protocol):
 
 
 def linear(ctx: Context, name: str, x_TI: Tensor) -> Tensor:
+    """W x + b, plus scale * B A x where the projection has an adapter."""
     y_TO = x_TI @ ctx.weight(f"{name}.weight").T
     if ctx.has(f"{name}.bias"):
         y_TO += ctx.weight(f"{name}.bias")
+    scale = ctx.adapter_scale(name)
+    if scale is not None:
+        adapted_TO = ctx.round(_down(ctx, name, x_TI) @ ctx.weight(f"{name}.{UP}").T)
+        ctx.round(y_TO).add_(ctx.round(adapted_TO.mul_(scale)))
     return ctx.round(y_TO)
+
+
+def _down(ctx: Context, name: str, x_TI: Tensor) -> Tensor:
+    return ctx.round(x_TI @ ctx.weight(f"{name}.{DOWN}").T)
 
 
 def linear_back(ctx: Context, names: Sequence[str], x_TI: Tensor, gradients: Sequence[Tensor]) -> Tensor:
@@ -67,8 +86,15 @@ def linear_back(ctx: Context, names: Sequence[str], x_TI: Tensor, gradients: Seq
         weight_OI = ctx.weight(f"{name}.weight")
         dx_TI = dy_TO @ weight_OI if dx_TI is None else ctx.round(dx_TI).addmm_(dy_TO, weight_OI)
         ctx.add_product(f"{name}.weight", dy_TO, x_TI)
-        if ctx.has(f"{name}.bias"):
+        if ctx.trains(f"{name}.bias"):
             ctx.add_gradient(f"{name}.bias", dy_TO.sum(0))
+        scale = ctx.adapter_scale(name)
+        if scale is not None:
+            dadapted_TO = ctx.round(dy_TO * scale)
+            ddown_TR = ctx.round(dadapted_TO @ ctx.weight(f"{name}.{UP}"))
+            ctx.add_product(f"{name}.{UP}", dadapted_TO, _down(ctx, name, x_TI))
+            ctx.add_product(f"{name}.{DOWN}", ddown_TR, x_TI)
+            ctx.round(dx_TI).addmm_(ddown_TR, ctx.weight(f"{name}.{DOWN}"))
     assert dx_TI is not None
     return ctx.round(dx_TI)
 

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -43,6 +44,11 @@ def atomic(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
 def write_bytes(path: Path, data: bytes) -> None:
     with atomic(path) as file:
         file.write(data)
+
+
+def copy_file(source: Path, target: Path) -> None:
+    with source.open("rb") as original, atomic(target, durable=False) as copy:
+        shutil.copyfileobj(original, copy)
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -1,1 +1,1 @@
-"""The maths of a GRPO step, as pure numpy functions on a Recipe and a Batch."""
+"""The maths of training, as pure numpy functions: a plan of updates, its losses and its optimizers."""

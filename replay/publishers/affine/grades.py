@@ -23,6 +23,8 @@ from replay.report import Report
 from replay.sources.site import Fetched
 from replay.wording import brief, count
 
+MAX_WORKERS = 4
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -69,7 +71,8 @@ def _data(entry: Any) -> dict[str, Any]:
 
 
 def _answers(task: NativeTask, pool: Document, tokenizer: Any) -> list[Answer]:
-    index, answers = task.selected["index"], []
+    index = task.selected["index"]
+    answers = []
     reference, fits = _entry(pool, index, tokenizer.decode(task.tokens[0][0].tolist(), skip_special_tokens=False))
     for result, (_, output) in zip(task.results, task.tokens, strict=False):
         text, is_sound = grading.finished_text(tokenizer, output.tolist())
@@ -89,7 +92,7 @@ def _regrade(answers: list[Answer], seconds: float, progress: Progress) -> list[
 
     pairs = list({(each.reference, box): None for each in answers if (box := each.strict or each.last_box)})
     progress.start("Grading", len(pairs))
-    workers = min(4, Options().settings.cpu_threads)
+    workers = min(MAX_WORKERS, Options().settings.cpu_threads)
     outcomes: dict[Any, str] = dict(zip(pairs, map_isolated(compare, pairs, grading.Comparer, workers), strict=True))
     return [
         Regraded(
@@ -105,7 +108,8 @@ def _regrade(answers: list[Answer], seconds: float, progress: Progress) -> list[
 def _compare(found: Findings, regraded: Attempt[list[Regraded]], is_other_pool: bool) -> str:
     confirmed = {each.answer.task for each in regraded() if each.outcome == each.published == "correct"}
     for each in regraded():
-        answer, where = each.answer, each.answer.result.where("classification")
+        answer = each.answer
+        where = answer.result.where("classification")
         if each.outcome in ("timeout", "error"):
             found.gaps.append(f"{where}: our grader ended in a {each.outcome}, which is not a wrong answer")
         elif each.published not in OUTCOMES.values():
@@ -124,36 +128,48 @@ def _compare(found: Findings, regraded: Attempt[list[Regraded]], is_other_pool: 
 def audit_grades(
     publisher: AffinePublisher, epoch: int, tasks: Path, head: str | None, seconds: float, progress: Progress
 ) -> Report:
+    """Regrade each answer of a native turn against the tasks file, with `seconds` for each."""
     require_extra("math_verify", "grades")
     if not 0 < seconds < 1e6:
         raise InputError("--timeout: give a number of seconds above 0")
-    turn, file = publisher.turn(epoch), Fetched.parse(str(tasks), jsontext.read_file(tasks))
+    turn = publisher.turn(epoch)
+    file = Fetched.parse(str(tasks), jsontext.read_file(tasks))
     if turn.is_free_file:
         raise InputError(f"turn {epoch} is a free file, whose rewards are the miner's own; give a native turn")
     if not isinstance(file.data, list):
         raise InputError(f"{tasks}: the top level is not a list of tasks; give the pool's tasks file")
-    case, pool = (
-        TurnInputs(publisher, epoch, turn, Options(given=given_places(head=head)), progress),
-        Document(file.name, file.data),
-    )
+    inputs = TurnInputs(publisher, epoch, turn, Options(given=given_places(head=head)))
+    pool = Document(file.name, file.data)
 
     def regrade() -> list[Regraded]:
-        answers = [each for task in case.tasks() for each in _answers(task, pool, case.encoder().tokenizer)]
+        answers = [each for task in inputs.tasks() for each in _answers(task, pool, inputs.encoder().tokenizer)]
         return _regrade(answers, seconds, progress)
 
-    regraded, is_other_pool = Attempt(regrade), case.is_real and sha256(file.raw) != real_run.TASKS_SHA256
-    checks = (document_hashes(case), grades(case), _compare(regraded, is_other_pool))
+    regraded = Attempt(regrade)
+    is_other_pool = inputs.is_real and sha256(file.raw) != real_run.TASKS_SHA256
+    checks = (document_hashes(inputs), grades(inputs), _compare(regraded, is_other_pool))
     rows = regraded.or_none() or []
-    outcomes, near = Counter(each.outcome for each in rows), sum(each.right_but_for_format for each in rows)
-    summary = [", ".join(f"{number:,} {outcome}" for outcome, number in outcomes.most_common()) + "."] if rows else []
-    summary += [f"The format rules alone cost {count(near, 'right answer')}."] if near else []
-    section = {"rows": [{"task": r.answer.task, "published": r.published, "regraded": r.outcome} for r in rows]}
+    lost_to_format = sum(each.right_but_for_format for each in rows)
+    section = {
+        "rows": [{"task": row.answer.task, "published": row.published, "regraded": row.outcome} for row in rows],
+        "right_but_for_format": lost_to_format,
+    }
     report = Report(
-        f"grades of turn {epoch}",
-        "the batch's answers under the strict grader, against the tasks file that you gave",
-        checks,
-        tuple(summary),
-        ("the gate's grades: its answers are never published",),
-        {"epoch": epoch, "grades": section | {"right_but_for_format": near}, "inputs": {file.name: sha256(file.raw)}},
+        subject=f"grades of turn {epoch}",
+        scope="the batch's answers under the strict grader, against the tasks file that you gave",
+        checks=checks,
+        summary=_summary(rows, lost_to_format),
+        not_checked=("the gate's grades: its answers are never published",),
+        sections={"epoch": epoch, "grades": section, "inputs": {file.name: sha256(file.raw)}},
     )
     return with_source(report, publisher)
+
+
+def _summary(rows: list[Regraded], lost_to_format: int) -> tuple[str, ...]:
+    lines = []
+    if rows:
+        outcomes = Counter(each.outcome for each in rows).most_common()
+        lines.append(", ".join(f"{number:,} {outcome}" for outcome, number in outcomes) + ".")
+    if lost_to_format:
+        lines.append(f"The format rules alone cost {count(lost_to_format, 'right answer')}.")
+    return tuple(lines)

@@ -5,6 +5,7 @@ the mirror layout, the signed chain and, for the real run's reference, the Hub. 
 fetches none of its weights.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -13,13 +14,14 @@ from replay.checkpoints import sources
 from replay.checkpoints.sources import CheckpointSource
 from replay.document import Document
 from replay.errors import InputError, MissingFieldError, NotFoundError, RefusedError, SourceError
-from replay.hashing import digest
+from replay.hashing import digest, is_sha256
 from replay.publishers.affine import real_run
 from replay.publishers.affine.publisher import AffinePublisher
 from replay.sources import hub
 from replay.sources.links import is_url, public_name
 from replay.sources.site import Site
 from replay.store.files import plain_name
+from replay.store.upkeep import resolve
 
 REFERENCE_FILES = (
     "chat_template.jinja",
@@ -121,6 +123,17 @@ def _overall_error(errors: list[SourceError | MissingFieldError]) -> type[Source
     if any(isinstance(error, RefusedError) for error in errors):
         return RefusedError
     return NotFoundError
+
+
+def named_checkpoint(publisher: AffinePublisher, place: str) -> CheckpointSource:
+    """A folder, a URL, a Hub repository, an id, or the start of an id in the store. A folder of that name wins."""
+    if not Path(place).exists():
+        name = place.lower()
+        if re.fullmatch("[0-9a-f]{6,63}", name):
+            (name,) = resolve(publisher.site.store, [name])
+        if is_sha256(name):
+            return find_checkpoint(publisher, name)
+    return given_checkpoint(publisher.site, place, None)
 
 
 def current_head(publisher: AffinePublisher, checkpoint_id: str) -> CheckpointSource:

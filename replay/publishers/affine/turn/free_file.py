@@ -13,9 +13,8 @@ from replay.bf16 import Array
 from replay.document import Document
 from replay.errors import InputError
 from replay.hashing import digest, sha256
-from replay.publishers.affine.turn.groups import Group, Row
+from replay.publishers.affine.turn.groups import Group, Rollout, Row
 from replay.publishers.affine.turn.record import Turn
-from replay.training.batch import Rollout
 from replay.wording import brief
 
 END_OF_TURN = "<|im_end|>"
@@ -113,7 +112,7 @@ def tokenised_groups(
             output = np.array(ids, np.int32)
             row = _row(nonce, rollout, length=len(output), capped=capped)
             rows.append(row)
-            rollouts.append(Rollout(prompt, output, row.score, capped, rollout.where()))
+            rollouts.append(Rollout(prompt, output, capped, rollout.where()))
         identity = _group_identity(turn, index, group)
         admission_sha256 = _admission_digest(turn, identity, prompt, rows, rollouts)
         groups.append(

@@ -8,13 +8,26 @@ file are pinned by a hash in the turn, and the helpers that read such files are 
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from replay import jsontext
 from replay.errors import NotFoundError, ReplayError
 from replay.hashing import canonical, sha256
 from replay.sources.site import Fetched, Site
-from replay.training.batch import Batch, Rollout
+
+if TYPE_CHECKING:
+    from replay.bf16 import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Rollout:
+    """One rollout's token ids."""
+
+    prompt: "Array"
+    output: "Array"
+    capped: bool
+    origin: str
+    """The file and field that it came from, for messages."""
 
 
 @dataclass(frozen=True)
@@ -69,11 +82,6 @@ class Group:
             "admission_sha256": self.admission_sha256,
             "trajectories": trajectories,
         }
-
-
-def as_batch(groups: Sequence[Group]) -> Batch:
-    """The rollouts alone, as the training maths takes them."""
-    return Batch(tuple(group.rollouts for group in groups))
 
 
 def input_digests(groups: Sequence[Group]) -> tuple[list[str], str]:

@@ -1,29 +1,27 @@
-"""One turn under audit, and the inputs that its checks share."""
+"""One turn's batch and recipe, each read once for all the checks that need it."""
 
 from replay import jsontext
 from replay.audit.options import Options
 from replay.document import Document
 from replay.errors import InputError, SourceError
-from replay.findings import Attempt, CannotRunError, softened
+from replay.findings import Attempt, CannotRunError
 from replay.hashing import sha256
-from replay.progress import Progress
 from replay.publishers.affine import real_run
 from replay.publishers.affine.publisher import AffinePublisher
 from replay.publishers.affine.turn import free_file, native
-from replay.publishers.affine.turn.groups import Group, Row, as_batch, has_content, read_pinned
+from replay.publishers.affine.turn.groups import Group, Row, has_content, read_pinned
 from replay.publishers.affine.turn.recipe import build_recipe, stated_values
 from replay.publishers.affine.turn.record import Turn
 from replay.publishers.affine.turn.tokenizer import find_tokenizer
-from replay.report import Check
 from replay.sources.site import Fetched
-from replay.training.batch import Batch
 
 
 class TurnInputs:
-    def __init__(
-        self, publisher: AffinePublisher, epoch: int, turn: Turn, options: Options, progress: Progress
-    ) -> None:
-        self.publisher, self.epoch, self.turn, self.options, self.progress = publisher, epoch, turn, options, progress
+    def __init__(self, publisher: AffinePublisher, epoch: int, turn: Turn, options: Options) -> None:
+        self.publisher = publisher
+        self.epoch = epoch
+        self.turn = turn
+        self.options = options
         if options.batch and not turn.is_free_file:
             raise InputError(f"--batch: turn {epoch} is a native turn, whose documents are public; leave the flag out")
         self.is_real = publisher.is_real_run(turn.run_id)
@@ -49,10 +47,13 @@ class TurnInputs:
         return [native.NativeTask(each) for each in self.submitted()]
 
     def _file(self) -> Fetched:
-        sha, own, limit = self.turn["turn.file_sha256"], self.options.batch, jsontext.MAX_BATCH_BYTES
+        sha = self.turn["turn.file_sha256"]
+        own = self.options.batch
+        limit = jsontext.MAX_BATCH_BYTES
         if own:
             fetched = Fetched.parse(str(own), jsontext.read_file(own, limit), limit)
-            self.publisher.site.inputs[fetched.name] = found = sha256(fetched.raw)
+            found = sha256(fetched.raw)
+            self.publisher.site.inputs[fetched.name] = found
             if found != sha and not has_content(fetched, sha):
                 raise InputError(f"{own}: SHA-256 is {found}, but turn.file_sha256 is {sha}; give the file as uploaded")
             return fetched
@@ -101,17 +102,23 @@ class TurnInputs:
     def rows(self) -> list[Row]:
         return [row for group in self.groups() for row in group.rows]
 
+    def rewards(self) -> list[list[float]]:
+        """By group."""
+        overlong = self.recipe().overlong
+        return [[overlong.reward(row.score, row.length) for row in group.rows] for group in self.groups()]
+
+    @property
+    def lacks_batch(self) -> bool:
+        """The protocol withholds it, and the user has not supplied it."""
+        return self.turn.is_withheld and not self.options.batch
+
     def require_tokens(self) -> None:
+        """Raises unless every group has the token ids that were dispatched."""
         self.groups()
         if self.turn.is_free_file:
             self.encoder()
             if self.misread_groups():
                 raise CannotRunError("our tokens are not those that were dispatched")
-
-    @property
-    def batch(self) -> Batch:
-        self.require_tokens()
-        return as_batch(self.groups())
 
     @property
     def has_records(self) -> bool:
@@ -142,7 +149,7 @@ class TurnInputs:
 
     @property
     def _spread_doubt(self) -> str | None:
-        inferred = not self.recipe.error and self.recipe().objective.centering == "group_norm"
+        inferred = not self.recipe.error and self.recipe().weighting.centering == "group_norm"
         return "the spread that group_norm divides by is our inference" if inferred else None
 
     @property
@@ -150,16 +157,15 @@ class TurnInputs:
         """What a replay takes on our own word or the user's, rather than the publisher's."""
         return self._token_doubt or self._assumed("") or self._spread_doubt
 
-    def hedged(self, check: Check) -> Check:
-        """A failure that rests on an assumption is a doubt, not an accusation."""
-        doubts = {
+    def assumption_behind(self, check_id: str) -> str | None:
+        """The same for one of `rollouts.CHECKS`, each of which rests on only some of the recipe."""
+        of_recipe = {
             "rollouts.lengths": self._assumed("overlong"),
             "rollouts.rewards": self._assumed("overlong"),
             "rollouts.advantages": self._assumed("overlong") or self._spread_doubt,
             "rollouts.losses": self._assumed("kl"),
         }
-        doubt = self._token_doubt or doubts.get(check.id) if check.id != "training.step" else None
-        return softened([check], doubt)[0] if doubt else check
+        return self._token_doubt or of_recipe.get(check_id)
 
 
 def _require_content(file: Fetched, sha: str) -> None:

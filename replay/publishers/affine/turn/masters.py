@@ -1,12 +1,9 @@
-"""The fp32 master that the trainer carries from head to head, and the digests that name its tensors."""
+"""The fp32 master that the trainer carries from head to head: where it is, and which turn left it."""
 
-import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 
-from replay.bf16 import Array
 from replay.checkpoints import sources
-from replay.checkpoints.checkpoint import StoredTensor, spans
 from replay.checkpoints.sources import CheckpointSource
 from replay.document import Document
 from replay.errors import MissingFieldError, NotFoundError, SourceError, UnknownRecipeError
@@ -26,19 +23,15 @@ def is_carried(turn: Turn) -> bool:
     return source in ("memory", "disk")
 
 
-def tensor_sha256(tensor: StoredTensor, read: Callable[[StoredTensor, int, int], Array]) -> str:
-    hasher = hashlib.sha256()
-    for span in spans(tensor.size):
-        hasher.update(read(tensor, *span).data)
-    return hasher.hexdigest()
-
-
 def master_files(listing: Document) -> dict[str, str]:
+    """Each file's name and hash."""
     return {plain_name(name, listing.where("files")): entry["sha256"] for name, entry in listing["files"].items()}
 
 
 def find_master(publisher: AffinePublisher, checkpoint_id: str, given: str | None = None) -> CheckpointSource:
-    site, link = publisher.site, master_link(checkpoint_id)
+    """The user's own copy, else the store's, else the site's."""
+    site = publisher.site
+    link = master_link(checkpoint_id)
     try:
         listing = publisher.read("master", link, rolling=True)
     except SourceError:
@@ -69,6 +62,7 @@ def parent_turns(publisher: AffinePublisher, turn: Turn) -> list[Turn]:
     parents = []
     for epoch in sorted(epoch for epoch in epochs if epoch < turn.epoch):
         with suppress(SourceError, MissingFieldError):
-            if (parent := publisher.turn(epoch))["candidate.id"] == turn.head_id and not parent.is_red:
+            parent = publisher.turn(epoch)
+            if parent["candidate.id"] == turn.head_id and not parent.is_red:
                 parents.append(parent)
     return parents

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 from replay.document import Document
 from replay.hashing import digest
-from replay.publishers.affine.turn.groups import Group, Row, read_pinned
+from replay.publishers.affine.turn.groups import Group, Rollout, Row, read_pinned
 from replay.publishers.affine.turn.record import Turn
 from replay.sources.site import Fetched, Site
-from replay.training.batch import Rollout
 
 OUTCOMES = {"positive": "correct", "negative": "wrong", "neutral": "unresolved"}
 """The trainer's word for each of the coordinator's classifications."""
@@ -66,7 +65,7 @@ class NativeTask:
             score = 1.0 if outcome == "correct" else 0.0
             capped = reply["stop_reason"] == "budget"
             rows.append(Row(nonce=nonce, score=score, length=len(output), capped=capped, outcome=outcome))
-            rollouts.append(Rollout(prompt, output, score, capped, reply.where()))
+            rollouts.append(Rollout(prompt, output, capped, reply.where()))
         task = {key: self.document[f"batch.{key}"] for key in _TASK_KEYS}
         return Group(
             task_id=digest(task),

@@ -1,8 +1,14 @@
 """The trainer's micro-batch plan. We only check it: our own sums do not depend on it."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from replay.training.recipe import Packing
+
+@dataclass(frozen=True)
+class Packing:
+    token_budget: int
+    max_rows: int
+    ranks: int
 
 
 def pack(sizes: Sequence[int], rule: Packing) -> list[list[list[int]]]:
@@ -28,4 +34,5 @@ def pack(sizes: Sequence[int], rule: Packing) -> list[list[list[int]]]:
 
 
 def rank_tokens(plan: list[list[list[int]]], sizes: Sequence[int]) -> list[int]:
+    """The load of each rank."""
     return [sum(sizes[row] for members in bins for row in members) for bins in plan]

@@ -12,10 +12,16 @@ from replay.document import Document
 from replay.errors import InputError, MissingFieldError, UnknownRecipeError
 from replay.publishers.affine import real_run
 from replay.publishers.affine.turn.record import Turn
-from replay.training.recipe import Derail, MinerStep, Objective, Overlong, Recipe, Support, Update
+from replay.publishers.affine.turn.rewards import Overlong, Weighting
+from replay.training.derail import Derail
+from replay.training.losses.dual_clip import DualClipLoss, Support
+from replay.training.optimizers.capped import CappedStep
+from replay.training.optimizers.direction_step import DirectionStep, Sizing
+from replay.training.optimizers.sign_step import SignStep
 from replay.wording import brief
 
-_SETTINGS, _SGD = "training.config.settings.", "training.optimizer.sgd."
+_SETTINGS = "training.config.settings."
+_SGD = "training.optimizer.sgd."
 FIELDS = {
     "version": _SGD + "version",
     "lr": _SGD + "sgd_lr",
@@ -87,7 +93,21 @@ class Stated:
         return self.origin in (real_run.TABLE, FLAG)
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """How a batch becomes a step. No value has a default that a turn could get wrong."""
+
+    overlong: Overlong
+    weighting: Weighting
+    loss: DualClipLoss
+    optimizer: CappedStep
+    has_master: bool
+    reference_id: str | None
+    """None when there is no KL term."""
+
+
 def parse_overrides(pairs: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's `--set` values, as numbers."""
     parsed = {}
     for name, text in pairs.items():
         if name not in OVERRIDES:
@@ -113,7 +133,8 @@ def stated_values(
     """The trainer's values under their own names, the miner's as miner.<name>, and `kl` as it was applied."""
     values = {name: Stated(turn[path], turn.where(path)) for name, path in FIELDS.items() if turn.get(path) is not None}
     train = turn.part("training.train_params")
-    for block in (*([miner_file.part("train")] if miner_file else []), turn.part("dispatch.train"), train):
+    asked = [miner_file.part("train")] if miner_file else []
+    for block in (*asked, turn.part("dispatch.train"), train):
         values |= {f"miner.{name}": stated for name, stated in miner_settings(block).items()}
     if train.get("kl_applied") is not None:
         values["kl"] = Stated(train["kl_applied"], train.where("kl_applied"))
@@ -128,7 +149,8 @@ def stated_values(
 
 class _Values:
     def __init__(self, turn: Turn, values: Mapping[str, Stated]) -> None:
-        self._turn, self._values = turn, values
+        self._turn = turn
+        self._values = values
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._values:
@@ -148,6 +170,7 @@ def _unknown(where: str, value: Any) -> UnknownRecipeError:
 
 
 def build_recipe(turn: Turn, stated: Mapping[str, Stated]) -> Recipe:
+    """Raises UnknownRecipeError for a rule that we do not implement, and MissingFieldError for an absent value."""
     for path, known in _IMPLEMENTED.items():
         if turn.get(path, known[0]) not in known:
             raise _unknown(turn.where(path), turn[path])
@@ -159,56 +182,63 @@ def build_recipe(turn: Turn, stated: Mapping[str, Stated]) -> Recipe:
         raise MissingFieldError(f"{turn.where(FIELDS['aggregation'])} is missing")
     if values["overlong_end"] <= values["overlong_start"]:
         raise _unknown(stated["overlong_end"].origin, values["overlong_end"])
-    derail = values["derail_mask"] and Derail(
-        values["derail_window"], values["derail_threshold"], values["derail_tail"]
-    )
+    derail = None
+    if values["derail_mask"]:
+        derail = Derail(values["derail_window"], values["derail_threshold"], values["derail_tail"])
     return Recipe(
-        Overlong(values["overlong_start"], values["overlong_end"], values["overlong_penalty"]),
-        derail or None,
-        _objective(turn, values),
-        _update(turn, values),
-        values["reference"] if values["kl"] else None,
+        overlong=Overlong(values["overlong_start"], values["overlong_end"], values["overlong_penalty"]),
+        weighting=Weighting(
+            loss_scale=values["loss_scale"],
+            centering=values.miner("adv_center"),
+            advantage_clip=values.miner("adv_clip"),
+            token_mean=values.miner("loss_agg") == "token_mean",
+        ),
+        loss=DualClipLoss(
+            kl=values["kl"],
+            clip_ratio=values["clip_ratio"],
+            dual_clip=values["dual_clip"],
+            support=_support(turn, values),
+            derail=derail,
+        ),
+        optimizer=_optimizer(turn, values),
+        has_master=values["version"] != real_run.SIGN_STEP,
+        reference_id=values["reference"] if values["kl"] else None,
     )
 
 
-def _objective(turn: Turn, values: _Values) -> Objective:
-    renormalised = turn.get("training.support_renorm") is not None or any(
-        row.get("support_outside_tokens") is not None for row in turn.each("training.trajectories", optional=True)
-    )
-    return Objective(
-        values["loss_scale"],
-        values["kl"],
-        values["clip_ratio"],
-        values["dual_clip"],
-        Support(values["temperature"], values["top_k"], values["top_p"]) if renormalised else None,
-        values.miner("adv_center"),
-        values.miner("adv_clip"),
-        values.miner("loss_agg") == "token_mean",
-    )
+def _support(turn: Turn, values: _Values) -> Support | None:
+    rows = turn.each("training.trajectories", optional=True)
+    is_counted = any(row.get("support_outside_tokens") is not None for row in rows)
+    if turn.get("training.support_renorm") is None and not is_counted:
+        return None
+    return Support(values["temperature"], values["top_k"], values["top_p"])
 
 
-def _update(turn: Turn, values: _Values) -> Update:
-    direction = values["version"] == real_run.DIRECTION_STEP
-    if direction != (turn.sgd.get("sgd_direction", "normgrad" if direction else "") == "normgrad"):
-        raise _unknown(turn.sgd.where("sgd_direction"), turn.sgd["sgd_direction"])
-    miner = MinerStep(
-        values.miner("lr") / values["lr"],
-        values.miner("step_mult"),
-        values.miner("clamp_mode"),
-        values.miner("global_norm_cap"),
-        {name: scale for name in SCALES if (scale := values.miner(f"lr_scale_{name}")) != 1},
+def _optimizer(turn: Turn, values: _Values) -> CappedStep:
+    is_direction = values["version"] == real_run.DIRECTION_STEP
+    stated_direction = turn.sgd.get("sgd_direction")
+    if stated_direction is not None and is_direction != (stated_direction == "normgrad"):
+        raise _unknown(turn.sgd.where("sgd_direction"), stated_direction)
+    scales = {name: values.miner(f"lr_scale_{name}") for name in SCALES}
+    sizing = Sizing(
+        lr_multiplier=values.miner("lr") / values["lr"],
+        step_mult=values.miner("step_mult"),
+        clamp_mode=values.miner("clamp_mode"),
+        norm_cap=values.miner("global_norm_cap"),
+        scales={name: scale for name, scale in scales.items() if scale != 1},
     )
-    if miner != MinerStep() and not direction:
+    is_resized = sizing != Sizing()
+    if is_resized and not is_direction:
         raise _unknown(turn.sgd.where("version"), f"{values['version']} with a miner's step settings")
-    return Update(
-        values["lr"],
-        values.miner("adam_eps"),
-        values.miner("weight_decay"),
-        values["tensor_cap"],
-        values["norm_cap"],
-        values["max_gradient_norm"],
-        master=values["version"] != real_run.SIGN_STEP,
-        direction=direction,
-        freeze=tuple(values["freeze"]),
-        miner=None if miner == MinerStep() else miner,
-    )
+    settings = {
+        "lr": values["lr"],
+        "eps": values.miner("adam_eps"),
+        "weight_decay": values.miner("weight_decay"),
+        "tensor_cap": values["tensor_cap"],
+        "norm_cap": values["norm_cap"],
+        "max_gradient_norm": values["max_gradient_norm"],
+        "freeze": tuple(values["freeze"]),
+    }
+    if is_direction:
+        return DirectionStep(**settings, sizing=sizing if is_resized else None)
+    return SignStep(**settings)

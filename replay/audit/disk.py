@@ -1,0 +1,97 @@
+"""The disk that an audit will take, known before any of it is spent."""
+
+import math
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from replay import jsontext
+from replay.audit.inputs import StepCheckpoints
+from replay.audit.options import Options
+from replay.audit.step import Outcome, Role
+from replay.engine.blocks import Blocks
+from replay.engine.memory import STREAMED_WAVE_TOKENS, boundary_values
+from replay.engine.settings import Settings
+from replay.errors import HashMismatchError, InputError, SourceError
+from replay.models.config import Architecture, read_architecture
+from replay.models.layout import Layout
+from replay.store.store import Store
+from replay.wording import size
+
+BF16_BYTES = 2
+
+
+@dataclass(frozen=True)
+class Disk:
+    download: int = 0
+    rebuilt: int = 0
+    """Heads that the store keeps as patches, made whole for the audit."""
+    scratch: int = 0
+    out: int = 0
+
+    @property
+    def in_store(self) -> int:
+        return self.download + self.rebuilt + self.scratch
+
+
+def head_config(checkpoints: StepCheckpoints) -> tuple[dict[str, Any], Architecture] | None:
+    """From the head's config.json alone. Any fault in it is reported later, once the whole head is hashed."""
+    try:
+        config = jsontext.parse(checkpoints.sources[Role.HEAD]().side_file("config.json"), "config.json")
+        return config, read_architecture(config, "config.json")
+    except (SourceError, HashMismatchError, InputError):
+        return None
+
+
+def parameters(model: Architecture) -> int:
+    return sum(math.prod(shape) for shape in Layout(model).shapes().values())
+
+
+def scratch_bytes(model: Architecture, lengths: Sequence[int], settings: Settings, gradients: int) -> int:
+    """One wave's activations, some whole gradients, and a copy of the largest block while it is replaced."""
+    blocks = [block.size for block in Blocks.of_layout(Layout(model), settings.tiling).owned()]
+    wave = min(sum(lengths), max([STREAMED_WAVE_TOKENS, *lengths]))
+    boundaries = wave * boundary_values(model, range(len(model.is_linear)), settings.tiling, training=True)
+    return (gradients * sum(blocks) + max(blocks) + boundaries) * settings.value_bytes
+
+
+def disk_needed(outcome: Outcome, checkpoints: StepCheckpoints, roles: list[Role], options: Options) -> Disk:
+    sources = [checkpoints.sources[role]() for role in roles]
+    download = sum(source.download_bytes for source in sources)
+    rebuilt = sum(source.rebuild_bytes for source in sources)
+    will_replay = roles and options.replays and not outcome.row_lengths.error
+    config = head_config(checkpoints) if will_replay else None
+    if config is None:
+        return Disk(download, rebuilt)
+    _, model = config
+    # Weights that are compared may need a second gradient, to measure the noise.
+    gradients = 2 if Role.CANDIDATE in roles else 1
+    scratch = scratch_bytes(model, outcome.row_lengths(), options.settings, gradients)
+    return Disk(download, rebuilt, scratch, out=BF16_BYTES * parameters(model) if options.out else 0)
+
+
+def _existing(path: Path) -> Path:
+    return next(each for each in (path.absolute(), *path.absolute().parents) if each.exists())
+
+
+def free_disk(path: Path) -> int:
+    """On the disk that holds a path, or that would."""
+    return shutil.disk_usage(_existing(path)).free
+
+
+def disk_shortfall(disk: Disk, store: Store, out: Path | None) -> str | None:
+    """What is too small, with the remedy. Files that a stopped run left count as free, since they are used again."""
+    root = store.root
+    left_over = [path for area in ("scratch", "partial") for path in (root / area).rglob("*") if path.is_file()]
+    free = free_disk(root) + sum(path.stat().st_size for path in left_over if path.exists())
+    needed = disk.in_store
+    if out and _existing(out).stat().st_dev == _existing(root).stat().st_dev:
+        needed += disk.out
+    if needed > free:
+        remedy = "free some disk, set REPLAY_CACHE to a larger one, or use --sample or --depth weights"
+        return f"{root}: this audit needs {size(needed)} and {size(free)} is free; {remedy}"
+    if out and disk.out > free_disk(out):
+        return f"{out}: the checkpoint needs {size(disk.out)} and {size(free_disk(out))} is free; choose another --out"
+    return None

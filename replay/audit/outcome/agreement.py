@@ -1,0 +1,155 @@
+"""The published weights against the replayed ones, each tensor judged by its own noise.
+
+The thresholds were set with `benchmarks.detection`, whose results are in docs/weights.md.
+"""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from replay.checkpoints.tally import Tally
+from replay.findings import Findings, check
+from replay.wording import count, join_truncated
+
+if TYPE_CHECKING:
+    from replay.audit.outcome.replayed import Replayed
+
+NOISE_FACTOR = 2.0
+TENSOR_NOISE_FACTOR = 5.0
+"""One tensor's noise varies more from run to run than the whole model's."""
+FEW_WEIGHTS = 5
+NEAR_EXACT_ONE_IN = 2000
+"""Two fp32 runs differ in a few weights, or in up to one of this many that moved."""
+COUNT_DEVIATIONS = 4
+ENOUGH_WEIGHTS = 64
+"""A tensor in which fewer moved is never accused."""
+LEAST_COSINE = 0.5
+"""Between our two precisions. Below it, the noise is too high to judge by."""
+
+# A tensor can be accused only if our own two precisions agree on it this well:
+STEADY_COSINE = 0.8
+STEADY_OPPOSED = 0.05
+STEADY_LARGE_OPPOSED = 0.01
+# and then only if this share of its weights went the other way, plus some standard errors. Chance gives a half.
+REVERSED_SHARE, REVERSED_MARGIN = 0.6, 2.0
+UNRELATED_SHARE, UNRELATED_MARGIN = 0.33, 1.5
+
+STRAY_LARGE_OPPOSED = 0.001
+"""The share of weights with a large gradient that may move against it, beyond what our noise reverses."""
+SUPPORT_FLIPS = 0.02
+"""The share of tokens inside the support that may fall on its other side before that alone can turn a tensor."""
+MASTER_SLACK = 0.01
+"""Of the step's length."""
+
+
+def is_near_exact(tally: Tally) -> bool:
+    """No more than two fp32 runs differ by."""
+    return tally.differing <= max(FEW_WEIGHTS, tally.moved // NEAR_EXACT_ONE_IN) and not tally.large_gradient_opposed
+
+
+def _exceeds(found: int, noise: float, factor: float) -> bool:
+    """Counts scatter by about their square root."""
+    return found > factor * noise + COUNT_DEVIATIONS * math.sqrt(factor * noise) + FEW_WEIGHTS
+
+
+def contradiction(theirs: Tally, noise: Tally) -> str | None:
+    """What no noise could do to a tensor that our two precisions agree on."""
+    if noise.both >= ENOUGH_WEIGHTS and noise.cosine >= STEADY_COSINE and not theirs.moved_second:
+        return f"expected about {count(theirs.moved_first, 'weight')} to move, found none"
+    if theirs.both < ENOUGH_WEIGHTS or noise.opposed > STEADY_OPPOSED * noise.both:
+        return None
+    cosines = f"update cosine expected about {noise.cosine:.2f}, found {theirs.cosine:.2f}"
+    if theirs.opposed / theirs.both >= REVERSED_SHARE + REVERSED_MARGIN / math.sqrt(theirs.both):
+        return f"{cosines}: it moved the other way"
+    large = theirs.large_gradient
+    if large < ENOUGH_WEIGHTS or noise.large_gradient_opposed > STEADY_LARGE_OPPOSED * noise.large_gradient:
+        return None
+    if theirs.large_gradient_opposed / large >= UNRELATED_SHARE + UNRELATED_MARGIN / math.sqrt(large):
+        return f"{cosines}: it is unrelated"
+    return None
+
+
+def _support_differs(replayed: "Replayed") -> bool:
+    """Tokens at the support's edge fall in or out by chance. Where few are inside, that alone can turn the gradient."""
+    published = replayed.outcome.rows.or_none()
+    if replayed.rules.loss.support is None or published is None:
+        return False
+    losses = replayed.replays.scored().losses
+    outside = [loss.outside_tokens or 0 for loss in losses]
+    flips = sum(abs(ours - row.outside_tokens.or_else(ours)) for ours, row in zip(outside, published, strict=True))
+    inside = sum(len(loss.dlogp_K) for loss in losses) - sum(outside)
+    return flips > SUPPORT_FLIPS * inside
+
+
+def outliers(replayed: "Replayed") -> list[str]:
+    """The tensors that differ from ours by well over their own noise."""
+    noise = replayed.noise()
+    usual = 1 - noise.total.agreement
+    return [
+        name
+        for name, tally in replayed.against_published().weights.items()
+        if _exceeds(tally.differing, max(noise.weights[name].differing, usual * tally.moved), TENSOR_NOISE_FACTOR)
+    ]
+
+
+@check("weights.agreement")
+def weights(found: Findings, source: Callable[[], "Replayed"]) -> str:
+    """The candidate is our replay, or lies within noise of it."""
+    replayed = source()
+    comparison = replayed.against_published()
+    if comparison.checkpoint_id == replayed.outcome.candidate_id.value:
+        return f"the replay gives the published checkpoint, {comparison.checkpoint_id[:12]}, bit for bit"
+    replayed.weights.comparable()
+    theirs = comparison.total
+    agree = f"{theirs.agreement:.2%} of {count(theirs.moved, 'moved weight')} agree"
+    if is_near_exact(theirs):
+        return f"{agree}; {theirs.differing:,} differ"
+
+    noise = replayed.noise().total
+    into = found.doubts if _support_differs(replayed) else found.failures
+    for name, tally in comparison.weights.items():
+        if fault := contradiction(tally, replayed.noise().weights[name]):
+            into.append(f"{name}: {fault}")
+    shares = f"{theirs.unexplained:.1%} of the update is unexplained, and noise leaves {noise.unexplained:.1%}"
+    stray = noise.large_gradient_opposed + STRAY_LARGE_OPPOSED * theirs.large_gradient
+    if noise.cosine < LEAST_COSINE:
+        found.doubts.append(f"the noise is too high to judge: our own two precisions have cosine {noise.cosine:.2f}")
+    elif _exceeds(theirs.differing, noise.differing, NOISE_FACTOR):
+        found.doubts.append(f"{agree}, where noise allows {noise.agreement:.2%}; {shares}")
+    elif _exceeds(theirs.large_gradient_opposed, stray, TENSOR_NOISE_FACTOR):
+        found.doubts.append(
+            f"{count(theirs.large_gradient_opposed, 'weight')} moved against a large gradient, "
+            f"where noise reverses {noise.large_gradient_opposed:,}"
+        )
+    if odd := outliers(replayed):
+        found.doubts.append(f"well above their own noise: {join_truncated(odd, 2)}")
+    return f"{agree}, within noise ({noise.agreement:.2%}); {shares}"
+
+
+@check("master.agreement")
+def master(found: Findings, source: Callable[[], "Replayed"]) -> str:
+    """The next step starts from the master, so an edit that bf16 rounds away still counts."""
+    replayed = source()
+    theirs = replayed.against_published().master_total
+    length = math.sqrt(theirs.first_size)
+    if theirs.distance > MASTER_SLACK * length:
+        noise = replayed.noise().master_total
+        if theirs.distance > MASTER_SLACK * length + NOISE_FACTOR * noise.distance:
+            away = f"{theirs.distance:.3g} from ours, where noise gives {noise.distance:.3g}"
+            found.doubts.append(f"the new master lies {away} and the step is {length:.3g} long")
+    return f"the master's change has cosine {theirs.cosine:.4f} with ours, within noise"
+
+
+def section(replayed: "Replayed") -> dict[str, Any]:
+    """The report's `weights`."""
+    comparison = replayed.against_published()
+    noise = replayed.noise() if replayed.replays.noise_was_measured else None
+    tensors = {
+        name: tally.figures() | {"noise_agreement": noise.weights[name].agreement if noise else None}
+        for name, tally in comparison.weights.items()
+    }
+    return comparison.total.figures() | {
+        "noise": noise.total.figures() | {"precision": replayed.replays.second_precision} if noise else None,
+        "outliers": outliers(replayed) if noise else [],
+        "tensors": tensors,
+    }

@@ -1,0 +1,236 @@
+"""An outcome's audit, depth by depth. torch is imported only once there is a model to run."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from replay.audit.disk import disk_needed, disk_shortfall
+from replay.audit.inputs import StepCheckpoints, file_hashes
+from replay.audit.options import Options
+from replay.audit.outcome import agreement, attribution, figures
+from replay.audit.outcome.weights import PublishedWeights
+from replay.audit.step import Outcome, OwnFindings, PublishedStep, Role
+from replay.errors import InputError
+from replay.findings import Attempt, skipped, softened
+from replay.progress import Progress
+from replay.report import Check, Report
+from replay.store.files import write_bytes
+from replay.wording import count, join_truncated
+
+if TYPE_CHECKING:
+    from replay.audit.outcome.replayed import Replayed
+
+LEFT_FOR_DEEPER = {
+    "documents": ("the weights and the model's log-probs: use --depth weights or --depth full",),
+    "weights": ("whether the step follows from the batch: use --depth full",),
+    "full": (),
+}
+SEED_BITS = 48
+
+
+@dataclass
+class _Draft:
+    """The report so far."""
+
+    checks: list[Check] = field(default_factory=list)
+    summary: list[str] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+    sections: dict[str, Any] = field(default_factory=lambda: dict.fromkeys(("replay", "weights", "suspects")))
+    reproduced: bool = False
+
+
+def judge_outcome(step: PublishedStep[Outcome], own: OwnFindings, options: Options, progress: Progress) -> Report:
+    """Bound the new weights, then replay the plan and compare."""
+    draft = _Draft()
+    if options.depth != "documents":
+        try:
+            _judge_checkpoints(step, own, options, progress, draft)
+        except InputError as error:
+            # A proven fault is worth more to the user than the error that followed it.
+            if not any(each.status == "fail" for each in (*own.checks, *draft.checks)):
+                raise
+            draft.checks.append(skipped("replay.inputs", error))
+    checks = [_settled_by_id(each) for each in draft.checks] if draft.reproduced else draft.checks
+    return Report(
+        subject=step.subject,
+        scope=step.evidence.withheld_scope or _scope(checks, options),
+        checks=tuple(checks),
+        summary=tuple(draft.summary),
+        not_checked=(*draft.not_checked, *LEFT_FOR_DEEPER[options.depth]),
+        sections=draft.sections,
+        reproduced=draft.reproduced,
+    )
+
+
+def _settled_by_id(check: Check) -> Check:
+    """A replay that has the published id says all that a comparison with the published files could."""
+    if check.status == "skipped" and check.id.startswith(("weights.", "master.output")):
+        return replace(check, undecided=False)
+    return check
+
+
+def _scope(checks: list[Check], options: Options) -> str:
+    ran = {each.id for each in checks if each.status != "skipped"}
+    parts = {
+        "documents": True,
+        "weight bounds": "weights.bounds" in ran,
+        "sampled log-probs": "replay.logprobs" in ran and not options.replays,
+        "replayed loss and gradient": "replay.gradient_norm" in ran,
+        "replayed weights": "weights.agreement" in ran,
+    }
+    scope = ", ".join(part for part, was_checked in parts.items() if was_checked)
+    if ran & {"weights.bounds", "weights.agreement"}:
+        return scope
+    return f"{scope}; weights not compared"
+
+
+def _judge_checkpoints(
+    step: PublishedStep[Outcome], own: OwnFindings, options: Options, progress: Progress, draft: _Draft
+) -> None:
+    if options.depth == "full" and options.settings.on_gpu:
+        from replay.engine.machine import prototype
+
+        prototype(options.settings)  # Refuses a missing GPU before anything is downloaded.
+    with _auditor_seed(step, options) as seed, ExitStack() as stack:
+        checkpoints = StepCheckpoints(step, options, progress, stack)
+        roles = checkpoints.wanted()
+        if shortfall := disk_shortfall(
+            disk_needed(step.evidence, checkpoints, roles, options), step.store, options.out
+        ):
+            raise InputError(shortfall)
+        weights = PublishedWeights(step.evidence, checkpoints, options, progress, seed)
+        draft.checks += [file_hashes(checkpoints, roles), *weights.checks()]
+        draft.sections["inputs"] = {role.value: checkpoint.id for role, checkpoint in checkpoints.opened.items()}
+        if options.depth == "full":
+            checks = _judge_replay(Attempt(lambda: _replay(step, weights, stack)), weights, draft)
+            draft.checks += softened(checks, own.assumption) if own.assumption else checks
+    checkpoints.compact_candidate()
+
+
+@contextmanager
+def _auditor_seed(step: PublishedStep[Outcome], options: Options) -> Iterator[int]:
+    """Drawn after the step was published. It is kept until the audit ends, so that a resumed one uses it too."""
+    if options.seed is not None or options.depth != "full":
+        yield options.seed or 0
+        return
+    path = step.store.folder("seeds") / step.key
+    seed = secrets.randbits(SEED_BITS)
+    with suppress(OSError, ValueError):
+        seed = abs(int(path.read_text()))
+    write_bytes(path, str(seed).encode())
+    yield seed
+    path.unlink(missing_ok=True)
+
+
+def _replay(step: PublishedStep[Outcome], weights: PublishedWeights, stack: ExitStack) -> "Replayed":
+    step.plan()
+    weights.checkpoints.sources[Role.HEAD]()
+    if weights.outcome.rules().loss.kl:
+        weights.checkpoints.sources[Role.REFERENCE]()
+    from replay.audit.outcome.replayed import Replayed
+
+    return Replayed(step, weights, stack)
+
+
+def _judge_replay(replayed: "Attempt[Replayed]", weights: PublishedWeights, draft: _Draft) -> list[Check]:
+    """The checks that run the model. The weights go first: if they need a second precision, the figures share it."""
+    is_whole = weights.options.replays
+    units = Attempt(lambda: attribution.attribute(replayed()))
+    of_weights = []
+    if is_whole:
+        of_weights = [agreement.weights(replayed), attribution.rollout_weights(units)]
+        if not replayed.error and not weights.masters.before.error and weights.masters.after():
+            of_weights.append(agreement.master(replayed))
+    gradient_norm = figures.gradient_norm(replayed)
+    step_size = figures.step_size(replayed)
+    loss = figures.loss(replayed)
+    of_rows = [figures.logprobs(replayed)]
+    rules = weights.outcome.rules.or_none()
+    if rules and rules.loss.kl:
+        of_rows.append(figures.k3_means(replayed))
+    if rules and rules.loss.support:
+        of_rows.append(figures.support(replayed))
+    if rules and rules.loss.derail:
+        of_rows.append(figures.derail(replayed))
+    checks = [*of_rows, loss, step_size, gradient_norm, *of_weights]
+
+    if replayed.error:
+        return checks
+    if is_whole:
+        _describe_replay(replayed(), draft)
+        if not units.error:
+            _describe_attribution(units() or [], weights.seed, draft)
+        return checks
+    _describe_sample(replayed(), draft)
+    if weights.outcome.rows.error:
+        # With no figures to hold a sample against, it has checked nothing.
+        return [replace(each, undecided=each.undecided or each.status == "skipped") for each in checks]
+    return checks
+
+
+def _describe_sample(replayed: "Replayed", draft: _Draft) -> None:
+    taken = len(replayed.rows)
+    total = len(replayed.stage.rows)
+    lies = max(1, round(total / 10))
+    misses_all = 1.0
+    for lie in range(lies):
+        misses_all *= max(0, total - taken - lie) / (total - lie)
+    misses_one = 1 - taken / total
+    draft.sections["sample"] = {
+        "rows": list(replayed.rows),
+        "seed": replayed.weights.seed,
+        "chance_of_missing": {"one_row": misses_one, "a_tenth_of_rows": misses_all},
+    }
+    draft.summary.append(
+        f"{taken:,} of {count(total, 'rollout')} were scored. A false log-prob in one row is missed "
+        f"{misses_one:.0%} of the time, and in {count(lies, 'row')} {misses_all:.1%} of the time."
+    )
+    draft.not_checked.append("the gradient, and so whether the step follows from the batch: leave out --sample")
+
+
+def _describe_replay(replayed: "Replayed", draft: _Draft) -> None:
+    from replay.engine.machine import describe
+
+    weights = replayed.weights
+    replayed_id = None if weights.masters.before.error else replayed.against_published().checkpoint_id
+    draft.reproduced = replayed_id is not None and replayed_id == replayed.outcome.candidate_id.value
+    update = replayed.replays.first()
+    scored = update.scored
+    draft.sections["environment"] = describe(weights.options.settings)
+    draft.sections["replay"] = {
+        "checkpoint": replayed_id,
+        "objective_loss": scored.objective_loss,
+        "preclip_gradient_norm": update.step.preclip_norm,
+        "tensor_gradient_norms": update.step.gradient_norms,
+        "rows": [
+            {
+                "advantage": row.advantage,
+                "loss": loss.loss,
+                "logprob_mean": float(scores.logp_K.mean(dtype="float64")),
+                "k3_mean": loss.k3_mean,
+            }
+            for row, scores, loss in zip(replayed.stage.rows, scored.scores, scored.losses, strict=True)
+        ],
+    }
+    if replayed_id is None or Attempt(weights.comparable).error:
+        return
+    draft.sections["weights"] = section = agreement.section(replayed)
+    line = f"{section['agreement']:.2%} of the {section['moved']:,} weights that moved agree with our replay"
+    if noise := section["noise"]:
+        line += f" (our two precisions: {noise['agreement']:.2%}); {section['unexplained']:.0%} of the update is "
+        line += f"unexplained, against {noise['unexplained']:.0%} for noise"
+    draft.summary.append(f"{line}.")
+
+
+def _describe_attribution(units: list[attribution.Attributed], seed: int, draft: _Draft) -> None:
+    draft.sections["suspects"] = [unit.to_dict() for unit in attribution.suspects(units)]
+    if not units:
+        return
+    faint = [row for unit in units if not unit.is_testable for row in unit.rows]
+    draft.sections["attribution"] = {"seed": seed, "rows": [unit.to_dict() for unit in units], "untestable": faint}
+    if faint:
+        draft.not_checked.append(f"the weight in the step of rows {join_truncated(faint, 12)}: too faint to test")
+    if any(len(unit.rows) > 1 for unit in units):
+        draft.not_checked.append("single rollouts' weights: a batch this large is fitted by groups")

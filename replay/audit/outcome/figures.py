@@ -1,0 +1,266 @@
+"""Published log-probs, cuts, losses and norms against the replay's, each judged by its own measured noise.
+
+Shapes: K kept output tokens of one row. An index counts the scored rows, which may be a sample of the batch's.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from replay.audit.step import Stated
+from replay.bf16 import Array, root_mean_square
+from replay.findings import CannotRunError, Findings, check, contrast
+from replay.training.derail import Derail, is_liable, kept_tokens
+from replay.training.losses.dual_clip import DualClipObjective, k3
+from replay.training.rows import mean
+from replay.wording import count
+
+if TYPE_CHECKING:
+    from replay.audit.outcome.replayed import Replayed
+    from replay.engine.run import Scored
+
+    Source = Callable[[], Replayed]
+    PerToken = Callable[[Scored, int], Array]
+
+WITHIN_NOISE = 6
+BEYOND_NOISE = 20
+"""In units of the gap between our two precisions. Between the two lies a doubt."""
+NEAR_EXACT = 1e-4
+"""A per-token mean this close needs no measure of noise."""
+CLOSE_SHARE = 0.01
+"""The same for a norm or a count, as a share of it."""
+SUM_ROUNDING = 1e-6
+"""The objective nearly cancels, so this is a share of the size of its terms."""
+EDGE_LOGQ = 4
+"""A token at the support's edge has a log q near minus this, and may fall on either side."""
+EDGE_TOKENS = 2
+COUNT_DEVIATIONS = 4
+
+# The least gaps that can be a mismatch. A real trainer's kernels may be noisier than our bf16.
+ACCUSING_LOGPROB = 0.02
+ACCUSING_K3 = 0.01
+ACCUSING_WINDOW = 0.25
+
+Noise = Callable[[], float]
+"""Measuring it takes a second replay, so it is called only for a gap above the floor."""
+
+
+def _judge(found: Findings, text: str, gap: float, floor: float, noise: Noise, accusing: float) -> None:
+    if gap <= floor:
+        return
+    measured = noise()
+    if gap <= floor + WITHIN_NOISE * measured:
+        return
+    into = found.failures if gap >= max(accusing, BEYOND_NOISE * measured) else found.doubts
+    into.append(f"{text} (noise {measured:.2g})")
+
+
+def _figure(
+    found: Findings,
+    stated: Stated[float] | Stated[int],
+    ours: float,
+    floor: float,
+    noise: Noise,
+    accusing: float = math.inf,
+) -> None:
+    with found.allow_missing():
+        theirs = stated.require()
+        _judge(found, contrast(stated.origin, ours, theirs), abs(ours - theirs), floor, noise, accusing)
+
+
+def _logp(scored: "Scored", index: int) -> Array:
+    return scored.scores[index].logp_K
+
+
+def _k3(scored: "Scored", index: int) -> Array:
+    objective = scored.terms[index].objective
+    assert isinstance(objective, DualClipObjective) and objective.reference_K is not None
+    return k3(_logp(scored, index), objective.reference_K)[0]
+
+
+def _token_noise(replayed: "Replayed", per_token: "PerToken", index: int) -> Array:
+    return per_token(replayed.replays.second_scored(), index) - per_token(replayed.replays.scored(), index)
+
+
+def _mean_noise(replayed: "Replayed", per_token: "PerToken") -> list[float]:
+    """For each row's mean: its own gap, the gap that its tokens' scatter implies, or the rows' usual gap."""
+    gaps = [_token_noise(replayed, per_token, index) for index in range(len(replayed.rows))]
+    usual = root_mean_square(np.array([gap.mean() for gap in gaps]))
+    return [max(usual, abs(float(gap.mean())), root_mean_square(gap) / math.sqrt(len(gap))) for gap in gaps]
+
+
+def _row_means(
+    found: Findings, replayed: "Replayed", stated: Sequence[Stated[float]], per_token: "PerToken", accusing: float
+) -> float:
+    """Judge each scored row's mean, and return the largest gap."""
+    noises = cache(partial(_mean_noise, replayed, per_token))
+
+    def noise(index: int) -> float:
+        return noises()[index]
+
+    worst = 0.0
+    for index, row in enumerate(replayed.rows):
+        ours = mean(per_token(replayed.replays.scored(), index))
+        _figure(found, stated[row], ours, NEAR_EXACT, partial(noise, index), accusing)
+        worst = max(worst, abs(ours - stated[row].or_else(ours)))
+    return worst
+
+
+@check("replay.logprobs")
+def logprobs(found: Findings, source: "Source") -> str:
+    """Each row's mean log-prob under the head."""
+    replayed = source()
+    stated = [row.logprob_mean for row in replayed.outcome.rows()]
+    worst = _row_means(found, replayed, stated, _logp, ACCUSING_LOGPROB)
+    return f"{count(len(replayed.rows), 'mean log-prob')} agree within noise; the largest gap is {worst:.1e}"
+
+
+@check("replay.k3")
+def k3_means(found: Findings, source: "Source") -> str:
+    """Each row's mean KL from the reference."""
+    replayed = source()
+    stated = [row.k3_mean for row in replayed.outcome.rows()]
+    worst = _row_means(found, replayed, stated, _k3, ACCUSING_K3)
+    return f"{count(len(replayed.rows), 'k3 mean')} agree within noise; the largest gap is {worst:.1e}"
+
+
+@check("replay.support")
+def support(found: Findings, source: "Source") -> str:
+    """Each row's tokens outside the sampler's support, and its mean log-prob within it."""
+    replayed = source()
+    losses = replayed.replays.scored().losses
+    published = replayed.outcome.rows()
+
+    @cache
+    def noise(name: str) -> float:
+        pairs = zip(losses, replayed.replays.second_scored().losses, strict=True)
+        return root_mean_square(np.array([(getattr(a, name) or 0) - (getattr(b, name) or 0) for a, b in pairs]))
+
+    for row, loss in zip(replayed.rows, losses, strict=True):
+        stated = published[row]
+        kept = len(loss.dlogp_K)
+        outside = loss.outside_tokens or 0
+        floor = max(EDGE_TOKENS, kept * CLOSE_SHARE)
+        _figure(found, stated.outside_tokens, outside, floor, partial(noise, "outside_tokens"))
+        if loss.logq_mean is not None and stated.logq_mean.value is not None:
+            flips = 1 + abs(outside - stated.outside_tokens.or_else(outside))
+            floor = EDGE_LOGQ * flips / (kept - outside)
+            _figure(found, stated.logq_mean, loss.logq_mean, floor, partial(noise, "logq_mean"))
+    return "the tokens outside the sampler's support, and the log-probs within it, agree within noise"
+
+
+def _window_noise(replayed: "Replayed", rule: Derail, index: int) -> float:
+    gap_K = _token_noise(replayed, _logp, index)
+    return max(root_mean_square(rule.window_means(gap_K)), root_mean_square(gap_K) / math.sqrt(rule.window))
+
+
+@check("replay.derail")
+def derail(found: Findings, source: "Source") -> str:
+    """Each published cut follows from the head's log-probs."""
+    replayed = source()
+    rule = replayed.rules.loss.derail
+    assert rule is not None
+    scored = replayed.replays.scored()
+    liable = [index for index, row in enumerate(replayed.rows) if is_liable(replayed.stage.rows[row])]
+    published = replayed.outcome.rows.or_none()
+    if published is None:
+        return _derail_totals(found, replayed, rule, liable)
+    for index in liable:
+        stated = published[replayed.rows[index]].derail_index
+        margins = rule.window_means(_logp(scored, index)) - rule.threshold
+        at = len(margins) if stated.value is None else max(0, stated.value - rule.window + 1)
+        # How far our windows are from allowing this cut: none below the threshold before it, and its own below.
+        gap = max(-float(margins[:at].min(initial=0)), float(margins[at : at + 1].max(initial=0)))
+        text = contrast(stated.origin, rule.index(_logp(scored, index)), stated.value)
+        _judge(found, text, gap, NEAR_EXACT, partial(_window_noise, replayed, rule, index), ACCUSING_WINDOW)
+    return f"the cuts of {count(len(liable), 'capped, losing rollout')} follow from the head's log-probs"
+
+
+def _derail_totals(found: Findings, replayed: "Replayed", rule: Derail, liable: list[int]) -> str:
+    """With no figures by row, our own cuts are held against the totals."""
+    rows = replayed.stage.rows
+    stated = replayed.outcome.update
+    totals = Findings()
+    stated.loss_tokens.expect(totals, sum(kept_tokens(len(row.tokens.targets), row.derail_index, rule) for row in rows))
+    stated.derailed_rows.expect_if_stated(totals, sum(row.derail_index is not None for row in rows))
+    found.gaps += totals.gaps
+
+    def is_borderline(index: int) -> bool:
+        margin = WITHIN_NOISE * _window_noise(replayed, rule, index)
+        logp_K = _logp(replayed.replays.scored(), index)
+        lower, higher = (replace(rule, threshold=rule.threshold + shift) for shift in (-margin, margin))
+        return lower.index(logp_K) != higher.index(logp_K)
+
+    if totals.failures and any(map(is_borderline, liable)):
+        found.warnings += [f"{text}; a cut lies within noise of its threshold" for text in totals.failures]
+    else:
+        found.doubts += totals.failures
+    return "our own cuts give the published count of tokens"
+
+
+def _whole_replay(source: "Source") -> "Replayed":
+    if not source().weights.options.replays:
+        raise CannotRunError("--sample runs forward passes alone", excused=True)
+    return source()
+
+
+@check("replay.loss")
+def loss(found: Findings, source: "Source") -> str:
+    """The update's objective."""
+    replayed = _whole_replay(source)
+    scored = replayed.replays.scored()
+    kl_weights = np.array([term.weight * replayed.rules.loss.kl for term in scored.terms])
+    floor = SUM_ROUNDING * math.fsum(abs(each.loss) for each in scored.losses) + NEAR_EXACT * float(kl_weights.sum())
+
+    def noise() -> float:
+        pairs = zip(scored.losses, replayed.replays.second_scored().losses, strict=True)
+        gaps = np.array([first.loss - second.loss for first, second in pairs])
+        of_kl = kl_weights * _mean_noise(replayed, _k3) if kl_weights.any() else kl_weights
+        return max(abs(float(gaps.sum())), float(np.hypot.reduce(np.maximum(np.abs(gaps), of_kl))))
+
+    ours = scored.objective_loss
+    published = replayed.outcome.rows.or_none()
+    if published is not None and replayed.rules.loss.support:
+        # A row whose every token is outside the support has no policy term, and noise can decide that.
+        for stated, row, term, its in zip(published, replayed.stage.rows, scored.terms, scored.losses, strict=True):
+            theirs_is_empty = stated.outside_tokens.or_else(0) >= len(its.dlogp_K)
+            ours_is_empty = its.logq_mean is None
+            if theirs_is_empty and not ours_is_empty:
+                ours += term.weight * row.advantage
+            elif ours_is_empty and not theirs_is_empty:
+                ours -= term.weight * row.advantage
+    stated_loss = replayed.outcome.update.loss
+    _figure(found, stated_loss, ours, floor, noise)
+    return f"the objective is {scored.objective_loss:.6g}; published {stated_loss.require():.6g}"
+
+
+@check("replay.gradient_norm")
+def gradient_norm(found: Findings, source: "Source") -> str:
+    """Two gradients' norms differ by no more than their distance, so twice our own distance is ample."""
+    replayed = _whole_replay(source)
+    ours = replayed.replays.first().step.preclip_norm
+    stated = replayed.outcome.update.gradient_norm
+    _figure(found, stated, ours, ours * CLOSE_SHARE, lambda: 2 * replayed.gradient_noise() / WITHIN_NOISE)
+    return f"the pre-clip norm is {ours:.6g}; published {stated.require():.6g}"
+
+
+@check("replay.step")
+def step_size(found: Findings, source: "Source") -> str:
+    """The step's norm, and how many weights it changes."""
+    replayed = _whole_replay(source)
+    stated = replayed.outcome.update
+    changed = replayed.against_published().total.moved_first
+    raw = replayed.rule_of(replayed.replays.first()).raw_norm
+
+    def norm_noise() -> float:
+        return abs(raw - replayed.rule_of(replayed.replays.second()).raw_norm)
+
+    if stated.raw_step_norm is not None:
+        _figure(found, stated.raw_step_norm, raw, raw * CLOSE_SHARE, norm_noise)
+    floor = changed * CLOSE_SHARE + COUNT_DEVIATIONS * math.sqrt(changed)
+    _figure(found, stated.changed_weights, changed, floor, lambda: abs(changed - replayed.noise().total.moved_second))
+    return f"the step has norm {raw:.4g} and changes {count(changed, 'weight')}, about as published"

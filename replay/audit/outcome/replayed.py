@@ -1,0 +1,214 @@
+"""An outcome's plan replayed, and our new weights compared with the published ones or with our own in another type."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import groupby
+
+import numpy as np
+
+from replay.audit.outcome.weights import PublishedWeights
+from replay.audit.replays import Replays
+from replay.audit.step import Outcome, PublishedStep, Role
+from replay.bf16 import Array, sum_of_squares
+from replay.checkpoints.tally import Tally
+from replay.checkpoints.tensors import StoredTensor, encode, rounded, spans
+from replay.checkpoints.writing import rewrite
+from replay.engine.accumulator import NO_PROBES, Probes
+from replay.engine.engine import Engine
+from replay.engine.parallel import ordered_map
+from replay.engine.run import Run, Start, Update
+from replay.findings import Attempt
+from replay.hashing import digest
+from replay.models.model import Model
+from replay.training.losses.dual_clip import DualClipLoss
+from replay.training.optimizers.capped import CappedRule
+from replay.training.plan import Plan, Stage
+from replay.training.rows import Row
+
+MAX_ROW_UNITS = 512
+"""Beyond this many rollouts, attribution fits a weight to each group."""
+LARGE_GRADIENT = 0.5
+"""As a share of the whole gradient's root mean square."""
+
+OtherUpdate = Callable[[str, int, int], tuple[Array | None, Array | None]]
+"""Another update's new weights and new master, where it has them, for flat elements of one tensor."""
+
+
+@dataclass
+class Comparison:
+    """Our update against another, by tensor."""
+
+    weights: dict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
+    master: dict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
+    checkpoint_id: str = ""
+    """Of our own new weights."""
+
+    @property
+    def total(self) -> Tally:
+        return sum(self.weights.values(), Tally())
+
+    @property
+    def master_total(self) -> Tally:
+        return sum(self.master.values(), Tally())
+
+
+class Replayed:
+    """Its methods can take hours the first time that they are called."""
+
+    def __init__(self, step: PublishedStep[Outcome], weights: PublishedWeights, stack: ExitStack) -> None:
+        self.weights = weights
+        self.outcome = weights.outcome
+        self.rules = weights.outcome.rules()
+        self._head = weights.checkpoints.get(Role.HEAD)
+        self._progress = weights.progress
+        settings = weights.options.settings
+        self._threads = settings.cpu_threads
+        self._against_published: Comparison | None = None
+        self._noise: Comparison | None = None
+
+        reference = weights.checkpoints.get(Role.REFERENCE) if self.rules.loss.kl else None
+        # Without the master the step is only a stand-in, of which nothing but the gradient's norm is used.
+        master = weights.masters.before.or_none() if weights.options.replays else None
+        start = Start(Model.of(self._head), Model.of(reference) if reference else None, master)
+        engine = Engine(settings, step.store, weights.progress)
+        plan = self._with_fixed_cuts(step.plan(), engine, start)
+        self.stage: Stage = plan.stages[0]
+        self.rows = _sample(len(self.stage.rows), weights.options.sample, weights.seed)
+        """The rows that are scored."""
+        self.units = _units(self.stage.rows)
+        """The runs of rows to each of which attribution fits a weight."""
+        self.probed_changes = weights.probed_changes() if weights.options.replays else {}
+        self.replays = Replays(
+            engine,
+            "fp32" if settings.precision == "bf16" else "bf16",
+            plan,
+            start,
+            stack,
+            self._probes(),
+            sample=None if weights.options.replays else self.rows,
+        )
+
+    def _with_fixed_cuts(self, plan: Plan, engine: Engine, start: Start) -> Plan:
+        """Both precisions cut rows alike, so that a cut within noise of its threshold cannot change the gradient."""
+        (stage,) = plan.stages
+        loss = stage.loss
+        if not isinstance(loss, DualClipLoss) or loss.derail is None or not loss.finds_derails:
+            return plan
+        rows = loss.derail.find(stage.rows, Run(engine, plan, start))
+        return replace(plan, stages=[replace(stage, rows=rows, loss=replace(loss, finds_derails=False))])
+
+    def _probes(self) -> Probes:
+        if not self.probed_changes:
+            return NO_PROBES
+        positions = {name: at for name, (at, _) in self.probed_changes.items()}
+        return Probes(positions, [unit for unit, rows in enumerate(self.units) for _ in rows])
+
+    @staticmethod
+    def rule_of(update: Update) -> CappedRule:
+        """How the optimizer sized an update."""
+        assert isinstance(update.step.rule, CappedRule)
+        return update.step.rule
+
+    def against_published(self) -> Comparison:
+        """Our new checkpoint against the published one, or against the head where that is withheld."""
+        if self._against_published is not None:
+            return self._against_published
+        self._start("Stepping")
+        pair = Attempt(self.weights.comparable).or_none()
+        candidate = pair[1].tensors if pair else None
+        master = self.weights.masters.after()
+        comparison = Comparison()
+
+        def theirs(name: str, start: int, stop: int) -> tuple[Array | None, Array | None]:
+            weights = candidate[name].values(start, stop) if candidate else None
+            return weights, master[name].values(start, stop) if master else None
+
+        def replacement(tensor: StoredTensor) -> Iterator[Array] | None:
+            if tensor.name not in self.replays.first().step.weights:
+                return None
+            return self._compare(comparison, theirs, tensor.name)
+
+        comparison.checkpoint_id = digest(rewrite(self._head, replacement, self.weights.options.out))
+        self._against_published = comparison
+        return comparison
+
+    def noise(self) -> Comparison:
+        """How our own two precisions compare."""
+        if self._noise is not None:
+            return self._noise
+        second = self.replays.second().step
+        has_master = bool(self.weights.masters.after())
+        comparison = Comparison()
+        self._start("Measuring noise")
+
+        def ours(name: str, start: int, stop: int) -> tuple[Array | None, Array | None]:
+            values, _ = second.result(name, start, stop)
+            return rounded(values, self._head.tensors[name].dtype), values if has_master else None
+
+        for name in second.weights:
+            for _ in self._compare(comparison, ours, name):
+                pass
+        self._noise = comparison
+        return comparison
+
+    def gradient_noise(self) -> float:
+        """The distance between the two precisions' gradients."""
+        first = self.replays.first().step
+        second = self.replays.second().step
+
+        def gap(chunk: tuple[str, int, int]) -> float:
+            return sum_of_squares(first.raw_gradient(*chunk) - second.raw_gradient(*chunk))
+
+        return math.sqrt(sum(ordered_map(gap, first.chunks(), self._threads)))
+
+    def _start(self, label: str) -> None:
+        self.weights.masters.before()
+        self._progress.start(label, self.replays.first().step.size)
+
+    def _compare(self, into: Comparison, other: OtherUpdate, name: str) -> Iterator[Array]:
+        """Our new bits of one tensor, tallied as they go by."""
+        step = self.replays.first().step
+        large_gradient = LARGE_GRADIENT * step.preclip_norm / math.sqrt(step.size)
+        compare_chunk = partial(self._compare_chunk, name, other, large_gradient)
+        for bits, weights, master in ordered_map(compare_chunk, spans(step.weights[name].size), self._threads):
+            into.weights[name] += weights
+            into.master[name] += master
+            self._progress.advance(len(bits))
+            yield bits
+
+    def _compare_chunk(
+        self, name: str, other: OtherUpdate, large_gradient: float, span: tuple[int, int]
+    ) -> tuple[Array, Tally, Tally]:
+        step = self.replays.first().step
+        head = self._head.tensors[name]
+        old = head.values(*span)
+        w = step.weights[name].values(*span)
+        g = step.raw_gradient(name, *span)
+        new, _ = step.apply(name, span[0], w, g)
+        bits = encode(new, head.dtype)
+        their_weights, their_master = other(name, *span)
+        if their_weights is None:
+            their_weights = old
+        weights = Tally.of(old, head.decode(bits), their_weights, np.abs(g) >= large_gradient)
+        return bits, weights, Tally() if their_master is None else Tally.of(w, new, their_master)
+
+
+def _sample(total: int, sample: int | None, seed: int) -> Sequence[int]:
+    if sample is None or sample >= total:
+        return range(total)
+    return sorted(np.random.default_rng(seed).choice(total, sample, replace=False).tolist())
+
+
+def _units(rows: Sequence[Row]) -> list[range]:
+    """Single rows if they are few enough, else groups, else runs of groups."""
+    sizes = [1] * len(rows)
+    if len(rows) > MAX_ROW_UNITS:
+        sizes = [len(list(members)) for _, members in groupby(rows, key=lambda row: row.group)]
+    ends = np.cumsum(sizes).tolist()
+    merged = math.ceil(len(ends) / MAX_ROW_UNITS)
+    ends = sorted({*ends[merged - 1 :: merged], ends[-1]})
+    return [range(start, stop) for start, stop in zip([0, *ends], ends, strict=False)]

@@ -1,0 +1,146 @@
+"""One pass over the head and the candidate at disk speed: what changed, by how much, and whether it could have."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from replay.bf16 import Array, sum_of_squares
+from replay.checkpoints.tensors import StoredTensor, Tensors, rounded, spans
+from replay.engine.parallel import ordered_map
+from replay.errors import InputError
+from replay.progress import Progress
+from replay.training.optimizers.capped import CappedStep, is_decayed
+
+PROBES = 2**16
+"""About how many changed weights are sampled for attribution."""
+SCAN_CHUNK = 2**20
+FP32_RUN = 256
+"""Squares are summed in fp32 over runs this long, and the runs in doubles."""
+
+
+def _size(values: Array) -> float:
+    """The sum of squares, to about 1e-7, five times as fast as with doubles throughout."""
+    whole = len(values) - len(values) % FP32_RUN
+    runs = values[:whole].reshape(-1, FP32_RUN)
+    with np.errstate(all="ignore"):
+        return float(np.vecdot(runs, runs).sum(dtype=np.float64)) + sum_of_squares(values[whole:])
+
+
+def distance_to_rounding(w: Array, bits: Array, tensor: StoredTensor) -> Array:
+    """How far each value must move to round to these finite bits of the tensor's type."""
+    sign_bit = bits.dtype.type(1 << (8 * bits.itemsize - 1))
+    magnitude = bits & ~sign_bit
+    own = tensor.decode(magnitude).astype(np.float64)
+    far = (own + tensor.decode(magnitude + 1)) / 2
+    near = np.where(magnitude == 0, -far, (own + tensor.decode(np.maximum(magnitude, 1) - 1)) / 2)
+    along = np.where(bits & sign_bit, -w, w).astype(np.float64)
+    return np.maximum(0, np.maximum(near - along, along - far))
+
+
+@dataclass
+class Change:
+    """Of one tensor, or of a chunk of one. Sizes are sums of squares."""
+
+    changed: int = 0
+    head_size: float = 0.0
+    start_size: float = 0.0
+    update_size: float = 0.0
+    least_size: float = 0.0
+    """The smallest change of the starting weights that gives the candidate."""
+    outside: int = 0
+    example: str = ""
+    probes: list[tuple[Array, Array]] = field(default_factory=list)
+    """Flat indices, and how far each of those weights fell."""
+
+    def add(self, other: "Change") -> None:
+        self.changed += other.changed
+        self.head_size += other.head_size
+        self.start_size += other.start_size
+        self.update_size += other.update_size
+        self.least_size += other.least_size
+        self.outside += other.outside
+        self.example = self.example or other.example
+        self.probes += other.probes
+
+
+@dataclass(frozen=True)
+class WeightScan:
+    head: Tensors
+    candidate: Tensors
+    before: Tensors | None
+    """The weights that the update was applied to. Without them and the optimizer, nothing is bounded."""
+    optimizer: CappedStep | None
+    after: Tensors | None
+    """The new fp32 master, if it is on offer."""
+    probe_rate: float = 0.0
+    seed: int = 0
+
+    def run(self, threads: int, progress: Progress) -> dict[str, Change]:
+        chunks = [(name, *span) for name, tensor in self.head.items() for span in spans(tensor.size, SCAN_CHUNK)]
+        changes = {name: Change() for name in self.head}
+        probes = 0
+        progress.start("Bounding weights", sum(tensor.size for tensor in self.head.values()))
+        results = ordered_map(lambda number: self._chunk(number, *chunks[number]), range(len(chunks)), threads)
+        for (name, start, stop), change in zip(chunks, results, strict=True):
+            probes += sum(len(indices) for indices, _ in change.probes)
+            if probes > 2 * PROBES:  # Only when the publisher understates its changes.
+                change.probes = []
+            changes[name].add(change)
+            progress.advance(stop - start)
+        return changes
+
+    def _chunk(self, number: int, name: str, start: int, stop: int) -> Change:
+        head = self.head[name]
+        old_bits = head.bits(start, stop)
+        new_bits = self.candidate[name].bits(start, stop)
+        old = head.decode(old_bits)
+        at = np.flatnonzero(old_bits != new_bits)
+        new = head.decode(new_bits[at])
+        change = Change(changed=int((new != old[at]).sum()), head_size=_size(old))
+        if not math.isfinite(change.head_size):
+            raise InputError(f"{head.path}: {name} holds a value that is not finite; check the head")
+        finite = np.isfinite(new)
+        if not finite.all():
+            change.outside = int((~finite).sum())
+            change.example = f"{name}{head.index(start + at[~finite][0])} expected a number, found {new[~finite][0]}"
+            at = at[finite]
+            new = new[finite]
+        fall = old[at].astype(np.float64) - new
+        change.update_size = sum_of_squares(fall)
+        if self.before is None or self.optimizer is None:
+            return change
+
+        starts_from_head = self.before[name] is head
+        w = old if starts_from_head else self.before[name].values(start, stop)
+        change.start_size = change.head_size if starts_from_head else _size(w)
+        if self.after is None:
+            change.least_size = sum_of_squares(distance_to_rounding(w[at], new_bits[at], head))
+        else:
+            master = self.after[name].values(start, stop)
+            at = np.flatnonzero(master != w)
+            new = master[at]
+            fall = w[at].astype(np.float64) - new
+            change.least_size = sum_of_squares(fall)
+        if allowed := self.optimizer.value_range(w[at], is_decayed(name, head.shape)):
+            self._bound(change, head, start + at, w[at], new, allowed)
+        if self.probe_rate:
+            random = np.random.default_rng([self.seed, number])
+            chosen = np.sort(random.choice(len(at), random.binomial(len(at), self.probe_rate), replace=False))
+            change.probes = [(start + at[chosen], fall[chosen])]
+        return change
+
+    def _bound(
+        self, change: Change, head: StoredTensor, at: Array, w: Array, new: Array, allowed: tuple[Array, Array]
+    ) -> None:
+        low, high = allowed
+        if self.after is None:
+            low = rounded(low, head.dtype)
+            high = rounded(high, head.dtype)
+        wrong = np.flatnonzero((new < low) | (new > high))
+        if len(wrong):
+            i = wrong[0]
+            expected = f"{low[i]:.9g}" if low[i] == high[i] else f"{low[i]:.9g} to {high[i]:.9g}"
+            place = f"{head.name}{head.index(at[i])}"
+            change.outside += len(wrong)
+            change.example = change.example or f"{place} expected {expected} (it was {w[i]:.9g}), found {new[i]:.9g}"

@@ -1,0 +1,189 @@
+"""Depth `weights`: the candidate against its head, with no model run."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from replay.audit.inputs import StepCheckpoints
+from replay.audit.options import Options
+from replay.audit.outcome.masters import Masters
+from replay.audit.outcome.scan import PROBES, Change, WeightScan
+from replay.audit.step import Outcome, Role
+from replay.bf16 import Array
+from replay.checkpoints.checkpoint import INDEX_FILE, SHARD_SUFFIX, Checkpoint, layout_differences
+from replay.checkpoints.tensors import StoredTensor, first_difference
+from replay.findings import Attempt, CannotRunError, Findings, check, contrast
+from replay.models.layout import model_tensors
+from replay.progress import Progress
+from replay.report import Check
+from replay.training.optimizers.capped import with_rounding
+from replay.wording import brief, count
+
+NORM_TOLERANCE = 1e-3
+"""The trainer takes these norms in fp32."""
+MASTER_NORM_TOLERANCE = 1e-2
+
+
+class PublishedWeights:
+    """The checkpoints on either side of a step, and what changed between them."""
+
+    def __init__(
+        self, outcome: Outcome, checkpoints: StepCheckpoints, options: Options, progress: Progress, seed: int
+    ) -> None:
+        self.outcome = outcome
+        self.checkpoints = checkpoints
+        self.options = options
+        self.progress = progress
+        self.seed = seed
+        self.masters = Masters(outcome, checkpoints, options, progress)
+        self.changes = Attempt(self._scan)
+
+    def checks(self) -> list[Check]:
+        return [*self.masters.checks(), _files(self), _tensors(self), _frozen(self), _bounds(self), _figures(self)]
+
+    def pair(self) -> tuple[Checkpoint, Checkpoint]:
+        """The head and the candidate. Neither is fetched unless both can be."""
+        self.checkpoints.sources[Role.HEAD]()
+        self.checkpoints.sources[Role.CANDIDATE]()
+        return self.checkpoints.get(Role.HEAD), self.checkpoints.get(Role.CANDIDATE)
+
+    def comparable(self) -> tuple[Checkpoint, Checkpoint]:
+        """The pair, if they have the same tensors."""
+        head, candidate = self.pair()
+        if layout_differences(head, candidate):
+            raise CannotRunError("the candidate does not have the head's tensors")
+        return head, candidate
+
+    def probed_changes(self) -> dict[str, tuple[Array, Array]]:
+        """For each tensor, a sample of the weights that changed, and how far the published step lowered each."""
+        probed = {}
+        for name, change in (self.changes.or_none() or {}).items():
+            if any(len(at) for at, _ in change.probes):
+                positions, falls = zip(*change.probes, strict=True)
+                probed[name] = np.concatenate(positions), np.concatenate(falls)
+        return probed
+
+    def _scan(self) -> dict[str, Change]:
+        head, candidate = self.comparable()
+        tensors = model_tensors(head)
+        before = self.masters.before.or_none()
+        after = self.masters.after() if before else None
+        rules = self.outcome.rules.or_none()
+        # A master moves nearly everywhere.
+        changed = (
+            sum(each.size for each in tensors.values()) if after else self.outcome.update.changed_weights.or_else(0)
+        )
+        scan = WeightScan(
+            head=tensors,
+            candidate=candidate.tensors,
+            before=before,
+            optimizer=rules.optimizer if rules else None,
+            after=after,
+            probe_rate=min(1.0, PROBES / max(changed, 1)) if self.options.replays else 0.0,
+            seed=self.seed,
+        )
+        return scan.run(self.options.settings.cpu_threads, self.progress)
+
+
+def _norm(sizes: Iterable[float]) -> float:
+    return math.sqrt(sum(sizes))
+
+
+@check("weights.tensors")
+def _tensors(found: Findings, weights: PublishedWeights) -> str:
+    head, candidate = weights.pair()
+    for name, kinds in layout_differences(head, candidate).items():
+        found.failures.append(contrast(brief(name, 120), *kinds))
+    return f"the candidate has the head's {count(len(head.tensors), 'tensor')}, with their shapes and types"
+
+
+@check("weights.files")
+def _files(found: Findings, weights: PublishedWeights) -> str:
+    head, candidate = weights.pair()
+    names = sorted(name for name in head.files.keys() | candidate.files.keys() if not name.endswith(SHARD_SUFFIX))
+    for name in names:
+        old = head.files.get(name)
+        new = candidate.files.get(name)
+        if old == new:
+            continue
+        if name == INDEX_FILE and (new is None or _index_is_true(candidate)):
+            found.warnings.append(f"{name} changed: the tensors are sharded anew")
+        elif old and new and name.endswith("config.json") and _settings(head, name) == _settings(candidate, name):
+            found.warnings.append(f"{name} was saved again, with the same settings")
+        else:
+            found.equal(f"the candidate's {name}: SHA-256", old or "no such file", new or "none")
+    return f"{count(len(names), 'file')} besides the weights are the head's"
+
+
+def _index_is_true(checkpoint: Checkpoint) -> bool:
+    shards = {name: tensor.path.name for name, tensor in checkpoint.tensors.items()}
+    return checkpoint.json(INDEX_FILE).get("weight_map") == shards
+
+
+def _settings(checkpoint: Checkpoint, name: str) -> dict[str, object]:
+    return checkpoint.json(name) | {"transformers_version": None}
+
+
+def _expect_same(found: Findings, expected: StoredTensor, tensor: StoredTensor, why: str) -> None:
+    at = first_difference(expected, tensor)
+    if at is not None:
+        values = (float(each.values(at, at + 1)[0]) for each in (expected, tensor))
+        found.failures.append(contrast(f"{tensor.name}{tensor.index(at)}, which is {why},", *values))
+
+
+@check("weights.frozen")
+def _frozen(found: Findings, weights: PublishedWeights) -> str:
+    head, candidate = weights.comparable()
+    rules = weights.outcome.rules.or_none()
+    trained = model_tensors(head)
+    scales = rules.optimizer.scales(trained) if rules else dict.fromkeys(trained, 1.0)
+    frozen = [name for name in head.tensors if not scales.get(name)]
+    for name in frozen:
+        _expect_same(found, head.tensors[name], candidate.tensors[name], "frozen")
+    return f"{count(len(frozen), 'frozen tensor')} are untouched" if frozen else "no tensor is frozen"
+
+
+@check("weights.bounds")
+def _bounds(found: Findings, weights: PublishedWeights) -> str:
+    changes = weights.changes()
+    for change in changes.values():
+        if change.outside:
+            found.failures.append(f"{change.example}; {count(change.outside, 'weight')} of it out of range")
+    optimizer = weights.outcome.rules().optimizer
+    before = weights.masters.before()
+    scales = optimizer.scales(changes)
+    for name, change in changes.items():
+        most = optimizer.largest_change(math.sqrt(change.start_size), before[name].size, scales[name])
+        least = math.sqrt(change.least_size)
+        if least > most and not change.outside:
+            found.failures.append(
+                f"{name}: the norm of its change expected at most {most:.6g}, found {least:.6g} or more"
+            )
+    whole = _norm(change.least_size for change in changes.values())
+    if whole > with_rounding(optimizer.overall_cap, _norm(change.start_size for change in changes.values())):
+        found.equal("the norm of the whole change", f"at most {optimizer.overall_cap:g}", whole)
+    if optimizer.is_linear:
+        return "no tensor changed by more than the step allows; a small planted change could pass this"
+    return "every weight lies in the range that the step allows"
+
+
+@check("weights.figures")
+def _figures(found: Findings, weights: PublishedWeights) -> str:
+    changes = weights.changes().values()
+    stated = weights.outcome.update
+    changed = sum(change.changed for change in changes)
+    stated.changed_weights.expect(found, changed)
+    if weights.masters.after() and not weights.masters.before.error:
+        master_norm = _norm(change.least_size for change in changes)
+        stated.master_change_norm.expect_if_stated(found, master_norm, MASTER_NORM_TOLERANCE * master_norm)
+    change_norm = _norm(change.update_size for change in changes)
+    stated.change_norm.expect(found, change_norm, NORM_TOLERANCE * change_norm)
+    rules = weights.outcome.rules.or_none()
+    # Whether the trainer counts tensors that it skips is not known.
+    if rules and not rules.optimizer.freeze:
+        weight_norm = _norm(change.head_size for change in changes)
+        stated.weight_norm.expect(found, weight_norm, NORM_TOLERANCE * weight_norm)
+    if not changed:
+        found.warnings.append("the candidate equals its head: no weight changed")
+    return f"{count(changed, 'weight')} changed, by the norm that was published"

@@ -1,0 +1,66 @@
+"""A one-update plan replayed: once in the precision asked for and, if a check needs the noise, again in another."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+from replay.engine.accumulator import NO_PROBES, Probes
+from replay.engine.engine import Engine
+from replay.engine.run import Run, Scored, Start, Update
+from replay.training.plan import Plan
+
+
+class Replays:
+    """Each method can take hours the first time that it is called, and keeps its result as long as the stack."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        second_precision: str,
+        plan: Plan,
+        start: Start,
+        stack: ExitStack,
+        probes: Probes = NO_PROBES,
+        sample: Sequence[int] | None = None,
+    ) -> None:
+        """With a sample of rows, scores come from forward passes over those alone."""
+        self.second_precision = second_precision
+        self.engines = engine, replace(engine, settings=replace(engine.settings, precision=second_precision))
+        self._runs = [Run(each, plan, start) for each in self.engines]
+        self._stack = stack
+        self._probes = probes
+        self._sample = sample
+        self._first: Update | None = None
+        self._second: Update | None = None
+        self._forward: dict[int, Scored] = {}
+
+    @property
+    def noise_was_measured(self) -> bool:
+        return self._second is not None
+
+    def first(self) -> Update:
+        if self._first is None:
+            (self._first,) = self._runs[0].updates(self._stack, self._probes)
+        return self._first
+
+    def second(self) -> Update:
+        if self._second is None:
+            self.first().gradient.release()
+            (self._second,) = self._runs[1].updates(self._stack, self._probes)
+        return self._second
+
+    def scored(self) -> Scored:
+        if self._sample is None:
+            return self.first().scored
+        return self._forward_only(0, self._sample)
+
+    def second_scored(self) -> Scored:
+        """From forward passes alone, unless the gradient has been made twice anyway."""
+        if self._second is not None:
+            return self._second.scored
+        return self._forward_only(1, self.scored().rows)
+
+    def _forward_only(self, run: int, rows: Sequence[int]) -> Scored:
+        if run not in self._forward:
+            self._forward[run] = self._runs[run].forward(rows)
+        return self._forward[run]

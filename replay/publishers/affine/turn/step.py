@@ -1,0 +1,215 @@
+"""A turn described as a `PublishedStep`. Every path into turn.json that the audit depends on stands here."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from replay.audit.options import Options
+from replay.audit.step import (
+    Listed,
+    MasterClaims,
+    Outcome,
+    OwnFindings,
+    Parent,
+    PublishedStep,
+    Role,
+    RowFigures,
+    Rules,
+    Stated,
+    UpdateFigures,
+)
+from replay.checkpoints.sources import CheckpointSource
+from replay.document import Document
+from replay.findings import Attempt, CannotRunError, softened
+from replay.hashing import digest
+from replay.publishers.affine.gate.audit import audit_records, gather
+from replay.publishers.affine.gate.records import Records
+from replay.publishers.affine.locate import find_checkpoint, listed_files
+from replay.publishers.affine.provenance import with_source
+from replay.publishers.affine.publisher import AffinePublisher
+from replay.publishers.affine.turn import free_checks, identity, masters, native_checks, rollouts
+from replay.publishers.affine.turn.announced import recipe_attested
+from replay.publishers.affine.turn.inputs import TurnInputs
+from replay.report import Check, Report
+from replay.training.optimizers.direction_step import DirectionStep
+from replay.training.plan import Plan, Stage, Weights
+from replay.training.rows import Row, TokenRow
+
+UNSAMPLED = "that the head sampled these rollouts, and that their rewards are deserved (see `verify grades`)"
+CONFIRMING = ("rollouts.rewards", "rollouts.advantages", "rollouts.losses")
+"""When these pass, the published figures confirm any value that we assumed, and the replay may accuse."""
+
+
+def describe_turn(publisher: AffinePublisher, epoch: int, options: Options) -> PublishedStep[Outcome]:
+    """Only turn.json and a free file are read now. The rest is fetched as the audit asks for it."""
+    inputs = TurnInputs(publisher, epoch, publisher.turn(epoch), options)
+
+    def with_epoch_and_source(report: Report) -> Report:
+        return with_source(replace(report, sections={"epoch": epoch, **report.sections}), publisher)
+
+    return PublishedStep(
+        subject=f"turn {epoch}",
+        key=digest(inputs.turn.data),
+        plan=Attempt(partial(_plan, inputs)),
+        evidence=_outcome(inputs),
+        own_findings=partial(_own_findings, inputs),
+        store=publisher.site.store,
+        with_source=with_epoch_and_source,
+    )
+
+
+def _plan(inputs: TurnInputs) -> Plan:
+    recipe = inputs.recipe()
+    inputs.require_tokens()
+    rows = []
+    for number, (group, rewards) in enumerate(zip(inputs.groups(), inputs.rewards(), strict=True)):
+        for rollout, advantage in zip(group.rollouts, recipe.weighting.advantages(rewards), strict=True):
+            tokens = TokenRow.of(rollout.prompt, rollout.output)
+            rows.append(Row(tokens, advantage, origin=rollout.origin, group=number, capped=rollout.capped))
+    if inputs.has_records:
+        # The published cuts are used, so that one within noise of its threshold cannot change the gradient.
+        pairs = zip(rows, inputs.records, strict=True)
+        rows = [replace(row, derail_index=record.get("derail_index")) for row, record in pairs]
+    loss = replace(recipe.loss, finds_derails=not inputs.has_records)
+    weights = recipe.weighting.row_weights([len(row.tokens.targets) for row in rows])
+    stage = Stage(rows, loss, recipe.optimizer, minibatches=[list(enumerate(weights))])
+    return Plan(Weights(has_master=recipe.has_master), [stage])
+
+
+def _stated(document: Document, path: str) -> Stated[Any]:
+    return Stated(document.get(path), document.where(path))
+
+
+def _outcome(inputs: TurnInputs) -> Outcome:
+    def rules() -> Rules:
+        recipe = inputs.recipe()
+        return Rules(recipe.loss, recipe.optimizer, recipe.has_master)
+
+    def row_lengths() -> list[int]:
+        return [len(each.prompt) + len(each.output) for group in inputs.groups() for each in group.rollouts]
+
+    return Outcome(
+        rules=Attempt(rules),
+        checkpoints=_checkpoints(inputs),
+        candidate_id=_stated(inputs.turn, "candidate.id"),
+        row_lengths=Attempt(row_lengths),
+        rows=Attempt(lambda: [_row_figures(record) for record in inputs.records]),
+        update=_update_figures(inputs),
+        master=_master_claims(inputs),
+        withheld_scope="the batch is withheld, so only the turn's own figures" if inputs.lacks_batch else None,
+    )
+
+
+def _checkpoints(inputs: TurnInputs) -> dict[Role, Listed]:
+    publisher = inputs.publisher
+    turn = inputs.turn
+    given = inputs.options.given
+
+    def candidate() -> CheckpointSource:
+        files = listed_files(turn, "candidate.files_sha256", None)
+        return find_checkpoint(publisher, digest(files), given.get(Role.CANDIDATE), files)
+
+    def reference() -> CheckpointSource:
+        return find_checkpoint(publisher, str(inputs.recipe().reference_id), given.get(Role.REFERENCE))
+
+    return {
+        Role.HEAD: Listed(lambda: find_checkpoint(publisher, turn.head_id, given.get(Role.HEAD))),
+        Role.CANDIDATE: Listed(candidate, excuse="a RED candidate's weights are withheld" if turn.is_red else None),
+        Role.REFERENCE: Listed(reference),
+        Role.MASTER: Listed(lambda: masters.find_master(publisher, turn.head_id, given.get(Role.MASTER))),
+        Role.NEW_MASTER: Listed(
+            lambda: masters.find_master(publisher, turn["candidate.id"]),
+            excuse="the candidate's fp32 master is not on offer",
+        ),
+    }
+
+
+def _row_figures(record: Document) -> RowFigures:
+    return RowFigures(
+        logprob_mean=_stated(record, "actor_logprob_mean"),
+        k3_mean=_stated(record, "k3_kl_mean"),
+        outside_tokens=_stated(record, "support_outside_tokens"),
+        logq_mean=_stated(record, "support_logq_mean"),
+        derail_index=_stated(record, "derail_index"),
+    )
+
+
+def _raw_step_norm(inputs: TurnInputs) -> Stated[float] | None:
+    """A step that a miner resized states its norm elsewhere, and need not state it."""
+    recipe = inputs.recipe.or_none()
+    if recipe and isinstance(recipe.optimizer, DirectionStep) and recipe.optimizer.sizing:
+        stated = _stated(inputs.turn, "training.train_params.step.raw_update_norm")
+        return None if stated.value is None else stated
+    return _stated(inputs.turn.sgd, "raw_update_norm")
+
+
+def _update_figures(inputs: TurnInputs) -> UpdateFigures:
+    training = inputs.turn.part("training")
+    sgd = inputs.turn.sgd
+    return UpdateFigures(
+        loss=_stated(training, "objective_loss"),
+        gradient_norm=_stated(training, "preclip_gradient_norm"),
+        loss_tokens=_stated(training, "loss_tokens"),
+        derailed_rows=_stated(training, "derailed_rollouts"),
+        raw_step_norm=_raw_step_norm(inputs),
+        changed_weights=_stated(sgd, "projected_changed_elements"),
+        change_norm=_stated(sgd, "update_norm_bf16"),
+        weight_norm=_stated(sgd, "weight_norm_live"),
+        master_change_norm=_stated(sgd, "fp32_master.update_norm_master"),
+    )
+
+
+def _master_claims(inputs: TurnInputs) -> MasterClaims:
+    def parents() -> list[Parent]:
+        turns = masters.parent_turns(inputs.publisher, inputs.turn)
+        if not turns:
+            raise CannotRunError("the turn that made this head is not published, so its master's digest is unknown")
+        return [Parent(f"turn {turn.epoch}", _stated(turn.sgd, "fp32_master.output_master_digest")) for turn in turns]
+
+    master = inputs.turn.sgd.part("fp32_master")
+    return MasterClaims(
+        is_carried=Attempt(partial(masters.is_carried, inputs.turn)),
+        head_digest=_stated(master, "input_bf16_sha256"),
+        input_digest=_stated(master, "input_master_digest"),
+        candidate_digest=_stated(master, "output_bf16_sha256"),
+        output_digest=_stated(master, "output_master_digest"),
+        parents=Attempt(parents),
+    )
+
+
+def _own_findings(inputs: TurnInputs) -> OwnFindings:
+    records = gather(inputs.publisher, inputs.epoch, inputs.turn)
+    gate = audit_records(records, excuse_red=True)
+    checks = _document_checks(inputs, records)
+    is_confirmed = all(each.status == "pass" for each in checks if each.id in CONFIRMING)
+    return OwnFindings(
+        checks=[*checks, *gate.checks],
+        scope=f"Gate: {gate.scope}",
+        summary=gate.summary,
+        not_checked=[UNSAMPLED, *gate.not_checked],
+        sections={
+            "withheld": inputs.lacks_batch,
+            "gate": gate.section,
+            "recipe": {name: {"value": each.value, "origin": each.origin} for name, each in inputs.values.items()},
+        },
+        assumption=None if is_confirmed else inputs.assumption,
+    )
+
+
+def _document_checks(inputs: TurnInputs, gate: Records) -> list[Check]:
+    if inputs.turn.is_free_file:
+        of_files = [free_checks.signature, free_checks.file_hash, free_checks.selection, free_checks.tokens]
+    else:
+        of_files = [
+            identity.native_signature,
+            native_checks.document_hashes,
+            native_checks.grades,
+            native_checks.selection,
+        ]
+    checks = [each(inputs) for each in (identity.identity, identity.candidate_id, *of_files)]
+    checks.append(recipe_attested(inputs, gate))
+    for each in rollouts.CHECKS:
+        result = each(inputs)
+        assumption = inputs.assumption_behind(result.id)
+        checks += softened([result], assumption) if assumption else [result]
+    return [*checks, rollouts.step_figures(inputs)]

@@ -1,0 +1,1 @@
+"""One file for each loss. Each implements `replay.training.plan.Loss`."""

@@ -1,0 +1,1 @@
+"""One file for each optimizer. Each implements `replay.training.plan.Optimizer`."""

@@ -1,0 +1,93 @@
+"""A row is one rollout as a loss sees it. A model scores its output tokens, and the loss answers with slopes.
+
+Shapes: K output tokens that count, N top logits of each.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from replay.bf16 import Array
+
+
+@dataclass(frozen=True, eq=False)
+class TokenRow:
+    """What a model scores: a prompt, then the output tokens that count."""
+
+    tokens: Array
+    prompt_length: int
+
+    @classmethod
+    def of(cls, prompt: Array, output: Array) -> "TokenRow":
+        return cls(np.concatenate([prompt, output]).astype(np.int64), len(prompt))
+
+    @property
+    def targets(self) -> Array:
+        return self.tokens[self.prompt_length :]
+
+    def cut(self, kept: int) -> "TokenRow":
+        """Layers are causal, so leaving out a masked tail changes nothing before it."""
+        return TokenRow(self.tokens[: self.prompt_length + kept], self.prompt_length)
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    tokens: TokenRow
+    advantage: float
+    origin: str = ""
+    """The file and field that it came from, for messages."""
+    group: int = 0
+    """Rollouts of one prompt share a group, and are consecutive."""
+    capped: bool = False
+    """Sampling stopped at the limit on output tokens."""
+    derail_index: int | None = None
+    old_logp_K: Array | None = None
+    """From the weights that sampled the rollout, where the trainer kept them."""
+    reference_K: Array | None = None
+    """The KL reference's log-probs, where they are already known."""
+
+
+@dataclass(frozen=True)
+class Readout:
+    """What a loss needs from the output layer."""
+
+    top_k: int = 0
+    temperature: float = 1.0
+    """It divides the logits before anything is read from them."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """A model's view of one row."""
+
+    logp_K: Array
+    top_logits_KN: Array
+    """The largest logits, in descending order."""
+    top_ids_KN: Array
+
+    @classmethod
+    def join(cls, parts: Sequence["Scores"]) -> "Scores":
+        return cls(
+            np.concatenate([part.logp_K for part in parts]),
+            np.concatenate([part.top_logits_KN for part in parts]),
+            np.concatenate([part.top_ids_KN for part in parts]),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class RowLoss:
+    """One row's share of an update's loss, and its slope in each of the row's scores."""
+
+    loss: float
+    dlogp_K: Array
+    dtop_KN: Array
+    k3_mean: float | None = None
+    outside_tokens: int | None = None
+    """Of a loss on the sampler's support, as is the next."""
+    logq_mean: float | None = None
+
+
+def mean(values: Array) -> float:
+    """In doubles. The mean of nothing is 0."""
+    return float(values.mean(dtype=np.float64)) if len(values) else 0.0
