@@ -13,7 +13,7 @@ import replay
 from replay import jsontext
 from replay.checkpoints.folders import open_folder
 from replay.errors import InputError
-from replay.models.layout import read_layout
+from replay.models.model import Model
 from replay.progress import Progress
 from simulator.batches import Reply, Task
 from simulator.models import make_checkpoint
@@ -85,7 +85,7 @@ def test_a_token_outside_the_vocabulary_is_named(cli, tmp_path):
         (lambda tensors, _: tensors.pop("model.norm.weight"), "missing tensor model.norm.weight"),
         (lambda tensors, _: tensors.update({"model.extra": torch.zeros(1).bfloat16()}), "extra tensor model.extra"),
         (lambda tensors, _: tensors.update({"model.norm.weight": torch.zeros(3).bfloat16()}), r"has shape \[3\]"),
-        (lambda tensors, _: tensors.update({"model.norm.weight": torch.zeros(64)}), "is F32"),
+        (lambda tensors, _: tensors.update({"model.norm.weight": torch.zeros(64).int()}), "is I32"),
         (lambda _, config: edit(config, "model_type", "mamba"), "config.json: model_type is 'mamba'"),
     ],
 )
@@ -97,7 +97,7 @@ def test_a_checkpoint_that_does_not_fit_is_named(tmp_path, alter, words):
     alter(tensors, folder / "config.json")
     save_file(tensors, folder / "model.safetensors")
     with pytest.raises(InputError, match=words):
-        read_layout(open_folder(folder, Progress()))
+        Model.of(open_folder(folder, Progress()))
 
 
 def fields(data, path=()):

@@ -17,6 +17,7 @@ from replay.engine.settings import Settings
 from replay.errors import HashMismatchError, InputError, SourceError
 from replay.models.config import Architecture, read_architecture
 from replay.models.layout import Layout
+from replay.store.files import free_disk, nearest_existing
 from replay.store.store import Store
 from replay.wording import size
 
@@ -72,22 +73,13 @@ def disk_needed(outcome: Outcome, checkpoints: StepCheckpoints, roles: list[Role
     return Disk(download, rebuilt, scratch, out=BF16_BYTES * parameters(model) if options.out else 0)
 
 
-def _existing(path: Path) -> Path:
-    return next(each for each in (path.absolute(), *path.absolute().parents) if each.exists())
-
-
-def free_disk(path: Path) -> int:
-    """On the disk that holds a path, or that would."""
-    return shutil.disk_usage(_existing(path)).free
-
-
 def disk_shortfall(disk: Disk, store: Store, out: Path | None) -> str | None:
     """What is too small, with the remedy. Files that a stopped run left count as free, since they are used again."""
     root = store.root
     left_over = [path for area in ("scratch", "partial") for path in (root / area).rglob("*") if path.is_file()]
     free = free_disk(root) + sum(path.stat().st_size for path in left_over if path.exists())
     needed = disk.in_store
-    if out and _existing(out).stat().st_dev == _existing(root).stat().st_dev:
+    if out and nearest_existing(out).stat().st_dev == nearest_existing(root).stat().st_dev:
         needed += disk.out
     if needed > free:
         remedy = "free some disk, set REPLAY_CACHE to a larger one, or use --sample or --depth weights"

@@ -7,13 +7,14 @@ from datetime import timedelta
 
 import psutil
 
-from replay.audit.disk import disk_needed, disk_shortfall, free_disk, head_config, parameters
+from replay.audit.disk import disk_needed, disk_shortfall, head_config, parameters
 from replay.audit.inputs import StepCheckpoints
 from replay.audit.options import Options
 from replay.audit.step import Outcome, PublishedStep, Role
 from replay.findings import skipped
 from replay.progress import Progress
 from replay.report import Check, Report
+from replay.store.files import free_disk
 from replay.store.store import Store
 from replay.wording import size
 

@@ -253,9 +253,10 @@ class Stream:
 
     def _embedding_backward(self, piece: Piece, use: BlockInUse, tile: Tile) -> None:
         ids = tile.inputs - piece.first_row
+        has_gradient = tile.inputs != self._architecture.pad_token
 
         def add(values: Tensor, rows: slice) -> None:
-            places = np.flatnonzero((ids >= rows.start) & (ids < rows.stop))
+            places = np.flatnonzero(has_gradient & (ids >= rows.start) & (ids < rows.stop))
             if len(places):
                 source, target = (torch.from_numpy(x).to(values.device) for x in (places, ids[places] - rows.start))
                 values.index_add_(0, target, self._stash.get(("dx", tile))[source])

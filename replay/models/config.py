@@ -60,6 +60,8 @@ class Architecture:
     """For each layer, whether it mixes by the delta rule rather than by attention."""
     attention: AttentionShape
     delta: DeltaShape | None
+    pad_token: int | None = None
+    """Its row of the embedding gets no gradient from the lookup, though it does as a tied output."""
 
 
 class _Fields:
@@ -95,6 +97,15 @@ class _Fields:
             raise self.refuse(key, repr(allowed))
 
 
+def is_tied(config: dict[str, Any]) -> bool:
+    """Whether the output matrix is the embedding. It needs no architecture that we know."""
+    text = config.get("text_config")
+    stated = config.get("tie_word_embeddings")
+    if stated is None and isinstance(text, dict):
+        stated = text.get("tie_word_embeddings")
+    return bool(stated)
+
+
 def read_architecture(config: dict[str, Any], file: str) -> Architecture:
     top = _Fields(config, file)
     family = top.get("model_type")
@@ -113,11 +124,19 @@ def read_architecture(config: dict[str, Any], file: str) -> Architecture:
         mlp_bias=family == "llama" and bool(text.get("mlp_bias")),
         eps=text.number("rms_norm_eps", 1e-6),
         zero_centred_norm=hybrid,
-        tied=bool(top.get("tie_word_embeddings", text.get("tie_word_embeddings"))),
+        tied=is_tied(config),
         is_linear=is_linear,
         attention=_attention(text, family, hybrid),
         delta=_delta(text) if any(is_linear) else None,
+        pad_token=_pad_token(text),
     )
+
+
+def _pad_token(text: _Fields) -> int | None:
+    """A negative id counts from the end, as in torch's Embedding."""
+    vocabulary = text.whole("vocab_size")
+    token = text.get("pad_token_id")
+    return token % vocabulary if type(token) is int and -vocabulary <= token < vocabulary else None
 
 
 def _layer_kinds(text: _Fields, hybrid: bool) -> tuple[bool, ...]:

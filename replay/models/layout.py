@@ -1,25 +1,56 @@
 """Which tensors an architecture has, and the proof that a checkpoint holds exactly those."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from replay.checkpoints.checkpoint import Checkpoint
-from replay.checkpoints.tensors import StoredTensor
+from replay.checkpoints.tensors import WEIGHT_TYPES, StoredTensor, Tensors, spans
 from replay.errors import InputError
-from replay.models.config import Architecture, read_architecture
+from replay.models.config import Architecture, is_tied, read_architecture
 from replay.wording import brief, join_truncated
 
-VISION_PREFIX = "model.visual."
 MULTIMODAL_PREFIX = "model.language_model."
+EMBEDDING = "embed_tokens.weight"
+OUTPUT = "lm_head.weight"
+VISION_PREFIX = "model.visual."
 
 Shapes = dict[str, tuple[int, ...]]
 
 
+def is_never_loaded(name: str) -> bool:
+    """Stock files hold these, and transformers passes over them: the draft head, and old rotary tables."""
+    return name.startswith("mtp.") or name.endswith("rotary_emb.inv_freq")
+
+
+def is_unused(name: str) -> bool:
+    """Whether a tensor plays no part in scoring text."""
+    return is_never_loaded(name) or name.startswith(VISION_PREFIX)
+
+
+def tied_original(checkpoint: Checkpoint) -> str | None:
+    """The embedding's name, if the checkpoint is tied and yet stores the same values as its output matrix too."""
+    tensors = checkpoint.tensors
+    embedding = next(
+        (tensor for name, tensor in tensors.items() if name.endswith(EMBEDDING) and not is_unused(name)), None
+    )
+    output = tensors.get(OUTPUT)
+    if embedding is None or output is None or embedding.shape != output.shape or "config.json" not in checkpoint.files:
+        return None
+    if not is_tied(checkpoint.json("config.json")):
+        return None
+    is_copy = all(np.array_equal(embedding.values(*span), output.values(*span)) for span in spans(output.size))
+    return embedding.name if is_copy else None
+
+
 def model_tensors(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
-    """Everything but the vision tower, which text never reaches."""
-    tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if not name.startswith(VISION_PREFIX)}
+    """The weights that text reaches, each once."""
+    tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if not is_unused(name)}
     for tensor in tensors.values():
-        if tensor.dtype != "BF16":
-            raise InputError(f"{tensor.path}: {brief(tensor.name)} is {tensor.dtype}; the step needs BF16 weights")
+        if tensor.dtype not in WEIGHT_TYPES:
+            raise InputError(f"{tensor.path}: {brief(tensor.name)} is {tensor.dtype}; give BF16, F16 or F32 weights")
+    if tied_original(checkpoint):
+        del tensors[OUTPUT]
     return tensors
 
 
@@ -58,10 +89,12 @@ def layer_shapes(model: Architecture, layer: int) -> Shapes:
 class Layout:
     architecture: Architecture
     prefix: str = "model."
+    stores_only_output: bool = False
+    """A tied matrix may be stored under either of its names."""
 
     @property
     def embedding(self) -> str:
-        return f"{self.prefix}embed_tokens.weight"
+        return OUTPUT if self.stores_only_output else self.prefix + EMBEDDING
 
     @property
     def final_norm(self) -> str:
@@ -69,7 +102,7 @@ class Layout:
 
     @property
     def output(self) -> str:
-        return self.embedding if self.architecture.tied else "lm_head.weight"
+        return self.embedding if self.architecture.tied else OUTPUT
 
     def layer_prefix(self, layer: int) -> str:
         return f"{self.prefix}layers.{layer}."
@@ -82,16 +115,21 @@ class Layout:
         return shapes | {self.final_norm: (model.hidden,), self.output: (model.vocabulary, model.hidden)}
 
 
-def read_layout(checkpoint: Checkpoint) -> Layout:
-    architecture = read_architecture(checkpoint.json("config.json"), str(checkpoint.folder / "config.json"))
-    tensors = model_tensors(checkpoint)
-    multimodal = any(name.startswith(MULTIMODAL_PREFIX) for name in tensors)
-    layout = Layout(architecture, MULTIMODAL_PREFIX if multimodal else "model.")
+def fit_layout(architecture: Architecture, tensors: Tensors, origin: str) -> Layout:
+    """The layout of these weights. Raises InputError unless they are exactly the architecture's."""
+    prefix = MULTIMODAL_PREFIX if any(name.startswith(MULTIMODAL_PREFIX) for name in tensors) else "model."
+    has_embedding = prefix + EMBEDDING in tensors
+    if has_embedding and OUTPUT in tensors:
+        # transformers too leaves two matrices untied when they differ, whatever the config says.
+        architecture = replace(architecture, tied=False)
+    layout = Layout(
+        architecture, prefix, stores_only_output=architecture.tied and not has_embedding and OUTPUT in tensors
+    )
     shapes = layout.shapes()
     remedy = "give a checkpoint that matches its config.json"
     if missing := [name for name in shapes if name not in tensors]:
-        raise InputError(f"{checkpoint.folder}: missing tensor {join_truncated(missing, 3)}; {remedy}")
-    for name, tensor in (tensors if multimodal else checkpoint.tensors).items():
+        raise InputError(f"{origin}: missing tensor {join_truncated(missing, 3)}; {remedy}")
+    for name, tensor in tensors.items():
         if name not in shapes:
             raise InputError(f"{tensor.path}: extra tensor {brief(name, 120)}, which no layer uses; {remedy}")
         if tensor.shape != shapes[name]:

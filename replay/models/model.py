@@ -9,7 +9,8 @@ from replay.checkpoints.checkpoint import Checkpoint
 from replay.checkpoints.tensors import Tensors
 from replay.errors import InputError
 from replay.hashing import digest
-from replay.models.layout import Layout, model_tensors, read_layout
+from replay.models.layout import Layout, fit_layout, model_tensors
+from replay.models.config import read_architecture
 from replay.wording import brief
 
 DOWN, UP = "lora_A.weight", "lora_B.weight"
@@ -36,7 +37,10 @@ class Model:
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Model":
         """A checkpoint as transformers would load it."""
-        return cls(read_layout(checkpoint), model_tensors(checkpoint), str(checkpoint.folder))
+        origin = str(checkpoint.folder)
+        architecture = read_architecture(checkpoint.json("config.json"), str(checkpoint.folder / "config.json"))
+        tensors = model_tensors(checkpoint)
+        return cls(fit_layout(architecture, tensors, origin), tensors, origin)
 
     @cached_property
     def key(self) -> str:

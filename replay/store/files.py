@@ -51,6 +51,15 @@ def copy_file(source: Path, target: Path) -> None:
         shutil.copyfileobj(original, copy)
 
 
+def nearest_existing(path: Path) -> Path:
+    return next(each for each in (path.absolute(), *path.absolute().parents) if each.exists())
+
+
+def free_disk(path: Path) -> int:
+    """On the disk that holds a path, or that would."""
+    return shutil.disk_usage(nearest_existing(path)).free
+
+
 def write_json(path: Path, value: Any) -> None:
     write_bytes(path, json.dumps(value, indent=1, sort_keys=True, allow_nan=False).encode() + b"\n")
 

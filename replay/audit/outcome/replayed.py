@@ -23,6 +23,7 @@ from replay.engine.parallel import ordered_map
 from replay.engine.run import Run, Start, Update
 from replay.findings import Attempt
 from replay.hashing import digest
+from replay.models.layout import OUTPUT, tied_original
 from replay.models.model import Model
 from replay.training.losses.dual_clip import DualClipLoss
 from replay.training.optimizers.capped import CappedRule
@@ -128,6 +129,8 @@ class Replayed:
             return weights, master[name].values(start, stop) if master else None
 
         def replacement(tensor: StoredTensor) -> Iterator[Array] | None:
+            if tensor.name == OUTPUT and (embedding := tied_original(self._head)):
+                return self._compare(Comparison(), theirs, embedding)
             if tensor.name not in self.replays.first().step.weights:
                 return None
             return self._compare(comparison, theirs, tensor.name)

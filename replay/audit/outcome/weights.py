@@ -14,7 +14,7 @@ from replay.bf16 import Array
 from replay.checkpoints.checkpoint import INDEX_FILE, SHARD_SUFFIX, Checkpoint, layout_differences
 from replay.checkpoints.tensors import StoredTensor, first_difference
 from replay.findings import Attempt, CannotRunError, Findings, check, contrast
-from replay.models.layout import model_tensors
+from replay.models.layout import OUTPUT, is_never_loaded, model_tensors, tied_original
 from replay.progress import Progress
 from replay.report import Check
 from replay.training.optimizers.capped import with_rounding
@@ -51,7 +51,7 @@ class PublishedWeights:
     def comparable(self) -> tuple[Checkpoint, Checkpoint]:
         """The pair, if they have the same tensors."""
         head, candidate = self.pair()
-        if layout_differences(head, candidate):
+        if layout_differences(head, candidate).keys() - _dropped_by_saving(head, candidate):
             raise CannotRunError("the candidate does not have the head's tensors")
         return head, candidate
 
@@ -90,11 +90,28 @@ def _norm(sizes: Iterable[float]) -> float:
     return math.sqrt(sum(sizes))
 
 
+def _dropped_by_saving(head: Checkpoint, candidate: Checkpoint) -> set[str]:
+    """The tensors of a stock head that the candidate lacks, and that no model misses."""
+    absent = head.tensors.keys() - candidate.tensors.keys()
+    return {name for name in absent if is_never_loaded(name) or (name == OUTPUT and tied_original(head))}
+
+
+def _is_narrowed(old: StoredTensor | None, new: StoredTensor | None) -> bool:
+    return bool(old and new and old.shape == new.shape and old.dtype in ("F16", "F32") and new.dtype == "BF16")
+
+
 @check("weights.tensors")
 def _tensors(found: Findings, weights: PublishedWeights) -> str:
     head, candidate = weights.pair()
+    dropped = _dropped_by_saving(head, candidate)
     for name, kinds in layout_differences(head, candidate).items():
-        found.failures.append(contrast(brief(name, 120), *kinds))
+        text = contrast(brief(name, 120), *kinds)
+        if name in dropped:
+            found.warnings.append(f"{text}; transformers does not save it")
+        elif _is_narrowed(head.tensors.get(name), candidate.tensors.get(name)):
+            found.doubts.append(f"{text}; loading a model in bf16 does that")
+        else:
+            found.failures.append(text)
     return f"the candidate has the head's {count(len(head.tensors), 'tensor')}, with their shapes and types"
 
 
@@ -138,7 +155,10 @@ def _frozen(found: Findings, weights: PublishedWeights) -> str:
     rules = weights.outcome.rules.or_none()
     trained = model_tensors(head)
     scales = rules.optimizer.scales(trained) if rules else dict.fromkeys(trained, 1.0)
-    frozen = [name for name in head.tensors if not scales.get(name)]
+    frozen = [name for name in head.tensors if not scales.get(name) and name in candidate.tensors]
+    if OUTPUT in frozen and (embedding := tied_original(head)):
+        frozen.remove(OUTPUT)
+        _expect_same(found, candidate.tensors[embedding], candidate.tensors[OUTPUT], "tied to the embedding")
     for name in frozen:
         _expect_same(found, head.tensors[name], candidate.tensors[name], "frozen")
     return f"{count(len(frozen), 'frozen tensor')} are untouched" if frozen else "no tensor is frozen"
