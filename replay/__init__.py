@@ -3,9 +3,19 @@
 The names below are the whole public API. Every other module may change between releases.
 """
 
-from replay.api import audit_turn, verify_gate
+from replay.api import audit_step, audit_turn, record_trl, verify_gate
 from replay.errors import ReplayError
 from replay.report import Check, Report, Verdict
 from replay.version import __version__
 
-__all__ = ["Check", "ReplayError", "Report", "Verdict", "__version__", "audit_turn", "verify_gate"]
+__all__ = [
+    "Check",
+    "ReplayError",
+    "Report",
+    "Verdict",
+    "__version__",
+    "audit_step",
+    "audit_turn",
+    "record_trl",
+    "verify_gate",
+]

@@ -3,7 +3,10 @@
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
+from replay.errors import require_extra
+from replay.progress import Progress
 from replay.report import Report
 
 Place = str | os.PathLike[str]
@@ -36,7 +39,6 @@ def audit_turn(
     from replay.audit.options import Options, given_places
     from replay.audit.reporting import finished
     from replay.engine.settings import Settings
-    from replay.progress import Progress
     from replay.publishers.affine.source import Source
     from replay.publishers.affine.turn.recipe import parse_overrides
     from replay.publishers.affine.turn.step import describe_turn
@@ -72,3 +74,42 @@ def verify_gate(
 
     target = str(epoch) if isinstance(epoch, int) else os.fspath(epoch)
     return finished(audit_target(target, Source(source, authority, offline), block_hash), require)
+
+
+def record_trl(trainer: Any, folder: Place, steps: Iterable[int] | int | None = None) -> None:
+    """Have TRL's GRPOTrainer write each chosen optimizer step, by default all, to folder/1, folder/2 and so on.
+
+    Call it before `trainer.train()`, on every process. It says on stderr what the record will cost on disk, and does
+    not change the run. Raises ReplayError for a trainer that it cannot record. So does `train()`, before its first
+    step, if the folder already holds those steps or the disk is too small.
+    """
+    require_extra("trl", "trl")
+    from replay.publishers.trl.recorder import attach
+
+    attach(trainer, Path(folder).expanduser(), steps)
+
+
+def audit_step(
+    path: Place,
+    against: Place | None = None,
+    *,
+    depth: str = "full",
+    base: Place | None = None,
+    tolerance: float = 0.0,
+    precision: str = "fp32",
+    device: str = "cpu",
+    threads: int | None = None,
+    max_memory: int | None = None,
+    offline: bool = False,
+    require: Iterable[str] = (),
+) -> Report:
+    """What `replay step` does, for one recorded step or a folder of them. Raises ReplayError where it exits with 2."""
+    from replay.audit.options import Options, given_places
+    from replay.engine.settings import Settings
+    from replay.recorded import judge_records
+
+    options = Options(depth, given_places(base=base), settings=Settings(precision, device, threads, max_memory))
+    old = None if against is None else Path(against)
+    return judge_records(
+        Path(path), old, options, Progress(), tolerance=tolerance, offline=offline, require=list(require)
+    )

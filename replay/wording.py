@@ -30,7 +30,8 @@ def join_truncated(items: Iterable[object], limit: int = 5, separator: str = ", 
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    plural = "es" if noun.endswith("ch") else "s"
+    return f"{number:,} {noun}{'' if number == 1 else plural}"
 
 
 def size(number: float) -> str:

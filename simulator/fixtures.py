@@ -1,5 +1,6 @@
 """Writes fixtures/: `python -m simulator.fixtures`."""
 
+import contextlib
 import os
 import shutil
 import tempfile
@@ -11,7 +12,7 @@ from replay.audit.options import Options
 from replay.progress import Progress
 from replay.publishers.affine.source import Source
 from replay.publishers.affine.turn.fixture import TurnCopier, read_turn
-from simulator import lies
+from simulator import grpo, lies
 from simulator.publisher import LIVELY, start
 from simulator.wire import write
 
@@ -23,9 +24,18 @@ def _record(site: Path, epoch: int, name: str) -> None:
     record(TurnCopier(Source(site).open(), epoch, Options()), read_turn, Options(), TARGET / name, Progress())
 
 
+def _record_trl(folder: Path) -> None:
+    """Two steps of a real TRL run. All its weights train, so the record names no model and no path."""
+    shutil.rmtree(TARGET / "trl", ignore_errors=True)
+    with contextlib.chdir(folder):
+        model = grpo.make_model(Path("model"), tied=True, hidden_size=16, intermediate_size=32, head_dim=4)
+        shutil.copytree(grpo.record(model, Path("trl"), grpo.GrpoRun({"learning_rate": 1e-4})), TARGET / "trl")
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
-        os.environ["REPLAY_CACHE"], folder = f"{name}/store", Path(name)
+        os.environ["REPLAY_CACHE"] = f"{name}/store"
+        folder = Path(name)
         for title, lie in (("honest", lies.HONEST), ("rollout-dropped", lies.reweighted(13, 0.0))):
             run = start(folder / title)
             run.publish(1, run.trainer(LIVELY, "fp32" if lie is lies.HONEST else "bf16", sizes=(8,) * 4), lie=lie)
@@ -40,6 +50,7 @@ def main() -> None:
         rules = replace(LIVELY, step="direction", support=(1.0, 200, 0.9), miner=miner)
         run.publish(3, run.trainer(rules, seed=1, sizes=(3, 5, 1, 4)), free_file=True, era="D")
         _record(run.site, 3, "free-file")
+        _record_trl(folder)
 
 
 if __name__ == "__main__":

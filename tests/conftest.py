@@ -93,6 +93,25 @@ def run_of_every_era(tmp_path_factory):
     return publisher
 
 
+@pytest.fixture(scope="session")
+def trl_model(tmp_path_factory):
+    from simulator.grpo import make_model
+
+    return make_model(tmp_path_factory.mktemp("trl") / "model")
+
+
+@pytest.fixture
+def record(trl_model, tmp_path):
+    """Trains with TRL for real, and returns the folder of its record."""
+    from simulator import grpo
+
+    def train(run=None, plant=None, steps=None, name="record", model=trl_model):
+        run = run if isinstance(run, grpo.GrpoRun) else grpo.GrpoRun(run or {})
+        return grpo.record(model, tmp_path / name, run, plant, steps)
+
+    return train
+
+
 @pytest.fixture
 def site(run_of_every_era, tmp_path):
     return shutil.copytree(run_of_every_era.site, tmp_path / "site")

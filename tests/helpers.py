@@ -77,6 +77,15 @@ def undecided(report):
     return {check.id for check in report.checks if check.undecided}
 
 
+def step_checks(report):
+    """Every check of every step in a folder's report, as (step, check)."""
+    return [(step["step"]["number"], check) for step in report.sections["steps"] for check in step["checks"]]
+
+
+def troubles(report):
+    return [(step, check) for step, check in step_checks(report) if check["status"] == "fail" or check["undecided"]]
+
+
 def writable_copy(source, target):
     for path in source.rglob("*"):
         if path.is_file():

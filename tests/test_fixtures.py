@@ -1,12 +1,14 @@
 import json
 import shutil
+from unittest.mock import ANY
 from xml.etree import ElementTree
 
 import pytest
 
 from replay.engine import logits
 from replay.training.optimizers import capped
-from tests.helpers import ROOT, edit, load, plus, turn_file
+from simulator.publisher import LIVELY, Publisher, start
+from tests.helpers import DELETE, ROOT, edit, load, plus, turn_file
 
 
 @pytest.fixture
@@ -60,6 +62,38 @@ def test_the_first_stage_that_diverges_is_named(cli, fixture, tmp_path, monkeypa
     assert ElementTree.parse(tmp_path / "junit.xml").find(".//failure/..").get("name") == stage
     if stage == "gate":
         assert [cli("fixture", "check", fixture, *flags).code for flags in (["--update"], [])] == [0, 0]
+
+
+def test_a_trainer_whose_step_changes_within_noise_fails_its_fixture(cli, tmp_path):
+    run = start(tmp_path / "run")
+    trainer = run.trainer(LIVELY)
+    run.publish(1, trainer)
+    assert cli("fixture", "record", 1, tmp_path / "fixture", "--source", run.site).out.count("\n") == 1
+    site = tmp_path / "fixture/site"
+    shutil.rmtree(site)
+    changed = Publisher(site, trainer.head, trainer.reference)
+    changed.publish(1, changed.trainer(LIVELY, "bf16"))
+    assert cli("turn", 1, "--source", site).code == 0
+    ran = cli("fixture", "check", tmp_path / "fixture", "--json")
+    assert ran.code == 1
+    assert "step.published_checkpoint expected" in ran.report["fixtures"][0]["differences"]["step"]
+
+
+def test_recording_a_mismatch_says_so(cli, tmp_path):
+    record = ("fixture", "record", 1, "--source", ROOT / "fixtures/rollout-dropped/site", "--out")
+    ran = cli(*record, tmp_path / "first")
+    assert (ran.code, "is a mismatch" in ran.out, "row 13" in ran.out) == (0, True, True)
+    assert json.loads(cli(*record, tmp_path / "second", "--json").out)["verdict"] == "mismatch"
+    assert "is a mismatch" in cli("fixture", "check", tmp_path / "first", "--update").out
+
+
+def test_a_fixture_of_the_first_release_holds_and_says_what_it_does_not_pin(cli, fixture):
+    edit(fixture / "fixture.json", "expected.step.published_checkpoint", DELETE)
+    ran = cli("fixture", "check", fixture, "--json")
+    assert (ran.code, "--update" in ran.report["not_checked"][0]) == (0, True)
+    assert cli("fixture", "check", fixture, "--update").code == 0
+    assert load(fixture / "fixture.json") == load(ROOT / "fixtures/master/fixture.json") | {"expected": ANY}
+    assert cli("fixture", "check", fixture, "--json").report["not_checked"] == []
 
 
 def test_checking_nothing_is_no_pass(cli, fixture, tmp_path):

@@ -48,6 +48,9 @@ def test_an_unconstrained_install_audits_every_shipped_fixture(fresh_environment
         assert ran.returncode == (0 if PASSES[name] else 1), ran.stdout + ran.stderr
     ran = run("replay", "fixture", "check", shipped)
     assert ran.returncode == 0, ran.stdout + ran.stderr
+    assert run("python", "-c", "import trl").returncode == 1
+    ran = run("replay", "step", shipped / "trl")
+    assert ran.returncode == 0, ran.stdout + ran.stderr
     assert "gate-reveal" in run("verify", "--help").stdout
 
 

@@ -1,7 +1,6 @@
 """The disk that an audit will take, known before any of it is spent."""
 
 import math
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path

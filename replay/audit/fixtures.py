@@ -1,4 +1,7 @@
-"""Regression fixtures: one step's inputs beside what a replay of them gave. The format is in docs/fixtures.md."""
+"""Regression fixtures: one step's inputs beside its trainer's result and our replay's.
+
+The format is in docs/fixtures.md.
+"""
 
 import math
 import tempfile
@@ -27,6 +30,8 @@ FILE = "fixture.json"
 FORMAT = {"format": "grpo-replay-fixture", "version": 1}
 RELATIVE_TOLERANCE = 1e-6
 ABSOLUTE_TOLERANCE = 1e-14
+PUBLISHED = "published_checkpoint"
+"""The candidate's id, in stage `step`. The first release did not record it."""
 STAGES = ("advantages", "loss", "gradient", "step", "gate")
 _CHECKS_OF = {
     "loss": ("rollouts.losses", "replay.logprobs", "replay.k3", "replay.support", "replay.derail", "replay.loss"),
@@ -55,6 +60,13 @@ class Result:
     report: Report
     differences: dict[str, str]
     """By stage, in order."""
+    pins_candidate: bool
+
+    @property
+    def mismatch(self) -> str | None:
+        """Why the step itself is a mismatch, if it is. A fixture can pin a wrong step as well as a right one."""
+        failures = [each for each in self.report.checks if each.status == "fail"]
+        return f"{failures[0].id}: {failures[0].detail}" if failures else None
 
 
 def read_fixture(folder: Path) -> dict[str, Any]:
@@ -90,18 +102,21 @@ def check_fixture(
 ) -> Result:
     """Replay a fixture in fp64 and compare each stage with its record, which `update` then replaces."""
     stated = read_fixture(folder)
-    report, _ = audit_fixture(folder, read, replace(settings, precision="fp64"), progress)
-    found = _stages(report)
+    report, outcome = audit_fixture(folder, read, replace(settings, precision="fp64"), progress)
+    found = _stages(report, outcome)
     if not report.sections["replay"] and (update or report.verdict is not Verdict.MISMATCH):
         why = next(check.detail for check in report.checks if check.id in ("replay.loss", "replay.inputs"))
         raise InputError(f"{report.subject} cannot be replayed from the fixture: {why}")
     if update:
         write_json(folder / FILE, stated | {"expected": found})
+    pins_candidate = PUBLISHED in stated["expected"].get("step", {})
+    if not pins_candidate:
+        del found["step"][PUBLISHED]
     differences = {}
     for stage in STAGES:
         if first := next(_differences(stage, stated["expected"].get(stage), found[stage]), None):
             differences[stage] = first
-    return Result(report, differences)
+    return Result(report, differences, pins_candidate or update)
 
 
 def record(copier: Copier, read: Reader, options: Options, folder: Path, progress: Progress) -> Result:
@@ -122,7 +137,7 @@ def record(copier: Copier, read: Reader, options: Options, folder: Path, progres
     return result
 
 
-def _stages(report: Report) -> dict[str, Any]:
+def _stages(report: Report, outcome: Outcome) -> dict[str, Any]:
     replayed = report.sections["replay"] or {}
     gate = report.sections["gate"]
     rows = replayed.get("rows", [])
@@ -130,7 +145,7 @@ def _stages(report: Report) -> dict[str, Any]:
         "advantages": {"rows": [row["advantage"] for row in rows]},
         "loss": {key: [row[key] for row in rows] for key in ("logprob_mean", "k3_mean", "loss")},
         "gradient": {"norm": replayed.get("preclip_gradient_norm"), "tensors": replayed.get("tensor_gradient_norms")},
-        "step": {"checkpoint": replayed.get("checkpoint")},
+        "step": {"checkpoint": replayed.get("checkpoint"), PUBLISHED: outcome.candidate_id.value},
         "gate": {"decision": gate["decision"], "z": gate["z"]},
     }
     for each in stages.values():

@@ -1,7 +1,8 @@
 """A training step as its publisher describes it: the only thing that the audit knows of any publisher.
 
-A step is a plan, the weights that it starts from, and evidence of what the trainer made of them. Any part may be
-missing or withheld. It is then an `Attempt` that says why, so that only the checks which need it are skipped.
+A step is a plan, and evidence of what the trainer made of it: an `Outcome`, which is only the result, or a `Trace` of
+every stage. Any part may be missing or withheld. It is then an `Attempt` that says why, so that only the checks which
+need it are skipped.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -9,17 +10,23 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Generic, TypeVar
 
+from replay.bf16 import Array
 from replay.checkpoints.sources import CheckpointSource
+from replay.checkpoints.tensors import StoredTensor, Tensors
 from replay.errors import MissingFieldError
 from replay.findings import Attempt, Findings
+from replay.models.model import Model
 from replay.report import Check, Report
 from replay.store.store import Store
+from replay.training.advantages import GroupAdvantages
 from replay.training.losses.dual_clip import DualClipLoss
+from replay.training.optimizers.adamw import AdamW
 from replay.training.optimizers.capped import CappedStep
-from replay.training.plan import Plan
+from replay.training.plan import Lora, Plan, Stage, Weights
+from replay.training.rows import Readout, Row
 
 T = TypeVar("T")
-Evidence = TypeVar("Evidence", covariant=True)
+Evidence = TypeVar("Evidence", bound="Outcome | Trace", covariant=True)
 
 
 @dataclass(frozen=True)
@@ -151,6 +158,97 @@ class Outcome:
     master: MasterClaims
     withheld_scope: str | None = None
     """Set if the protocol withholds the batch: what is left to check."""
+
+
+@dataclass(frozen=True, eq=False)
+class TracedRow:
+    """One rollout as the trainer handled it. Shapes: T columns, of which the first K are its tokens."""
+
+    name: str
+    row: Row
+    """With the trainer's own advantage."""
+    micro_batch: int
+    logp_T: Array | None
+    slope_T: Array | None
+    """Of the update's loss in each log-prob."""
+    is_fresh: bool
+    """It was sampled from this step's own weights."""
+
+
+@dataclass(frozen=True)
+class TracedMicroBatch:
+    name: str
+    loss: float
+    """Its share of the update's loss."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rewards:
+    """One batch of rollouts. Shapes: N rollouts, F reward functions."""
+
+    rewards_NF: Array
+    rule: Attempt[GroupAdvantages]
+    places: Mapping[int, int]
+    """For each traced row that came from it, its place among the N."""
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """The trainables and their optimizer at one moment. A tensor with no moments has had no update."""
+
+    weights: Tensors
+    moments: Mapping[str, Sequence[StoredTensor]]
+    updates_done: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class EarlierStep:
+    """The step just before, in the same run."""
+
+    subject: str
+    gradient: Callable[[], Tensors]
+    after: Callable[[], TrainerState]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Evidence from a trainer that shows its own value at every stage, so that each can be judged apart.
+
+    The plan's one stage has the same rows in the same order.
+    """
+
+    number: int
+    settings: Mapping[str, Any]
+    """Every setting and version, for telling two runs apart."""
+    rows: Sequence[TracedRow]
+    micro_batches: Sequence[TracedMicroBatch]
+    rewards: Attempt[Sequence[Rewards]]
+    kl: float
+    near_misses: Callable[[], Mapping[str, Stage]]
+    """Losses that trainers compute by mistake, under what to call each. They only ever explain a fault."""
+    roundoff: float
+    """Of the number type in which the loss was computed."""
+    is_narrow: bool
+    """The model's products were taken in less than fp32."""
+    readout: Readout
+    trainables: Weights | Lora
+    model: Attempt[Model]
+    reference: Attempt[Model]
+    max_gradient_norm: float
+    gradient_norm: float | None
+    """Before clipping."""
+    norm_tolerance: float
+    """How far off the trainer's own library may take that norm, as a share of it."""
+    gradient: Callable[[], Tensors]
+    """After clipping. A tensor that is absent had none."""
+    optimizer: Attempt[AdamW]
+    used_optimizers: Mapping[str, AdamW]
+    """By tensor: the settings that the trainer's optimizer really held."""
+    before: Callable[[], TrainerState]
+    after: Callable[[], TrainerState]
+    earlier: Attempt[EarlierStep]
+    expected_updates: int | None
+    """How many updates came before this one, if the run was never resumed."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from replay.commands.shared import Output, argument, option
 from replay.errors import InputError, ReplayError
 from replay.report import EXIT_NO_REPORT, Check, Report, worst_exit_code
 from replay.store.files import write_bytes
-from replay.wording import count
+from replay.wording import count, printable
 
 
 def record(
@@ -28,7 +28,7 @@ def record(
     offline: shared.OfflineFlag = False,
     as_json: shared.JsonFlag = False,
 ) -> None:
-    """Copy a turn's inputs into a folder, with the results of an fp64 replay."""
+    """Copy a turn's inputs into a folder, and pin its published candidate and an fp64 replay."""
     from replay.audit import fixtures
     from replay.audit.options import Options, given_places
     from replay.publishers.affine.source import Source
@@ -47,14 +47,21 @@ def record(
     number = publisher.resolve(epoch)
     folder = folder or out or Path("fixtures") / f"turn-{number}"
     with TerminalProgress() as progress:
-        fixtures.record(TurnCopier(publisher, number, options), read_turn, options, folder, progress)
-    shared.print_json({"fixture": str(folder), "epoch": number}) if as_json else print(f"Recorded {folder}")
+        result = fixtures.record(TurnCopier(publisher, number, options), read_turn, options, folder, progress)
+    if as_json:
+        shared.print_json({"fixture": str(folder), "epoch": number, "verdict": result.report.verdict.value})
+        return
+    print(f"Recorded {folder}")
+    if result.mismatch:
+        print(
+            printable(f"This turn is a mismatch, and `fixture check` will pass while it stays one. {result.mismatch}")
+        )
 
 
 def check(
     paths: Annotated[list[Path] | None, argument("[DIR]...", "Searched for fixtures. Default: fixtures.")] = None,
     update: Annotated[bool, option("--update", "Accept what is found now as expected.")] = False,
-    junit: Annotated[Path | None, option("--junit", "Write JUnit XML.", "FILE")] = None,
+    junit: shared.JunitFlag = None,
     threads: turn.ThreadsFlag = None,
     max_memory: turn.MemoryFlag = None,
     as_json: shared.JsonFlag = False,
@@ -63,29 +70,39 @@ def check(
     """Replay fixtures, and say at which stage each first diverges."""
     from replay.audit import fixtures
     from replay.publishers.affine.turn.fixture import read_turn
-    from replay.rendering.junit import junit_xml
+    from replay.rendering.junit import fixture_suites, junit_xml
     from replay.rendering.progress import TerminalProgress
 
     settings = turn.build_settings("fp64", "cpu", threads, max_memory)
     checks = []
+    summary = []
+    not_checked = []
     entries: list[dict[str, Any]] = []
     with TerminalProgress() as progress:
         for folder in fixtures.find_fixtures(paths or [Path("fixtures")]):
             try:
-                differences = fixtures.check_fixture(folder, read_turn, settings, progress, update=update).differences
+                result = fixtures.check_fixture(folder, read_turn, settings, progress, update=update)
             except ReplayError as error:
                 checks.append(Check(str(folder), "skipped", str(error), undecided=True))
                 entries.append({"fixture": str(folder), "error": str(error), "first_diverged": None, "differences": {}})
                 continue
-            stage = next(iter(differences), None)
-            text = f"first diverges at {stage}: {differences[stage]}" if stage else "every stage is as recorded"
-            checks.append(Check(str(folder), "fail" if stage and not update else "pass", "updated; " * update + text))
-            entries.append(
-                {"fixture": str(folder), "first_diverged": stage, "differences": {} if update else differences}
-            )
+            stage = next(iter(result.differences), None)
+            text = f"first diverges at {stage}: {result.differences[stage]}" if stage else "every stage is as recorded"
+            if update:
+                checks.append(Check(str(folder), "pass", f"updated; {text}"))
+            else:
+                checks.append(Check(str(folder), "fail" if stage else "pass", text))
+            differences = {} if update else result.differences
+            entries.append({"fixture": str(folder), "first_diverged": stage, "differences": differences})
+            if update and result.mismatch:
+                summary.append(f"{folder} now pins a turn that is a mismatch. {result.mismatch}")
+            if not result.pins_candidate:
+                not_checked.append(f"the trainer's own checkpoint in {folder}, which pins none: add it with --update")
     if junit:
-        write_bytes(junit, junit_xml(entries, fixtures.STAGES))
+        write_bytes(junit, junit_xml(fixture_suites(entries, fixtures.STAGES)))
     scope = "each replay against its own record"
-    report = Report(count(len(checks), "fixture"), scope, tuple(checks), sections={"fixtures": entries})
+    report = Report(
+        count(len(checks), "fixture"), scope, tuple(checks), tuple(summary), tuple(not_checked), {"fixtures": entries}
+    )
     codes = [{"fail": 1, "skipped": EXIT_NO_REPORT}.get(each.status, 0) for each in checks]
     Output(as_json, verbose=verbose or update).emit(report, worst_exit_code(codes))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import typer
 
-from replay.commands import archive, checkpoints, demo, fixture, gate, sql, store, turn
+from replay.commands import archive, checkpoints, demo, fixture, gate, sql, step, store, turn
 from replay.errors import ReplayError
 from replay.report import EXIT_NO_REPORT
 from replay.version import __version__
@@ -36,12 +36,12 @@ def _top(version: bool = typer.Option(False, "--version", callback=_print_versio
 
 
 verify_app = _group("Recompute what a publisher claims, with no model.")
-replay_app = _group("Replay and audit published GRPO steps. Exit: 0 passed, 1 mismatch, 2 no report, 3 inconclusive.")
+replay_app = _group("Replay and audit GRPO training steps. Exit: 0 passed, 1 mismatch, 2 no report, 3 inconclusive.")
 fixture_app = _group("Freeze an audited turn as a regression fixture, and check fixtures.")
 store_app = _group("List, verify and prune the store (REPLAY_CACHE).")
 
 for app, commands in (
-    (replay_app, (turn.turn, demo.demo, checkpoints.diff, archive.archive, turn.doctor)),
+    (replay_app, (turn.turn, step.step, demo.demo, checkpoints.diff, archive.archive, turn.doctor)),
     (verify_app, (gate.gate_reveal, gate.ledger, gate.grades, sql.sql, sql.gold_cache, sql.bundle)),
     (fixture_app, (fixture.record, fixture.check)),
     (store_app, (store.list_, store.verify, store.prune)),

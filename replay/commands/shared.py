@@ -38,6 +38,7 @@ HtmlFlag = Annotated[Path | None, option("--html", "Also write a self-contained 
 RequireFlag = Annotated[
     list[str] | None, option("--require", "Inconclusive if this check is skipped.", "CHECK_ID", _OUTPUT)
 ]
+JunitFlag = Annotated[Path | None, option("--junit", "Also write JUnit XML.", "FILE", _OUTPUT)]
 VerboseFlag = Annotated[bool, option("--verbose", "List every check and every row.", panel=_OUTPUT)]
 
 
@@ -66,6 +67,12 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, allow_nan=False), flush=True)
 
 
+def require_writable(file: Path | None, flag: str) -> None:
+    """Refuse a place for a result before the work is done, and not after."""
+    if file and (file.is_dir() or any(parent.is_file() for parent in file.parents)):
+        raise InputError(f"{file}: a file cannot be written there; give {flag} a file name")
+
+
 @dataclass(frozen=True)
 class Output:
     as_json: bool = False
@@ -74,13 +81,14 @@ class Output:
     verbose: bool = False
 
     def __post_init__(self) -> None:
-        if self.html and (self.html.is_dir() or any(parent.is_file() for parent in self.html.parents)):
-            raise InputError(f"{self.html}: a page cannot be written there; give --html a file name")
+        require_writable(self.html, "--html")
 
     def show(self, report: Report) -> Report:
         from replay.audit.reporting import finished
 
-        report = finished(report, self.require or ())
+        return self._print(finished(report, self.require or ()))
+
+    def _print(self, report: Report) -> Report:
         if self.as_json:
             print_json(report.to_dict())
         else:
@@ -93,6 +101,10 @@ class Output:
             from replay.rendering.page import render_page
 
             write_bytes(self.html, render_page(report).encode("utf-8", "backslashreplace"))
+
+    def emit_finished(self, report: Report) -> NoReturn:
+        """For a report that already says what was required and what was not checked."""
+        raise typer.Exit(self._print(report).exit_code)
 
     def emit(self, report: Report, exit_code: int | None = None) -> NoReturn:
         report = self.show(report)

@@ -5,7 +5,7 @@ updates through a file, so that their size never matters and every rank can read
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,7 +22,7 @@ from replay.engine.step import OptimizerState, Step
 from replay.errors import InputError
 from replay.models.model import Model, adapted_module
 from replay.training.plan import Plan, Stage
-from replay.training.rows import Readout, RowLoss, Scores, TokenRow
+from replay.training.rows import Readout, Row, RowLoss, Scores, TokenRow
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Run:
         names = plan.trainables.select([name for name in tensors if not adapted_module(name)], factors)
         self._trainables: Tensors = {name: (start.master or tensors)[name] for name in names}
         for model in filter(None, (start.model, start.reference)):
-            _require_known_tokens(plan, model)
+            require_known_tokens(model, (row for stage in plan.stages for row in stage.rows))
 
     def policy(self, rows: Sequence[TokenRow], readout: Readout, label: str) -> list[Scores]:
         return self._engine.score(self._model, rows, readout, label)
@@ -147,9 +147,10 @@ class Run:
         return write_tensors(paths, shapes, ordered_map(columns, step.chunks(), self._engine.settings.cpu_threads))
 
 
-def _require_known_tokens(plan: Plan, model: Model) -> None:
+def require_known_tokens(model: Model, rows: Iterable[Row]) -> None:
+    """Raises InputError for a token id that the model's embedding has no row for."""
     vocabulary = model.layout.architecture.vocabulary
-    for row in (row for stage in plan.stages for row in stage.rows):
+    for row in rows:
         prompt = row.tokens.tokens[: row.tokens.prompt_length]
         for field, ids in (("prompt", prompt), ("output", row.tokens.targets)):
             if ids.max(initial=0) >= vocabulary:

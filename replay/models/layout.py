@@ -7,7 +7,7 @@ import numpy as np
 from replay.checkpoints.checkpoint import Checkpoint
 from replay.checkpoints.tensors import WEIGHT_TYPES, StoredTensor, Tensors, spans
 from replay.errors import InputError
-from replay.models.config import Architecture, is_tied, read_architecture
+from replay.models.config import Architecture, is_tied
 from replay.wording import brief, join_truncated
 
 MULTIMODAL_PREFIX = "model.language_model."

@@ -9,8 +9,8 @@ from replay.checkpoints.checkpoint import Checkpoint
 from replay.checkpoints.tensors import Tensors
 from replay.errors import InputError
 from replay.hashing import digest
-from replay.models.layout import Layout, fit_layout, model_tensors
 from replay.models.config import read_architecture
+from replay.models.layout import Layout, fit_layout, model_tensors
 from replay.wording import brief
 
 DOWN, UP = "lora_A.weight", "lora_B.weight"

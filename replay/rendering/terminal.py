@@ -16,6 +16,7 @@ from replay.wording import count, printable
 
 COLOURS = {"exact": "green", "consistent": "green", "mismatch": "red", "inconclusive": "yellow"}
 _MARKS = {"fail": "bold red", "undecided": "bold yellow", "warn": "yellow", "skipped": "dim", "pass": "green"}
+_CELLS = COLOURS | _MARKS | {"green": "green", "red": "red"}
 SHOWN_ROWS = 40
 
 
@@ -51,7 +52,7 @@ def show_grid(console: Console, grid: Grid, everything: bool = True) -> None:
         table.add_column(plain(column), overflow="fold")
     shown = grid.rows if everything else grid.rows[-SHOWN_ROWS:] if grid.latest_last else grid.rows[:SHOWN_ROWS]
     for row in shown:
-        table.add_row(*(plain(cell, COLOURS.get(cell, cell if cell in ("green", "red") else "")) for cell in row))
+        table.add_row(*(plain(cell, _CELLS.get(cell, "")) for cell in row))
     console.print(Padding(table, (1, 0, 0, 0), expand=False))
     if len(shown) < len(grid.rows):
         console.print(Text(f"and {len(grid.rows) - len(shown):,} more (--verbose)", "dim"))

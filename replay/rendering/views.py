@@ -13,6 +13,10 @@ MEANINGS = {
     "mismatch": "What was published or recorded contradicts itself or our recomputation.",
     "inconclusive": "Nothing failed, but the main check could not run or could not decide.",
 }
+COMPARISONS = {
+    "consistent": ("same", "The new run gave the old one's results."),
+    "mismatch": ("different", "The new run did not give the old one's results."),
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ def badge(report: Report) -> tuple[str, str]:
     """The word at the top, and what it means. A report that audits nothing must not look like a verdict."""
     if report.verdict != "mismatch" and report.sections.keys() & {"doctor", "archive"}:
         return ("attention", "Something is missing.") if report.exit_code else ("done", "Nothing is missing.")
+    if report.sections.get("against") and report.verdict.value in COMPARISONS:
+        return COMPARISONS[report.verdict.value]
     return report.verdict.value, MEANINGS[report.verdict.value]
 
 
@@ -59,10 +65,19 @@ def _grid(title: str, rows: Sequence[dict[str, Any]], keys: str, latest_last: bo
         yield Grid(title, [key.replace("_", " ") for key in names], cells, latest_last)
 
 
+def _stage_grid(sections: dict[str, Any]) -> Iterator[Grid]:
+    """Each recorded step's result by stage."""
+    steps = [each["step"] for each in sections.get("steps", [sections]) if each.get("step")]
+    if steps:
+        rows = [[str(step["number"]), *step["stages"].values()] for step in steps]
+        yield Grid("Stages", ["step", *steps[0]["stages"]], rows)
+
+
 def grids(report: Report) -> Iterator[Grid]:
     sections = report.sections
     sql, diff = sections.get("sql") or {}, sections.get("diff") or {}
     yield from _grid("Turns", sections.get("turns", ()), "epoch verdict decision note", True)
+    yield from _stage_grid(sections)
     yield from _grid("Timeline", sections.get("timeline", ()), "epoch uid decision z cap head candidate note", True)
     yield from _grid(
         "Tensors that differ", diff.get("tensors", ()), "name differing largest_gap moved agreement update_cosine"

@@ -56,7 +56,7 @@ def judge_outcome(step: PublishedStep[Outcome], own: OwnFindings, options: Optio
     return Report(
         subject=step.subject,
         scope=step.evidence.withheld_scope or _scope(checks, options),
-        checks=tuple(checks),
+        checks=(*own.checks, *checks),
         summary=tuple(draft.summary),
         not_checked=(*draft.not_checked, *LEFT_FOR_DEEPER[options.depth]),
         sections=draft.sections,

@@ -1,0 +1,252 @@
+"""Two trainers' own results for one step, stage by stage. Nothing is recomputed, and nobody is accused."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from replay.audit.step import PublishedStep, Trace, TracedRow, TrainerState
+from replay.audit.trace.gaps import name_factor
+from replay.bf16 import Array, sum_of_squares
+from replay.checkpoints.tensors import Tensors, spans
+from replay.errors import InputError
+from replay.report import Check, Report
+from replay.wording import brief, count, join_truncated
+
+STAGES = ("start", "batch", "advantages", "loss", "gradient", "optimizer")
+ROUNDING = 1e-5
+"""A gap under this share is what another order of fp32 sums gives. A later, larger one is named before it."""
+FACTOR_RESIDUAL = 0.1
+"""A multiple of the old values explains the new ones if it leaves less than this share of the gap."""
+_ABSENT = "(not set)"
+
+
+@dataclass(frozen=True)
+class Difference:
+    text: str
+    share: float = math.inf
+    """Of the old values' norm. Infinite where the two cannot be measured against each other."""
+
+
+class _Gap:
+    """The distance between new and old values, gathered in parts."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+        self._old = self._new = self._product = 0.0
+        self._by_part: dict[str, float] = {}
+
+    def add(self, part: str, new: Array, old: Array, base: tuple[Array, Array] | None = None) -> None:
+        """With a base, what is compared is each side's change from its own."""
+        with np.errstate(all="ignore"):
+            new, old = (each.astype(np.float64) for each in (new, old))
+            if base:
+                new, old = new - base[0], old - base[1]
+            same = (new == old) | (np.isnan(new) & np.isnan(old))
+            gap = sum_of_squares(np.where(same, 0, new - old))
+            self._by_part[part] = self._by_part.get(part, 0.0) + (gap if math.isfinite(gap) else math.inf)
+            new, old = (np.where(same & ~np.isfinite(each), 0, each) for each in (new, old))
+            self._old += sum_of_squares(old)
+            self._new += sum_of_squares(new)
+            self._product += float((new * old).sum())
+
+    def differences(self) -> Iterator[Difference]:
+        gap = sum(self._by_part.values())
+        if not gap:
+            return
+        where = max(self._by_part, key=self._by_part.__getitem__)
+        if not math.isfinite(gap) or not self._old:
+            yield Difference(f"{self._what} differ in {where}, where one side is zero or not finite")
+            return
+        share = math.sqrt(gap / self._old)
+        factor = self._product / self._old
+        is_a_multiple = share > ROUNDING and self._new - factor * self._product < FACTOR_RESIDUAL**2 * gap
+        detail = next(iter(name_factor(factor) if is_a_multiple else ()), f"most in {where}")
+        amount = f"{share:.2%}" if share >= 1e-3 else f"{share:.1e}"
+        yield Difference(f"{self._what} differ by {amount} of the old, {detail}", share)
+
+
+def _tensors(
+    what: str, new: Tensors, old: Tensors, bases: tuple[Tensors, Tensors] | None = None
+) -> Iterator[Difference]:
+    shapes = [{name: tensor.shape for name, tensor in side.items()} for side in (new, old)]
+    if strangers := sorted(name for name in new.keys() | old.keys() if shapes[0].get(name) != shapes[1].get(name)):
+        yield Difference(f"{what} have other tensors: {join_truncated(map(brief, strangers), 2)}")
+        return
+    if _files(new) == _files(old) and (bases is None or _files(bases[0]) == _files(bases[1])):
+        return
+    gap = _Gap(what)
+    for name, tensor in new.items():
+        for span in spans(tensor.size):
+            base = (bases[0][name].values(*span), bases[1][name].values(*span)) if bases else None
+            gap.add(name, tensor.values(*span), old[name].values(*span), base)
+    yield from gap.differences()
+
+
+def _files(tensors: Tensors) -> set[str]:
+    return {tensor.file_sha256 for tensor in tensors.values()}
+
+
+def _moments(what: str, new: TrainerState, old: TrainerState) -> Iterator[Difference]:
+    if new.updates_done != old.updates_done:
+        done = [max(state.updates_done.values(), default=0) for state in (new, old)]
+        yield Difference(f"{what} have other counts of updates: up to {done[0]}, where the old have {done[1]}")
+        return
+    for place, order in enumerate(("first", "second")):
+        sides = [{name: moments[place] for name, moments in state.moments.items()} for state in (new, old)]
+        yield from _tensors(f"{what} of the {order} order", sides[0], sides[1])
+
+
+class _Pair:
+    """Rows are matched by name, since trainers deal them into micro-batches differently."""
+
+    def __init__(self, new: Trace, old: Trace) -> None:
+        self._new = new
+        self._old = old
+        self._new_rows = _keyed(new.rows)
+        self._old_rows = _keyed(old.rows)
+        self._rows = [(row, self._old_rows[key]) for key, row in self._new_rows.items() if key in self._old_rows]
+
+    def start(self) -> Iterator[Difference]:
+        new = self._new.before()
+        old = self._old.before()
+        yield from _tensors("the starting weights", new.weights, old.weights)
+        yield from _moments("the starting moments", new, old)
+
+    def batch(self) -> Iterator[Difference]:
+        if self._new_rows.keys() != self._old_rows.keys():
+            yield Difference(
+                f"the steps trained on other rows: {len(self._rows):,} of {len(self._old_rows):,} are shared"
+            )
+        if other := [new.name for new, old in self._rows if not _has_same_tokens(new, old)]:
+            yield Difference(
+                f"{count(len(other), 'rollout')} of {len(self._rows):,} have other tokens: {join_truncated(other, 3)}"
+            )
+        tables = [[each.rewards_NF for each in trace.rewards.or_none() or ()] for trace in (self._new, self._old)]
+        if [each.shape for each in tables[0]] != [each.shape for each in tables[1]]:
+            yield Difference("the rewards are of other functions or rollouts")
+            return
+        gap = _Gap("the rewards")
+        for new_NF, old_NF in zip(*tables, strict=True):
+            for place in range(len(new_NF)):
+                gap.add(f"row {place}", new_NF[place], old_NF[place])
+        yield from gap.differences()
+
+    def _by_row(self, what: str, values: Callable[[TracedRow], Array | None]) -> Iterator[Difference]:
+        gap = _Gap(what)
+        for new, old in self._rows:
+            sides = [values(each) for each in (new, old)]
+            if sides[0] is not None and sides[1] is not None and len(sides[0]) == len(sides[1]):
+                gap.add(new.name, sides[0], sides[1])
+        return gap.differences()
+
+    def advantages(self) -> Iterator[Difference]:
+        return self._by_row("the advantages", lambda each: np.array([each.row.advantage]))
+
+    def loss(self) -> Iterator[Difference]:
+        def own_tokens(values_T: Array | None, each: TracedRow) -> Array | None:
+            return None if values_T is None else values_T[: len(each.row.tokens.targets)]
+
+        yield from self._by_row("the log-probs", lambda each: own_tokens(each.logp_T, each))
+        yield from self._by_row("the old log-probs", lambda each: each.row.old_logp_K)
+        yield from self._by_row("the reference's log-probs", lambda each: each.row.reference_K)
+        yield from self._by_row("the loss's slopes", lambda each: own_tokens(each.slope_T, each))
+        new, old = (sum(each.loss for each in trace.micro_batches) for trace in (self._new, self._old))
+        if new != old and not (math.isnan(new) and math.isnan(old)):
+            # The loss nearly cancels, so its gap is set against the size of its terms.
+            terms = sum(float(np.abs(each.slope_T).sum()) for each in self._old.rows if each.slope_T is not None)
+            size = terms or sum(abs(each.loss) for each in self._old.micro_batches)
+            share = abs(new - old) / size if size and math.isfinite(size + new) else math.inf
+            yield Difference(f"the loss is {new:.9g}, and was {old:.9g}", share)
+
+    def gradient(self) -> Iterator[Difference]:
+        new = self._new.gradient_norm
+        old = self._old.gradient_norm
+        if new is not None and old is not None and new != old:
+            yield Difference(f"the norm before clipping is {new:.9g}, and was {old:.9g}", abs(new - old) / (old or new))
+        yield from _tensors("the gradients", self._new.gradient(), self._old.gradient())
+
+    def optimizer(self) -> Iterator[Difference]:
+        new = self._new.after()
+        old = self._old.after()
+        bases = self._new.before().weights, self._old.before().weights
+        yield from _tensors("the changes of the weights", new.weights, old.weights, bases)
+        yield from _moments("the new moments", new, old)
+
+
+def _keyed(rows: Iterable[TracedRow]) -> dict[tuple[str, int], TracedRow]:
+    """A step may go over a row more than once."""
+    seen: Counter[str] = Counter()
+    keyed = {}
+    for row in rows:
+        keyed[row.name, seen[row.name]] = row
+        seen[row.name] += 1
+    return keyed
+
+
+def _has_same_tokens(new: TracedRow, old: TracedRow) -> bool:
+    new_tokens = new.row.tokens
+    old_tokens = old.row.tokens
+    return new_tokens.prompt_length == old_tokens.prompt_length and np.array_equal(new_tokens.tokens, old_tokens.tokens)
+
+
+def changed_settings(new: Mapping[str, Any], old: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Those that both runs have come first, in the new run's order."""
+    names = [name for name in {**new, **old} if new.get(name, _ABSENT) != old.get(name, _ABSENT)]
+    names.sort(key=lambda name: name not in new or name not in old)
+    return [{"name": name, "old": old.get(name, _ABSENT), "new": new.get(name, _ABSENT)} for name in names]
+
+
+def require_tolerance(tolerance: float) -> None:
+    if not 0 <= tolerance < 1:
+        raise InputError(f"--tolerance: {tolerance} is not usable; give a share from 0 up to 1, as 1e-4")
+
+
+def compare_steps(new: PublishedStep[Trace], old: PublishedStep[Trace], tolerance: float) -> Report:
+    """A stage fails if any of its values differs by more than `tolerance`, as a share of the old ones."""
+    pair = _Pair(new.evidence, old.evidence)
+    differences = {stage: sorted(getattr(pair, stage)(), key=lambda each: -each.share) for stage in STAGES}
+    shares = {stage: found[0].share if found else 0.0 for stage, found in differences.items()}
+    failing = [stage for stage in STAGES if shares[stage] > tolerance]
+    beyond_rounding = [stage for stage in failing if shares[stage] > ROUNDING]
+    first = next(iter(beyond_rounding or failing), None)
+    checks = []
+    for stage in STAGES:
+        detail = join_truncated((each.text for each in differences[stage]), 3, "; ") or "the same, bit for bit"
+        if stage not in failing:
+            checks.append(Check(f"against.{stage}", "pass", detail))
+        elif first and STAGES.index(stage) < STAGES.index(first):
+            checks.append(Check(f"against.{stage}", "warn", f"{detail}; no more than rounding"))
+        else:
+            checks.append(Check(f"against.{stage}", "fail", detail))
+    settings = changed_settings(new.evidence.settings, old.evidence.settings)
+    section = {
+        "number": new.evidence.number,
+        "first_differing_stage": first,
+        "gaps": {stage: share if math.isfinite(share) else None for stage, share in shares.items()},
+        "changed_settings": settings,
+    }
+    return Report(
+        subject=f"{new.subject} against the old run's",
+        scope="the two trainers' own results, which says nothing of whether either is right",
+        checks=tuple(checks),
+        summary=tuple(_summary(first, differences, settings)),
+        sections={"against": section, "inputs": {"new": new.key, "old": old.key}},
+    )
+
+
+def _summary(
+    first: str | None, differences: Mapping[str, list[Difference]], settings: list[dict[str, Any]]
+) -> list[str]:
+    lines = []
+    if first:
+        lines.append(f"The first stage that differs is {first}: {differences[first][0].text}.")
+    if settings:
+        changes = (f"{each['name']} from {brief(each['old'], 40)} to {brief(each['new'], 40)}" for each in settings)
+        lines.append(f"Changed: {join_truncated(changes, 8)}.")
+    elif first:
+        lines.append("No setting or version changed.")
+    return lines

@@ -1,0 +1,139 @@
+"""What a record says that the trainer held, against what its config declares. These need no arithmetic of a step."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from replay.errors import UnknownRecipeError
+from replay.findings import CannotRunError, Findings, check, contrast
+from replay.publishers.trl.recipe import Recipe
+from replay.publishers.trl.record import MicroBatch, Record
+from replay.training.optimizers.adamw import AdamW
+from replay.wording import brief, count, join_truncated
+
+SETTING_TOLERANCE = 1e-6
+ADAM_CLASSES = ("AdamW", "Adam")
+_SETTINGS = {"lr": "the learning rate", "beta1": "adam_beta1", "beta2": "adam_beta2", "eps": "adam_epsilon"}
+
+
+def row_name(record: Record, micro_batch: MicroBatch, row: int) -> str:
+    """By its place in its generation, where that is known, since that is the order of TRL's own logs."""
+    if micro_batch.generation is None:
+        return f"row {row} of micro-batch {record.micro_batches.index(micro_batch)}"
+    name = f"row {micro_batch.rows[row]}"
+    if len(record.generations) == 1:
+        return name
+    return f"{name} of generation {sorted(record.generations).index(micro_batch.generation.number)}"
+
+
+@check("loss.batch")
+def batch(found: Findings, recipe: Recipe) -> str:
+    """The step has the declared number of rows, each masked as declared and with the old log-probs that it needs."""
+    record = recipe.record
+    settings = recipe.settings
+    accumulation = settings["gradient_accumulation_steps"]
+    for process, number in Counter(each.process for each in record.micro_batches).items():
+        if number > accumulation:
+            found.equal(f"micro-batches of process {process}", accumulation, number)
+    needs_old = accumulation % (settings["steps_per_generation"] * settings["num_iterations"]) != 0
+    uses: Counter[str] = Counter()
+    for number, each in enumerate(record.micro_batches):
+        found.equal(f"micro-batch {number}: rows", settings["per_device_train_batch_size"], len(each.mask_BT))
+        if needs_old and each.old_BT is None and each.generation and each.generation.step < record.step:
+            found.failures.append(
+                f"micro-batch {number} was sampled at step {each.generation.step}, and has no old log-probs"
+            )
+        found.failures += _mask_faults(recipe, each)
+        uses.update(row_name(record, each, row) for row in range(len(each.mask_BT)))
+    most_uses = math.ceil(accumulation / settings["steps_per_generation"])
+    if repeated := [name for name, times in uses.items() if times > most_uses]:
+        found.failures.append(f"{join_truncated(repeated, 3)} expected {count(most_uses, 'use')} in a step, found more")
+    return f"{count(uses.total(), 'row')} in {count(len(record.micro_batches), 'micro-batch')} are masked as declared"
+
+
+def _mask_faults(recipe: Recipe, micro_batch: MicroBatch) -> Iterator[str]:
+    generation = micro_batch.generation
+    if generation is None:
+        return
+    lengths = recipe.declared_lengths(generation)
+    for row, (place, mask_T) in enumerate(zip(micro_batch.rows, micro_batch.mask_BT, strict=True)):
+        if mask_T.sum() == lengths[place] and mask_T[: lengths[place]].all():
+            continue
+        text = contrast(
+            f"{row_name(recipe.record, micro_batch, row)}: tokens that count", lengths[place], int(mask_T.sum())
+        )
+        if mask_T.sum() > generation.lengths_N[place]:
+            text += "; explained by padding counted"
+        elif mask_T.sum() == generation.lengths_N[place]:
+            text += "; explained by mask_truncated_completions ignored"
+        yield text
+        return
+
+
+def require_adam(record: Record) -> None:
+    """An optimizer that the user handed to the trainer stands in for the config's. It is another rule, not a fault."""
+    stated = record.index.part("optimizer")
+    if stated.get("supplied") and stated["class"] not in ADAM_CLASSES:
+        raise UnknownRecipeError(f"optimizers={brief(stated['class'])} is not implemented")
+
+
+@check("optimizer.settings")
+def optimizer_settings(
+    found: Findings, record: Record, declared: Callable[[], AdamW], rate: Callable[[], float]
+) -> str:
+    """Each of the optimizer's groups has the declared rate, betas, epsilon and decay."""
+    adam = declared()
+    groups = [group for group in record.index.each("optimizer.groups") if group["tensors"]]
+    for group in groups:
+        if not {*_SETTINGS, "weight_decay"} <= group.data.keys():
+            found.equal("the optimizer", record.settings["optim"], record.index["optimizer.class"])
+            continue
+        for key, name in _SETTINGS.items():
+            found.equal(name, getattr(adam, key), group[key], SETTING_TOLERANCE * getattr(adam, key))
+        for name in group["tensors"]:
+            decay = adam.decay_of(name)
+            if abs(group["weight_decay"] - decay) > SETTING_TOLERANCE * decay:
+                found.equal(f"weight_decay of {brief(name, 120)}", decay, group["weight_decay"])
+                break
+    if not groups:
+        raise CannotRunError(f"{record.index.where('optimizer.groups')} lists no tensor")
+    rate()
+    return f"the rate is {adam.lr:.4g}, as the schedule gives, and the betas, epsilon and decay are the config's"
+
+
+def shared_rows(record: Record, earlier: Record) -> list[tuple[MicroBatch, int, MicroBatch, int]]:
+    """The rollouts that both steps trained on: each one's micro-batch and row in this step, then in the earlier."""
+    before = {
+        (each.generation.number, place): (each, row)
+        for each in earlier.micro_batches
+        if each.generation
+        for row, place in enumerate(each.rows)
+    }
+    return [
+        (each, row, *before[each.generation.number, place])
+        for each in record.micro_batches
+        if each.generation
+        for row, place in enumerate(each.rows)
+        if (each.generation.number, place) in before
+    ]
+
+
+@check("continuity.batch")
+def same_rollouts(found: Findings, record: Record, earlier: Record) -> str:
+    """A rollout that is trained on again keeps the log-probs that it was sampled with."""
+    shared = shared_rows(record, earlier)
+    for now, row, then, earlier_row in shared:
+        length = int(min(now.mask_BT[row].sum(), then.mask_BT[earlier_row].sum()))
+        for what, new_BT, old_BT in (
+            ("old", now.old_BT, then.old_BT),
+            ("reference's", now.reference_BT, then.reference_BT),
+        ):
+            if new_BT is None or old_BT is None:
+                continue
+            if not np.array_equal(new_BT[row, :length], old_BT[earlier_row, :length], equal_nan=True):
+                found.failures.append(
+                    f"{row_name(record, now, row)}: the {what} log-probs changed after step {earlier.step}"
+                )
+    return f"{count(len(shared), 'rollout')} are as step {earlier.step} had them"

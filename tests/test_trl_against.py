@@ -1,0 +1,91 @@
+"""`replay step NEW --against OLD`, and the older TRL that FINER-SQL pins."""
+
+import json
+import os
+import shutil
+from dataclasses import asdict
+from xml.etree import ElementTree
+
+import pytest
+
+import replay
+from simulator.grpo import GrpoRun
+from simulator.grpo_runs import BUGS, FINER
+from tests.helpers import ROOT, python, troubles
+
+FINERS_PINS = (
+    "trl==0.25.1",
+    "transformers==4.57.3",
+    "huggingface_hub==0.36.2",
+    "tokenizers==0.22.2",
+    "datasets==5.0.1",
+)
+
+
+def first_difference(report):
+    return report.sections["against"]["first_differing_stage"]
+
+
+def test_the_same_run_is_the_same_and_a_doubled_epsilon_is_not(cli, record, tmp_path):
+    old = record(name="old")
+    same = cli("step", record({"logging_steps": 7}, name="same"), "--against", old, "--junit", tmp_path / "same.xml")
+    assert (same.code, "SAME" in same.out) == (0, True)
+    assert ElementTree.parse(tmp_path / "same.xml").getroot().attrib.items() >= {"tests": "12", "failures": "0"}.items()
+    new = record({"adam_epsilon": 2e-8}, name="new")
+    ran = cli("step", new, "--against", old, "--json", "--junit", tmp_path / "new.xml", "--html", tmp_path / "new.html")
+    assert (ran.code, ran.report["against"]["number"], ran.report["against"]["first_differing_stage"]) == (
+        1,
+        1,
+        "optimizer",
+    )
+    assert ran.report["against"]["changed_settings"] == [{"name": "adam_epsilon", "old": 1e-8, "new": 2e-8}]
+    assert 0 < ran.report["against"]["gaps"]["optimizer"] < 0.1
+    assert ElementTree.parse(tmp_path / "new.xml").find(".//failure/..").get("name") == "optimizer"
+    assert "adam_epsilon from 1e-08 to 2e-08" in (tmp_path / "new.html").read_text()
+    assert [cli("step", path, "--against", old, "--tolerance", 0.1).code for path in (new / "1", old / "2")] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "plant", "stage", "words"),
+    [
+        ({"model_init_kwargs": {}}, lambda each: each.model.model.norm.weight.data.mul_(2), "start", "model.norm"),
+        ({"seed": 1}, None, "batch", "other tokens"),
+        ({}, BUGS["one advantage flipped"].plant, "advantages", "row 5"),
+        ({"loss_type": "bnpo"}, None, "loss", "loss_type from dapo to bnpo"),
+        ({}, BUGS["one tensor gets no gradient"].plant, "gradient", "v_proj"),
+    ],
+)
+def test_the_first_stage_that_differs_is_named(record, settings, plant, stage, words):
+    old = record({"max_steps": 1}, name="old")
+    report = replay.audit_step(record(settings | {"max_steps": 1}, plant) / "1", old / "1")
+    assert (report.exit_code, first_difference(report)) == (1, stage)
+    assert words in " ".join(report.summary)
+
+
+def test_steps_that_only_one_run_has(cli, tmp_path):
+    whole = ROOT / "fixtures/trl"
+    shutil.copytree(whole / "1", tmp_path / "first/1")
+    shutil.copytree(whole / "2", tmp_path / "second/2")
+    assert cli("step", tmp_path / "first", "--against", whole).code == 1
+    ran = cli("step", whole, "--against", tmp_path / "first", "--json")
+    assert (ran.code, ran.report["not_checked"]) == (0, ["step.2: the old run has no such step"])
+    cli("step", tmp_path / "first", "--against", tmp_path / "second").assert_refused("none of the steps")
+    cli("step", whole, "--tolerance", 0.1).assert_refused("--against")
+
+
+def test_trl_0_25_1_passes_and_differs_from_the_newest_by_dapos_divisor(record, trl_model, tmp_path):
+    ran = python("-m", "pip", "install", "--no-deps", "--no-compile", "--target", tmp_path / "pins", *FINERS_PINS)
+    assert ran.returncode == 0, ran.stderr
+
+    def record_with_old_trl(name, run):
+        pinned = os.environ | {"PYTHONPATH": str(tmp_path / "pins")}
+        ran = python("-m", "simulator.grpo", tmp_path / name, trl_model, json.dumps(asdict(run)), env=pinned)
+        assert ran.returncode == 0, ran.stderr
+        return tmp_path / name
+
+    windowed = GrpoRun({"steps_per_generation": 4, "bf16": False})
+    finer, old, new = record_with_old_trl("finer", FINER), record_with_old_trl("old", windowed), record(windowed)
+    assert [troubles(replay.audit_step(each)) for each in (finer, old, new)] == [[], [], []]
+    report = replay.audit_step(new, old)
+    assert (report.exit_code, first_difference(report)) == (1, "loss")
+    assert all(words in " ".join(report.summary) for words in ("a factor of 2", "trl from 0.25.1 to 1.20.0"))
