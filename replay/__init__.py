@@ -1,4 +1,4 @@
-"""Deterministic replay and audit of published GRPO training steps.
+"""Deterministic replay and audit of GRPO training steps, published or your own.
 
 The names below are the whole public API. Every other module may change between releases.
 """

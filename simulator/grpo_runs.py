@@ -56,7 +56,7 @@ def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 
 def _sets(**attributes: Any) -> Plant:
-    return lambda trainer: [setattr(trainer, name, value) for name, value in attributes.items()]
+    return lambda trainer: trainer.__dict__.update(attributes)
 
 
 def on_event(event: str, action: Plant) -> Plant:
