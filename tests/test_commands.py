@@ -8,6 +8,8 @@ from safetensors.torch import load_file, save_file
 
 import replay
 from replay.audit import ranges
+from replay.hashing import digest
+from replay.store.files import write_json
 from tests.helpers import checkpoint, edit, plus, turn_file
 
 HOSTILE = '[/bold]<script>alert(1)</script>\x1b[2J[link=x]"'
@@ -51,6 +53,18 @@ def test_a_range_resumes(audit, monkeypatch):
 
     monkeypatch.setattr(ranges, "audit_step", interrupted_once)
     assert (audit("1..4").code, audit("1..4").code, audited) == (130, 0, [1, 2, 3, 3, 4])
+
+
+def test_since_last_remembers_what_the_first_release_saw(cli, site, store_root):
+    options = (
+        "Options(depth='documents', given={}, batch=None, out=None, sample=None, seed=None, overrides={'kl': 0.5}, "
+        "settings=Settings(precision='fp32', device='cpu', threads=None, max_memory=None, "
+        "tiling=Tiling(tokens=512, vocabulary_rows=8192, gradient_values=4194304)))"
+    )
+    seen = {"format": "grpo-replay-runs", "version": 1, "audited": [1, 2, 3, 4, 5], "undecided": []}
+    write_json(store_root / "runs" / f"{digest([site.as_uri(), None, options, []])}.json", seen)
+    ran = cli("turn", "--since-last", "--source", site, "--depth", "documents", "--set", "kl=0.5", "--json")
+    assert [turn["epoch"] for turn in ran.report["turns"]] == [6]
 
 
 def test_since_last_audits_only_new_turns(audit, site):

@@ -37,7 +37,9 @@ def details(step, status="fail"):
 @pytest.mark.parametrize("name", HONEST)
 def test_an_honest_run_passes_every_stage(record, name):
     report = assert_passes(record(HONEST[name]))
-    assert all(step["step"]["stages"] == FULLY_JUDGED for step in report.sections["steps"])
+    first, *later = (step["step"]["stages"] for step in report.sections["steps"])
+    assert first == FULLY_JUDGED | {"continuity": "skipped"}
+    assert later == [FULLY_JUDGED] * len(later)
 
 
 def test_an_fp32_run_needs_no_measure_of_noise(record):

@@ -57,8 +57,6 @@ def moments(found: Findings, trace: Trace) -> str:
     starts = trace.before()
     if trace.earlier.error and trace.expected_updates is not None and trace.after().moments:
         done = max(starts.updates_done.values(), default=0)
-        if done == trace.expected_updates and not trace.expected_updates:
-            return "the optimizer starts with no moments"
         if done != trace.expected_updates:
             # An optimizer may have been used before, and a trainer may skip steps, but neither loses every moment.
             into = found.warnings if done else found.failures
