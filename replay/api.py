@@ -95,6 +95,7 @@ def audit_step(
     *,
     depth: str = "full",
     base: Place | None = None,
+    strict: bool = False,
     tolerance: float = 0.0,
     precision: str = "fp32",
     device: str = "cpu",
@@ -111,5 +112,5 @@ def audit_step(
     options = Options(depth, given_places(base=base), settings=Settings(precision, device, threads, max_memory))
     old = None if against is None else Path(against)
     return judge_records(
-        Path(path), old, options, Progress(), tolerance=tolerance, offline=offline, require=list(require)
+        Path(path), old, options, Progress(), tolerance=tolerance, strict=strict, offline=offline, require=list(require)
     )

@@ -18,6 +18,7 @@ from replay.publishers.trl.step import describe_step
 from replay.publishers.trl.weights import BaseModels
 from replay.report import Check, Report
 from replay.store.store import Store
+from replay.wording import count
 
 
 def judge_records(
@@ -27,6 +28,7 @@ def judge_records(
     progress: Progress,
     *,
     tolerance: float,
+    strict: bool,
     offline: bool,
     require: Sequence[str],
 ) -> Report:
@@ -37,7 +39,7 @@ def judge_records(
     bases = BaseModels(options.given.get("base"), progress, offline=offline)
 
     def describe(folder: Path) -> PublishedStep[Trace]:
-        return describe_step(folder, bases, Store())
+        return describe_step(folder, bases, Store(), strict=strict)
 
     def audit(folder: Path) -> Report:
         return finished(audit_step(describe(folder), options, progress), require)
@@ -51,7 +53,8 @@ def judge_records(
     if against is None:
         if is_one_step:
             return audit(steps[0])
-        return finished(combined(f"steps in {path}", {each.name: partial(audit, each) for each in steps}))
+        report = combined(f"steps in {path}", {each.name: partial(audit, each) for each in steps})
+        return finished(_with_hint(report, path))
 
     against = against.expanduser()
     old_steps = find_steps(against)
@@ -66,7 +69,19 @@ def judge_records(
     if is_one_step or is_one_old_step:
         return compare(new[shared[0]], old[shared[0]])
     comparisons = {str(number): partial(compare, new[number], old[number]) for number in shared}
-    return finished(_with_unmatched(combined(f"steps in {path} against {against}", comparisons), new, old))
+    report = combined(
+        f"steps in {path} against {against}", comparisons, {"consistent": "the same", "mismatch": "different"}
+    )
+    return finished(_with_unmatched(report, new, old))
+
+
+def _with_hint(report: Report, path: Path) -> Report:
+    troubled = [each.id.removeprefix("step.") for each in report.checks if each.status == "fail" or each.undecided]
+    if not troubled:
+        return report
+    return replace(
+        report, summary=(*report.summary, f"For each check of a step: replay step {path / troubled[0]} --verbose")
+    )
 
 
 def _numbered(steps: list[Path], is_one_step: bool) -> dict[int, Path]:
@@ -80,4 +95,7 @@ def _with_unmatched(report: Report, new: dict[int, Path], old: dict[int, Path]) 
     added = [Check(f"step.{number}", "skipped", "the old run has no such step") for number in new if number not in old]
     compared = [each["against"] for each in report.sections["steps"]]
     leading = next((each for each in compared if each["first_differing_stage"]), compared[0])
-    return replace(report, checks=(*report.checks, *gone, *added), sections=report.sections | {"against": leading})
+    summary = (*report.summary, f"The new run lacks {count(len(gone), 'step')} of the old.") if gone else report.summary
+    return replace(
+        report, checks=(*report.checks, *gone, *added), summary=summary, sections=report.sections | {"against": leading}
+    )

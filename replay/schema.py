@@ -46,10 +46,18 @@ def _validator(kind: str, part: str | None) -> Any:
     return _Validator(schema["$defs"][part] | {"$defs": schema["$defs"]} if part else schema)
 
 
-def validate(kind: str, data: Any, name: str, part: str | None = None, path: tuple[str | int, ...] = ()) -> None:
+def validate(
+    kind: str,
+    data: Any,
+    name: str,
+    part: str | None = None,
+    path: tuple[str | int, ...] = (),
+    remedy: str | None = None,
+) -> None:
+    """Raises InputError for the first fault, naming its field."""
     error = next(_validator(kind, part).iter_errors(data), None)
     if error is not None:
-        remedy = f"check that it is an unedited {kind} file"
+        remedy = remedy or f"check that it is an unedited {kind} file"
         raise InputError(f"{name}: {_explain(error, (*path, *error.absolute_path))}; {remedy}")
 
 

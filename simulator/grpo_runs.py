@@ -83,6 +83,16 @@ def _alters_loss(wrapper: Callable[..., Any]) -> Plant:
     return lambda trainer: around(trainer, "_compute_loss", wrapper)
 
 
+def rolls(key: str) -> Plant:
+    """Moves one input of each micro-batch down by a row."""
+
+    def prepare(original: Any, batch: Any) -> Any:
+        inputs = original(batch)
+        return inputs | {key: inputs[key].roll(1, dims=0)}
+
+    return lambda trainer: around(trainer, "_prepare_inputs", prepare)
+
+
 def _sets_groups(**settings: Any) -> Plant:
     return on_event(
         "on_train_begin", lambda trainer: [group.update(settings) for group in trainer.optimizer.param_groups]
@@ -159,6 +169,9 @@ BUGS = {
         "advantages", _sets(reward_weights=torch.ones(2)), {"reward_weights": [1.0, 0.5]}, "reward_weights ignored"
     ),
     "one advantage flipped": Bug("advantages", alters_batch(lambda batch: batch["advantages"][5].neg_()), {}, "row 5"),
+    "completions shuffled apart from their advantages": Bug("loss", rolls("completion_ids"), {}, "that was rewarded"),
+    "never sampling again": Bug("loss", _sets(num_iterations=3), {}, "lets a generation serve 1 step"),
+    "beta halved": Bug("loss", _sets(beta=0.02), KL, "a factor of 0.5 on the KL term"),
     "KL left out, with no reference scored": Bug("loss", _sets(beta=0.0), KL, "the KL term left out"),
     "KL left out of the loss alone": Bug("loss", _drops_kl_in_the_loss, KL, "the KL term left out"),
     "the reference follows the policy": Bug(

@@ -152,6 +152,21 @@ def test_whole_weights_train_through_their_master_or_their_own_type(tmp_path, ha
         assert np.median(np.abs(found[name] - master.numpy().ravel())) < 0.01 * adam.lr, name
 
 
+def test_an_update_in_which_no_token_counts_does_not_advance_the_optimizer(tmp_path):
+    model = adapted(tmp_path)[2]
+    loss = replace(PPO, support=Support(temperature=1, top_k=40, top_p=0.9))
+    unlikely = (Row(random_row(1 + length, 1 + length), 1.0) for length in range(50))
+    engine = Engine(Settings(), Store(), Progress())
+    scorer = Run(engine, Plan(Lora(), []), Start(model))
+    rows = [ROWS[1], next(row for row in unlikely if loss.prepare([row], scorer)[0].is_empty)]
+    with_empty, without = (
+        replayed(Plan(Lora(), [Stage(rows, loss, ADAM, [[(row, 1.0)] for row in order])]), model)
+        for order in ([0, 1, 0, 1], [0, 0])
+    )
+    assert with_empty[0] == [without[0][0], 0, without[0][1], 0]
+    assert all(np.array_equal(values, without[1][name]) for name, values in with_empty[1].items())
+
+
 def test_frozen_weights_are_read_once_and_get_no_gradient(tmp_path, monkeypatch):
     model = adapted(tmp_path)[2]
     reads, summed = Counter(), set()

@@ -11,7 +11,7 @@ import pytest
 import replay
 from simulator.grpo import GrpoRun
 from simulator.grpo_runs import BUGS, FINER
-from tests.helpers import ROOT, python, troubles
+from tests.helpers import ROOT, edit, python, troubles
 
 FINERS_PINS = (
     "trl==0.25.1",
@@ -29,7 +29,7 @@ def first_difference(report):
 def test_the_same_run_is_the_same_and_a_doubled_epsilon_is_not(cli, record, tmp_path):
     old = record(name="old")
     same = cli("step", record({"logging_steps": 7}, name="same"), "--against", old, "--junit", tmp_path / "same.xml")
-    assert (same.code, "SAME" in same.out) == (0, True)
+    assert (same.code, "SAME" in same.out, "logging_steps from 10 to 7" in same.out) == (0, True, True)
     assert ElementTree.parse(tmp_path / "same.xml").getroot().attrib.items() >= {"tests": "12", "failures": "0"}.items()
     new = record({"adam_epsilon": 2e-8}, name="new")
     ran = cli("step", new, "--against", old, "--json", "--junit", tmp_path / "new.xml", "--html", tmp_path / "new.html")
@@ -60,6 +60,12 @@ def test_the_first_stage_that_differs_is_named(record, settings, plant, stage, w
     report = replay.audit_step(record(settings | {"max_steps": 1}, plant) / "1", old / "1")
     assert (report.exit_code, first_difference(report)) == (1, stage)
     assert words in " ".join(report.summary)
+
+
+def test_rows_with_no_generation_are_matched_by_their_tokens(tmp_path):
+    step = shutil.copytree(ROOT / "fixtures/trl/2", tmp_path / "unjoined")
+    edit(step / "step.json", "micro_batches", lambda listed: [{"process": 0} for _ in listed])
+    assert [replay.audit_step(step, ROOT / f"fixtures/trl/{old}").exit_code for old in (2, 1)] == [0, 1]
 
 
 def test_steps_that_only_one_run_has(cli, tmp_path):

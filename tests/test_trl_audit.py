@@ -14,7 +14,7 @@ from replay.document import Document
 from replay.publishers.trl import schedule
 from simulator import grpo
 from simulator.grpo import LORA, GrpoRun
-from simulator.grpo_runs import BUGS, FP32, HONEST, KL, MOVING, OFF_POLICY, alters_batch, around, on_event
+from simulator.grpo_runs import BUGS, FP32, HONEST, KL, MOVING, OFF_POLICY, alters_batch, around, on_event, rolls
 from tests.helpers import edit, failed, step_checks, troubles, undecided
 
 FULLY_JUDGED = {"advantages": "pass", "loss": "pass", "gradient": "pass", "optimizer": "pass", "continuity": "pass"}
@@ -124,6 +124,16 @@ def repeats_a_micro_batch(trainer):
     around(trainer, "_prepare_inputs", lambda original, batch: [original(batch), trainer._buffered_inputs[0]][1])
 
 
+def skips_a_micro_batch(trainer):
+    def train(original, *arguments):
+        if trainer._step % 2 == 0:
+            return original(*arguments)
+        trainer._step += 1
+        return torch.zeros(())
+
+    around(trainer, "training_step", train)
+
+
 def edits_moments(key, event):
     def action(trainer):
         for state in trainer.optimizer.state.values():
@@ -148,6 +158,14 @@ def uses(optimizer_class):
     [
         ({}, scales("advantages", 3), "advantages.values", "a factor of 3"),
         ({}, alters_batch(lambda batch: batch["completion_mask"].fill_(1)), "loss.batch", "padding counted"),
+        ({}, rolls("prompt_ids"), "loss.batch", "not the one that was sampled from"),
+        (
+            {},
+            alters_batch(lambda batch: batch["prompt_mask"].fill_(1)),
+            "loss.batch",
+            "sampled from; explained by padding",
+        ),
+        ({}, skips_a_micro_batch, "loss.batch", "process 0 expected 2, found 1"),
         ({}, repeats_a_micro_batch, "loss.batch", "1 use in a step"),
         ({"num_iterations": 2}, scales("old_per_token_logps", 1.1), "loss.old_logprobs", "token"),
         ({"num_iterations": 2}, rescores_old_logprobs, "continuity.batch", "old log-probs changed"),
@@ -171,6 +189,51 @@ def test_each_check_can_fail(record, settings, plant, check_id, words):
     assert report.verdict == "mismatch"
 
 
+def logs_more(trainer):
+    """The gradient's norm after each micro-batch, and a second loss with no gradient."""
+
+    def probe(original, model, inputs, *rest):
+        result = original(model, inputs, *rest)
+        trainer.accelerator.clip_grad_norm_(model.parameters(), float("inf"))
+        with torch.no_grad():
+            trainer.compute_loss(model, trainer._buffered_inputs[0])
+        return result
+
+    around(trainer, "training_step", probe)
+
+
+def freezes_a_layer(trainer):
+    on_event("on_step_end", lambda _: trainer.model.model.layers[0].requires_grad_(False))(trainer)
+
+
+@pytest.mark.parametrize(
+    ("settings", "plant"),
+    [
+        ({}, logs_more),
+        (MOVING, freezes_a_layer),
+        (FP32 | KL | {"learning_rate": 0.05, "temperature": 0.3, "max_steps": 3}, None),
+    ],
+    ids=["more logging", "freezing midway", "far from the reference"],
+)
+def test_harmless_additions_are_not_accused(record, settings, plant):
+    assert_passes(record(settings, plant))
+
+
+def test_padding_that_transformers_lets_into_linear_attention_is_named_and_not_accused(record, tmp_path):
+    model = grpo.make_model(tmp_path / "model", "qwen3_5_text")
+    report = replay.audit_step(
+        record({"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}, model=model)
+    )
+    assert report.verdict == "inconclusive"
+    assert all("per_device_train_batch_size=1" in check["detail"] for _, check in troubles(report))
+
+
+def test_a_kl_term_too_small_to_see_is_not_passed_when_no_reference_was_scored(record):
+    run = GrpoRun(KL | {"learning_rate": 1e-8}, LORA)
+    report = replay.audit_step(record(run, BUGS["KL left out, with no reference scored"].plant))
+    assert [step["verdict"] for step in report.sections["steps"]] == ["consistent", "inconclusive"]
+
+
 def test_lost_moments_are_seen_without_the_step_before(record):
     folder = record({}, BUGS["moments reset after each step"].plant, steps=[2])
     assert failed(replay.audit_step(folder / "2")) == {"continuity.moments"}
@@ -187,15 +250,19 @@ def test_lost_moments_are_seen_without_the_step_before(record):
             "lr_scheduler_type=cosine_warm",
             "optimizer.weights",
         ),
+        (GrpoRun({"max_steps": 1}, dtype="float16"), "float16", "advantages.values"),
         (GrpoRun({}, LORA | {"lora_dropout": 0.1}), "lora_dropout=0.1", "loss.value"),
         (GrpoRun({}, LORA | {"use_dora": True}), "use_dora=True", "optimizer.weights"),
         (GrpoRun(KL | {"sync_ref_model": True, "ref_model_sync_steps": 1}), "sync_ref_model", "loss.value"),
     ],
 )
-def test_an_option_that_is_not_implemented_is_inconclusive_by_name(record, run, name, still_judged):
-    report = replay.audit_step(record(replace(run, settings=run.settings | {"learning_rate": 1e-3})) / "2")
+def test_an_option_that_is_not_implemented_is_inconclusive_by_name(record, capsys, run, name, still_judged):
+    report = replay.audit_step(
+        record(replace(run, settings=run.settings | {"learning_rate": 1e-3})) / str(run.settings.get("max_steps", 2))
+    )
     assert (report.verdict, report.check(still_judged).status) == ("inconclusive", "pass")
     assert all(name in report.check(check_id).detail for check_id in undecided(report))
+    assert name in capsys.readouterr().err or name == "sync_ref_model"
 
 
 def test_an_unknown_architecture_and_a_users_own_optimizer_are_inconclusive(trl_model, tmp_path):
@@ -216,25 +283,29 @@ def test_rules_that_we_do_not_know_turn_an_accusation_into_a_doubt(record, path,
     edit(step / "step.json", path, value)
     report = replay.audit_step(step)
     assert (report.verdict, str(value).strip("[]'") in report.check("loss.value").detail) == ("inconclusive", True)
+    assert replay.audit_step(step, strict=True).verdict == "mismatch"
 
 
 def rewards_nothing(trainer):
     trainer.reward_funcs = [lambda completion_ids, **_: [0.1] * len(completion_ids)] * 2
 
 
-def test_a_step_with_no_signal_says_so(record):
-    report = replay.audit_step(record({"num_generations": 4}, rewards_nothing) / "2")
-    assert (report.exit_code, report.check("advantages.values").status) == (0, "warn")
+def test_a_run_with_no_signal_is_no_pass(record):
+    folder = record({}, rewards_nothing)
+    assert undecided(replay.audit_step(folder / "2")) == {"gradient.signal"}
+    report = replay.audit_step(folder)
+    assert (report.verdict, report.sections["counts"]) == ("inconclusive", {"with no signal": 2})
+
+
+def test_one_step_with_no_signal_is_counted_apart(record):
+    report = replay.audit_step(record({}, on_event("on_step_end", rewards_nothing)))
+    assert (report.verdict, report.check("step.2").status) == ("consistent", "warn")
 
 
 def test_a_step_whose_rollouts_are_all_masked(record):
-    settings = {
-        "mask_truncated_completions": True,
-        "generation_kwargs": {"min_new_tokens": 16},
-        "max_completion_length": 2,
-    }
-    report = replay.audit_step(record(settings | KL) / "2")
-    assert (report.exit_code, report.check("loss.value").status) == (0, "pass")
+    never_stops = {"generation_kwargs": {"suppress_tokens": [256, 258]}, "max_completion_length": 2}
+    report = replay.audit_step(record(never_stops | KL | {"mask_truncated_completions": True}) / "2")
+    assert (undecided(report), report.check("loss.value").status) == ({"gradient.signal"}, "pass")
     assert "every rollout is masked" in report.check("gradient.tensors").detail
 
 
@@ -245,7 +316,7 @@ def test_skipping_the_optimizer_on_an_empty_step_is_no_accusation(record):
 
     report = replay.audit_step(record({}, plant))
     assert report.verdict == "inconclusive"
-    assert "skipping the optimizer" in report.checks[0].detail
+    assert any("skipping the optimizer" in check["detail"] for _, check in troubles(report))
 
 
 def test_frozen_layers_and_a_model_that_is_in_no_checkpoint(trl_model, tmp_path):
@@ -291,6 +362,7 @@ def test_shallow_depths_run_no_model_and_say_so(record):
     folder = record(KL, name="honest")
     report = replay.audit_step(folder / "1", depth="weights")
     assert (report.exit_code, "the model was not run" in report.scope) == (0, True)
+    assert report.sections["step"]["stages"]["gradient"] == "partial"
     assert replay.audit_step(folder / "1", depth="weights", require=["gradient.tensors"]).exit_code == 3
 
 

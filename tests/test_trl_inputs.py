@@ -130,6 +130,7 @@ def test_a_base_model_that_moved(cli, record, tmp_path):
 )
 def test_a_record_that_breaks_the_format_is_named(cli, folder, name, alter, words):
     rewrite(folder / "2", f"{name}.safetensors", alter)
+    edit(folder / "2/step.json", "generations.0.completion_sha256", DELETE)
     cli("step", folder / "2").assert_refused(f"{name}.safetensors", words)
 
 

@@ -69,6 +69,27 @@ def test_evaluation_is_not_recorded_and_a_resumed_run_goes_on(trainer_of, tmp_pa
     assert troubles(replay.audit_step(tmp_path / "record")) == []
 
 
+def test_a_resumed_run_whose_schedule_starts_again_is_not_accused(trainer_of, tmp_path):
+    run = GrpoRun({"max_steps": 3, "save_strategy": "steps", "save_steps": 2, "save_only_model": True})
+    trainer_of(run).train()
+    resumed = trainer_of(run)
+    replay.record_trl(resumed, tmp_path / "record")
+    resumed.train(resume_from_checkpoint=str(tmp_path / "output/checkpoint-2"))
+    report = replay.audit_step(tmp_path / "record/3")
+    assert (report.verdict, "resume_from_checkpoint" in report.check("optimizer.settings").detail) == (
+        "inconclusive",
+        True,
+    )
+
+
+def test_a_second_call_replaces_the_first(trainer_of, tmp_path):
+    trainer = trainer_of()
+    replay.record_trl(trainer, tmp_path / "first")
+    replay.record_trl(trainer, tmp_path / "second")
+    trainer.train()
+    assert (not (tmp_path / "first").exists(), replay.audit_step(tmp_path / "second").verdict) == (True, "consistent")
+
+
 def test_two_processes_are_recorded_as_one_step(trl_model, tmp_path):
     run = {"settings": OFF_POLICY | {"max_steps": 2, "num_generations": 16, "ddp_backend": "gloo", "bf16": False}}
     port = f"--master-port={30000 + os.getpid() % 9999}"

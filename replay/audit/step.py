@@ -233,6 +233,8 @@ class Trace:
     readout: Readout
     trainables: Weights | Lora
     model: Attempt[Model]
+    model_doubt: str | None
+    """Why the trainer may honestly have run another model. Checks that run ours then cannot accuse."""
     reference: Attempt[Model]
     max_gradient_norm: float
     gradient_norm: float | None

@@ -24,6 +24,9 @@ def step(
     base: Annotated[
         str | None, option("--base", "The model that the run started from, if it moved.", "DIR|hf://")
     ] = None,
+    strict: Annotated[
+        bool, option("--strict", "Hold an unknown TRL, or a config with fields of its own, to the rules that we know.")
+    ] = False,
     offline: Annotated[bool, option("--offline", "Take a Hub model from its cache alone.")] = False,
     precision: turn.PrecisionFlag = "fp32",
     device: turn.DeviceFlag = "cpu",
@@ -48,7 +51,14 @@ def step(
     try:
         with TerminalProgress() as progress:
             report = judge_records(
-                path, against, options, progress, tolerance=tolerance, offline=offline, require=require or ()
+                path,
+                against,
+                options,
+                progress,
+                tolerance=tolerance,
+                strict=strict,
+                offline=offline,
+                require=require or (),
             )
     except ReplayError as error:
         if junit:  # Or CI would show the last run's results.

@@ -33,8 +33,6 @@ class Start:
     reference: Model | None = None
     master: Tensors | None = None
     """The trainables in fp32, where the optimizer carries them apart from the model."""
-    state: OptimizerState = OptimizerState()
-    """Carried into the first stage."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +68,7 @@ class Run:
         self._plan = plan
         self._model = start.model
         self._reference = start.reference
-        self._state = start.state
+        self._state = OptimizerState()
         tensors = start.model.tensors
         factors = [name for name in tensors if adapted_module(name)]
         names = plan.trainables.select([name for name in tensors if not adapted_module(name)], factors)
@@ -120,7 +118,10 @@ class Run:
         passes = engine.gradient(self._model, frozenset(self._trainables), terms, stage.loss.readout, probes)
         gradient, scores = scratch.enter_context(passes)
         threads = engine.settings.cpu_threads
-        step = Step(self._trainables, gradient.read, stage.optimizer, self._state, threads, engine.progress)
+        is_idle = all(term.objective.is_empty for term in terms)
+        step = Step(
+            self._trainables, gradient.read, stage.optimizer, self._state, threads, engine.progress, is_idle=is_idle
+        )
         return Update(Scored.of(rows, terms, scores), gradient, step)
 
     def _commit(self, step: Step, files: ExitStack, *, keeps_moments: bool) -> None:
@@ -135,8 +136,8 @@ class Run:
         held = {name: replace(new, held_as=old[name].held_as or old[name].dtype) for name, new in weights.items()}
         self._model = self._model.with_tensors(held)
         self._trainables = weights if self._plan.trainables.has_master else held
-        updates_done = step.state.updates_done + 1 if keeps_moments else 0
-        self._state = OptimizerState(updates_done, dict(zip(moments, carried, strict=True)))
+        updates_done = step.state.updates_done + (0 if step.is_idle else 1)
+        self._state = OptimizerState(updates_done if keeps_moments else 0, dict(zip(moments, carried, strict=True)))
 
     def _write(self, step: Step, paths: Sequence[Path]) -> list[Tensors]:
         def columns(chunk: tuple[str, int, int]) -> Sequence[Array]:

@@ -36,11 +36,15 @@ class Step:
         state: OptimizerState = OptimizerState(),
         threads: int = 1,
         progress: Progress | None = None,
+        *,
+        is_idle: bool = False,
     ) -> None:
         self.weights = dict(sorted(weights.items()))
         """The trainables as the optimizer sees them: the model's own, or their fp32 master."""
         self.optimizer = optimizer
         self.state = state
+        self.is_idle = is_idle
+        """An idle step gives the weights and moments back as they are."""
         self._gradient = gradient
         self._threads = threads
         self._progress = progress or Progress()
@@ -72,6 +76,8 @@ class Step:
             self.state.moments[moment][name].values(start, start + len(w)) if self.state.moments else np.zeros_like(w)
             for moment in self.optimizer.moments
         ]
+        if self.is_idle:
+            return w, moments
         return self.rule.apply(name, w, raw_gradient * self.clip, moments)
 
     def result(self, name: str, start: int, stop: int) -> tuple[Array, Sequence[Array]]:

@@ -39,6 +39,10 @@ class RowObjective(Protocol):
         """False spares the row its backward pass."""
 
     @property
+    def is_empty(self) -> bool:
+        """No token of the row counts. An update of such rows alone leaves the optimizer as it is."""
+
+    @property
     def key(self) -> str:
         """Names all that decides the loss besides the tokens. Resume points are keyed by it."""
 

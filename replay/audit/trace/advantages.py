@@ -12,7 +12,7 @@ from replay.audit.step import Trace
 from replay.audit.trace import gaps
 from replay.bf16 import Array
 from replay.checkpoints.tensors import UNIT_ROUNDOFF
-from replay.findings import CannotRunError, Findings, check, contrast
+from replay.findings import Attempt, CannotRunError, Findings, check, contrast
 from replay.training.advantages import GroupAdvantages
 from replay.wording import count
 
@@ -27,6 +27,7 @@ NEAR_MISSES: dict[str, Variation] = {
     "reward_weights ignored": lambda rule: replace(rule, reward_weights=None),
     "the other multi_objective_aggregation": lambda rule: replace(rule, normalises_first=not rule.normalises_first),
     "the population's deviation in place of the sample's": lambda rule: replace(rule, degrees_lost=0),
+    "a smaller epsilon beside the deviation than 1e-4": lambda rule: replace(rule, eps=1e-8),
     "no baseline": lambda rule: replace(rule, centres=False),
     "another rule for rollouts with no reward": lambda rule: replace(rule, skips_unscored=not rule.skips_unscored),
 }
@@ -43,6 +44,14 @@ def _expected(trace: Trace, vary: Variation = lambda rule: rule) -> tuple[Array,
         expected_R[rows] = advantage_N[places]
         allowed_R[rows] = TOLERANCE * magnified_N[places]
     return expected_R, allowed_R
+
+
+def has_signal(trace: Trace) -> bool:
+    """Whether any token should have a gradient. Equal rewards can leave an advantage that is only rounding."""
+    advantages_R = np.array([each.row.advantage for each in trace.rows])
+    expected_R, allowed_R = Attempt(lambda: _expected(trace)).or_none() or (advantages_R, np.zeros_like(advantages_R))
+    has_tokens_R = np.array([len(each.row.tokens.targets) > 0 for each in trace.rows])
+    return bool((has_tokens_R & ((np.abs(expected_R) > allowed_R) | bool(trace.kl))).any())
 
 
 @check("advantages.values")
@@ -66,6 +75,4 @@ def values(found: Findings, trace: Trace) -> str:
         gaps.note(
             found, f"{text} ({wrong:,} of {count(len(theirs_R), 'row')} differ)", excess_R[worst], causes, TOLERANCE
         )
-    if not expected_R.any():
-        found.warnings.append("every advantage is 0, since each group's rewards are equal, so this step tests little")
     return f"{count(len(theirs_R), 'advantage')} follow from the rewards"

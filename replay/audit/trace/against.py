@@ -92,8 +92,11 @@ def _files(tensors: Tensors) -> set[str]:
 
 def _moments(what: str, new: TrainerState, old: TrainerState) -> Iterator[Difference]:
     if new.updates_done != old.updates_done:
-        done = [max(state.updates_done.values(), default=0) for state in (new, old)]
-        yield Difference(f"{what} have other counts of updates: up to {done[0]}, where the old have {done[1]}")
+        name = min(name for name, _ in new.updates_done.items() ^ old.updates_done.items())
+        done = [state.updates_done.get(name, 0) for state in (new, old)]
+        yield Difference(
+            f"{what} of {brief(name, 120)} come from {count(done[0], 'update')}, and the old from {done[1]}"
+        )
         return
     for place, order in enumerate(("first", "second")):
         sides = [{name: moments[place] for name, moments in state.moments.items()} for state in (new, old)]
@@ -101,13 +104,14 @@ def _moments(what: str, new: TrainerState, old: TrainerState) -> Iterator[Differ
 
 
 class _Pair:
-    """Rows are matched by name, since trainers deal them into micro-batches differently."""
+    """Rows are matched by their place in the generation or else by their tokens, and never by micro-batch."""
 
     def __init__(self, new: Trace, old: Trace) -> None:
         self._new = new
         self._old = old
-        self._new_rows = _keyed(new.rows)
-        self._old_rows = _keyed(old.rows)
+        self._has_rewards = not (new.rewards.error or old.rewards.error)
+        self._new_rows = _keyed(new.rows, by_name=self._has_rewards)
+        self._old_rows = _keyed(old.rows, by_name=self._has_rewards)
         self._rows = [(row, self._old_rows[key]) for key, row in self._new_rows.items() if key in self._old_rows]
 
     def start(self) -> Iterator[Difference]:
@@ -118,14 +122,15 @@ class _Pair:
 
     def batch(self) -> Iterator[Difference]:
         if self._new_rows.keys() != self._old_rows.keys():
-            yield Difference(
-                f"the steps trained on other rows: {len(self._rows):,} of {len(self._old_rows):,} are shared"
-            )
+            sizes = f"the new step has {count(len(self._new_rows), 'row')} and the old {len(self._old_rows):,}"
+            yield Difference(f"{sizes}, of which {len(self._rows):,} are shared")
         if other := [new.name for new, old in self._rows if not _has_same_tokens(new, old)]:
             yield Difference(
                 f"{count(len(other), 'rollout')} of {len(self._rows):,} have other tokens: {join_truncated(other, 3)}"
             )
-        tables = [[each.rewards_NF for each in trace.rewards.or_none() or ()] for trace in (self._new, self._old)]
+        if not self._has_rewards:
+            return
+        tables = [[each.rewards_NF for each in trace.rewards()] for trace in (self._new, self._old)]
         if [each.shape for each in tables[0]] != [each.shape for each in tables[1]]:
             yield Difference("the rewards are of other functions or rollouts")
             return
@@ -177,13 +182,14 @@ class _Pair:
         yield from _moments("the new moments", new, old)
 
 
-def _keyed(rows: Iterable[TracedRow]) -> dict[tuple[str, int], TracedRow]:
+def _keyed(rows: Iterable[TracedRow], *, by_name: bool) -> dict[tuple[str | bytes, int], TracedRow]:
     """A step may go over a row more than once."""
-    seen: Counter[str] = Counter()
+    seen: Counter[str | bytes] = Counter()
     keyed = {}
     for row in rows:
-        keyed[row.name, seen[row.name]] = row
-        seen[row.name] += 1
+        key = row.name if by_name else row.row.tokens.tokens.tobytes()
+        keyed[key, seen[key]] = row
+        seen[key] += 1
     return keyed
 
 
@@ -194,8 +200,14 @@ def _has_same_tokens(new: TracedRow, old: TracedRow) -> bool:
 
 
 def changed_settings(new: Mapping[str, Any], old: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Those that both runs have come first, in the new run's order."""
-    names = [name for name in {**new, **old} if new.get(name, _ABSENT) != old.get(name, _ABSENT)]
+    """Those that both runs have come first. One that only one run has counts only if it is on."""
+
+    def is_changed(name: str) -> bool:
+        if name in new and name in old:
+            return new[name] != old[name]
+        return bool(new.get(name) or old.get(name))
+
+    names = [name for name in {**new, **old} if is_changed(name)]
     names.sort(key=lambda name: name not in new or name not in old)
     return [{"name": name, "old": old.get(name, _ABSENT), "new": new.get(name, _ABSENT)} for name in names]
 

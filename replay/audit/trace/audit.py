@@ -20,6 +20,13 @@ T = TypeVar("T")
 STAGES = ("advantages", "loss", "gradient", "optimizer", "continuity")
 RESTING_ON_RULES = ("advantages", "loss", "gradient")
 """The stages that a trainer's own unknown rules could move."""
+RESTING_ON_MODEL = ("loss.logprobs", "loss.old_logprobs", "loss.reference", "gradient.tensors")
+NO_SIGNAL = Check(
+    "gradient.signal",
+    "skipped",
+    "every group's rewards are equal, or its rollouts masked, so the gradient is zero whatever the trainer does",
+    undecided=True,
+)
 LEFT_FOR_DEEPER = {
     "documents": ("the model's log-probs, the gradient and the optimizer: use --depth weights or --depth full",),
     "weights": ("the model's log-probs and the backward pass: use --depth full",),
@@ -91,6 +98,8 @@ class _TraceAudit:
         if depth == "full":
             is_other_model = any(each.id == "loss.logprobs" and each.status == "fail" for each in checks)
             checks.append(gradient.tensors(self.comparison, logprobs_are_wrong=is_other_model))
+        if not advantages.has_signal(trace):
+            checks.append(NO_SIGNAL)
         if depth != "documents":
             checks += [gradient.clip(self._clip), optimizer.weights(self._scan), optimizer.moments(self._scan)]
             checks += self._unless_unreadable("continuity.weights", lambda: continuity.weights(trace))
@@ -119,10 +128,14 @@ def judge_trace(step: PublishedStep[Trace], own: OwnFindings, options: Options, 
         audit = _TraceAudit(step, options, progress, stack)
         checks = [*own.checks, *audit.checks()]
         sections = _figures(audit, options)
+    if doubt := step.evidence.model_doubt:
+        checks = [softened([each], doubt)[0] if each.id in RESTING_ON_MODEL else each for each in checks]
     by_stage = {stage: [each for each in checks if stage_of(each) == stage] for stage in STAGES}
     if own.assumption:
         by_stage |= {stage: softened(by_stage[stage], own.assumption) for stage in RESTING_ON_RULES}
     statuses = {stage: stage_status(members) for stage, members in by_stage.items()}
+    if options.depth != "full":
+        statuses |= {stage: "partial" for stage in ("loss", "gradient") if statuses[stage] == "pass"}
     first_wrong = next((stage for stage in STAGES if statuses[stage] == "fail"), None)
     # A proven fault is worth more to the user than the error that followed it.
     if audit.bad_input and first_wrong is None:
@@ -154,7 +167,7 @@ def _figures(audit: _TraceAudit, options: Options) -> dict[str, Any]:
 
 
 def _scope(statuses: dict[str, str], depth: str) -> str:
-    judged = [stage for stage, status in statuses.items() if status in ("pass", "fail")]
+    judged = [stage for stage, status in statuses.items() if status in ("pass", "partial", "fail")]
     scope = f"{', '.join(judged)}, each from the trainer's own input to it" if judged else "no stage could be judged"
     return scope if depth == "full" else f"{scope}; the model was not run"
 
@@ -164,7 +177,7 @@ def _summary(statuses: dict[str, str], first_wrong: str | None, sections: dict[s
     if first_wrong:
         lines.append(f"The first wrong stage is {first_wrong}.")
     elif undecided := [stage for stage, status in statuses.items() if status == "undecided"]:
-        lines.append(f"No stage is wrong, but some could not be judged in full: {', '.join(undecided)}.")
+        lines.append(f"No stage is proven wrong, but these could not be cleared: {', '.join(undecided)}.")
     figures = sections["gradient"]
     if figures and figures["gap"] is not None and statuses["gradient"] == "pass":
         noise = "" if figures["noise"] is None else f", and our own two precisions lie {figures['noise']:.2%} apart"

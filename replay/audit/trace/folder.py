@@ -1,17 +1,24 @@
 """Several steps' reports as one."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
+from replay.audit.trace.audit import NO_SIGNAL
 from replay.errors import InputError, ReplayError
 from replay.report import Check, Report, Status, Verdict
 from replay.wording import count, join_truncated, redact
 
-_STATUSES: dict[Verdict, Status] = {Verdict.MISMATCH: "fail", Verdict.INCONCLUSIVE: "skipped"}
+WITHOUT_SIGNAL = "with no signal"
+_STATUSES: dict[str, Status] = {"consistent": "pass", "mismatch": "fail"}
 
 
-def combined(subject: str, audits: Mapping[str, Callable[[], Report]]) -> Report:
-    """Run each step's audit. One that has no report raises its error at the end, unless another is a mismatch."""
+def combined(
+    subject: str, audits: Mapping[str, Callable[[], Report]], words: Mapping[str, str] | None = None
+) -> Report:
+    """Run each step's audit. One that has no report raises its error at the end, unless another is a mismatch.
+
+    `words` renames verdicts in the tally.
+    """
     reports: dict[str, Report] = {}
     errors: dict[str, ReplayError] = {}
     for name, audit in audits.items():
@@ -19,46 +26,60 @@ def combined(subject: str, audits: Mapping[str, Callable[[], Report]]) -> Report
             reports[name] = audit()
         except ReplayError as error:
             errors[name] = error
-    verdicts = Counter(report.verdict.value for report in reports.values())
-    tally = ", ".join(f"{times:,} {verdict}" for verdict, times in verdicts.items())
-    if errors and not verdicts[Verdict.MISMATCH]:
+    results = Counter(_result(report) for report in reports.values())
+    tally = ", ".join(f"{times:,} {(words or {}).get(result, result)}" for result, times in results.items())
+    if errors and not results[Verdict.MISMATCH]:
         first = next(iter(errors.values()))
         raise InputError(f"{first} (of the other steps: {tally})") if reports else first
-    checks = [
-        _check(name, reports[name])
-        if name in reports
-        else Check(f"step.{name}", "skipped", redact(str(errors[name])), True)
-        for name in audits
-    ]
-    leading = next((each for each in reports.values() if each.verdict is Verdict.MISMATCH), None)
-    summary = [f"{tally}."]
-    if leading:
-        summary += [f"{leading.subject.capitalize()}: {line}" for line in leading.summary]
-    scopes = Counter(report.scope for report in reports.values())
+    checks = {name: _check(name, report) for name, report in reports.items()}
+    for name, failure in errors.items():
+        checks[name] = Check(f"step.{name}", "skipped", redact(str(failure)), undecided=True)
     return Report(
         subject=subject,
-        scope=f"{count(len(reports), 'step')}: {max(scopes, key=len) if len(scopes) > 1 else next(iter(scopes))}",
-        checks=tuple(checks),
-        summary=tuple(summary),
-        not_checked=_not_checked(reports),
-        sections={"steps": [report.to_dict() for report in reports.values()], "counts": dict(verdicts)},
+        scope=f"{count(len(reports), 'step')}: {max((report.scope for report in reports.values()), key=len)}",
+        checks=tuple(checks[name] for name in audits),
+        summary=(*_leading_summary(reports), f"Steps: {tally}.", *_grouped(reports, _warnings)),
+        not_checked=_grouped(reports, _unchecked),
+        sections={"steps": [report.to_dict() for report in reports.values()], "counts": dict(results)},
     )
+
+
+def _result(report: Report) -> str:
+    """A step with nothing to learn from is counted apart: it does not spoil a run, and cannot clear one."""
+    has_no_other_doubt = [each for each in report.checks if each.undecided] == [NO_SIGNAL]
+    return WITHOUT_SIGNAL if report.verdict is Verdict.INCONCLUSIVE and has_no_other_doubt else report.verdict.value
 
 
 def _check(name: str, report: Report) -> Check:
     """A step's result in one line: its first failure, else its first doubt."""
+    result = _result(report)
+    if result == WITHOUT_SIGNAL:
+        return Check(f"step.{name}", "warn", NO_SIGNAL.detail)
     faults = [each for each in report.checks if each.status == "fail"]
     faults = faults or [each for each in report.checks if each.undecided]
-    notes = faults or [each for each in report.checks if each.status == "warn"]
-    detail = f"{notes[0].id}: {notes[0].detail}" if notes else report.verdict.value
-    status = _STATUSES.get(report.verdict, "pass")
-    return Check(f"step.{name}", status, detail, undecided=report.verdict is Verdict.INCONCLUSIVE)
+    detail = f"{faults[0].id}: {faults[0].detail}" if faults else result
+    return Check(f"step.{name}", _STATUSES.get(result, "warn"), detail, undecided=result == Verdict.INCONCLUSIVE)
 
 
-def _not_checked(reports: Mapping[str, Report]) -> tuple[str, ...]:
+def _leading_summary(reports: Mapping[str, Report]) -> list[str]:
+    """Of the first mismatch or, if there is none, of the last step."""
+    name = next((name for name, each in reports.items() if each.verdict is Verdict.MISMATCH), list(reports)[-1])
+    return [f"Step {name}: {line}" for line in reports[name].summary]
+
+
+def _warnings(report: Report) -> list[str]:
+    return [f"{each.id}: {each.detail}" for each in report.checks if each.status == "warn" and not each.undecided]
+
+
+def _unchecked(report: Report) -> Sequence[str]:
+    return report.not_checked
+
+
+def _grouped(reports: Mapping[str, Report], lines_of: Callable[[Report], Sequence[str]]) -> tuple[str, ...]:
+    """Each line once, with the steps that it is true of unless that is all."""
     steps_of: dict[str, list[str]] = {}
     for name, report in reports.items():
-        for line in report.not_checked:
+        for line in lines_of(report):
             steps_of.setdefault(line, []).append(name)
     return tuple(
         line if len(names) == len(reports) else f"in step {join_truncated(names)}, {line}"

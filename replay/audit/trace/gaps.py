@@ -53,4 +53,7 @@ def note(found: Findings, text: str, worst: float, causes: Sequence[str] = (), t
         text += f"; explained by {join_truncated(causes, 3, ', or by ')}"
     else:
         is_proven = worst > max(ACCUSING_EXCESS, LEAST_ACCUSING_SHARE / tolerance)
-    (found.failures if is_proven else found.doubts).append(text)
+    if is_proven:
+        found.failures.append(text)
+    else:
+        found.doubts.append(f"{text}; that is more than rounding and noise allow, but too little to accuse")

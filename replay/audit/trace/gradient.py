@@ -5,7 +5,7 @@ Shapes: U micro-batches, P probed weights.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import astuple, dataclass
 from typing import TYPE_CHECKING, Any
@@ -33,6 +33,8 @@ TENSOR_NOISE = 5.0
 """One tensor's noise varies more from run to run than the whole model's."""
 MOST_NOISE = 0.3
 """Of the gradient. Beyond it, even no gradient at all would lie near what is allowed."""
+MOST_CONDITION = 1e3
+"""Beyond it, some micro-batches have so nearly one gradient that their weights cannot be told apart."""
 LEAST_EFFECT = 0.25
 """How far a micro-batch's fitted weight must be from its due to be named."""
 
@@ -199,6 +201,8 @@ class Comparison:
         if not np.isfinite(theirs_P).all() or not columns:
             return []
         x_PU = np.stack([column for column, _ in columns.values()], axis=1)
+        if np.linalg.cond(x_PU) > MOST_CONDITION:
+            return []
         weights_U = np.linalg.lstsq(x_PU, theirs_P)[0]
         if np.linalg.norm(theirs_P - x_PU @ weights_U) > self.share(self.allowed) * np.linalg.norm(theirs_P):
             return []
@@ -227,7 +231,7 @@ class Comparison:
         parts = [tensors[name].at(at) if name in tensors else np.zeros(len(at)) for name, at in probes.items()]
         return np.concatenate(parts).astype(np.float64)
 
-    def describe(self, names: Iterable[str]) -> str:
+    def describe(self, names: Sequence[str]) -> str:
         def one(name: str) -> str:
             sums = self.sums[name]
             if not sums.other:
@@ -236,7 +240,8 @@ class Comparison:
                 return f"{name} is not finite"
             return f"{name} is off by {sums.distance / (sums.norm or math.sqrt(sums.other)):.1%}"
 
-        return join_truncated(map(one, names), 2)
+        worst = " and ".join(map(one, names[:2]))
+        return worst if len(names) <= 2 else f"{worst} ({len(names):,} of {count(len(self.sums), 'tensor')} differ)"
 
     def section(self) -> dict[str, Any]:
         """The report's `gradient`. Each figure is a share of our own gradient, of the tensor or of the whole."""

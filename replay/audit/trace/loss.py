@@ -20,7 +20,7 @@ from replay.bf16 import Array, root_mean_square
 from replay.checkpoints.tensors import UNIT_ROUNDOFF
 from replay.findings import Attempt, CannotRunError, Findings, check, contrast
 from replay.training.plan import Stage
-from replay.training.rows import Readout, Row, Scores, TokenRow
+from replay.training.rows import Readout, Scores, TokenRow
 from replay.wording import count
 
 if TYPE_CHECKING:
@@ -30,6 +30,8 @@ SUM_ROUNDING = 12 * UNIT_ROUNDOFF["F32"]
 ROUNDINGS = 4
 """Of a token's term, in the type of the log-probs."""
 LARGEST_LOG_RATIO = 5.0
+LARGEST_KL_GAP = 80.0
+"""fp32 overflows soon after."""
 LOSS_NOISE = 6.0
 SLOPE_NOISE = 12.0
 """In units of the root mean square. Single tokens have long tails."""
@@ -71,11 +73,11 @@ class Fit:
         return max(self.loss, self.slopes)
 
 
-def _ratio_above_one(row: Row, logp_K: Array) -> Array:
-    """A large ratio magnifies the rounding of whatever it multiplies, even where the result is small."""
-    if row.old_logp_K is None:
-        return np.ones_like(logp_K)
-    return np.exp(np.nan_to_num(logp_K - row.old_logp_K).clip(0, LARGEST_LOG_RATIO))
+def _above_one(top_K: Array | None, bottom_K: Array | None, most: float) -> Array | float:
+    """A ratio of probabilities, where it is over 1. It magnifies rounding even in terms that then cancel."""
+    if top_K is None or bottom_K is None:
+        return 1.0
+    return np.exp(np.nan_to_num(top_K - bottom_K).clip(0, most))
 
 
 class _NoModel:
@@ -155,7 +157,8 @@ class LossJudge:
             micro_batch = self.trace.rows[number].micro_batch
             values.slope_A[columns] = result.dlogp_K
             values.loss_M[micro_batch] += result.loss
-            term_K = weight * (abs(row.advantage) + abs(self.trace.kl)) * _ratio_above_one(row, logp_K)
+            kl_K = abs(self.trace.kl) * _above_one(row.reference_K, logp_K, LARGEST_KL_GAP)
+            term_K = weight * (abs(row.advantage) + kl_K) * _above_one(logp_K, row.old_logp_K, LARGEST_LOG_RATIO)
             sizes.slope_A[columns] = np.abs(result.dlogp_K) + term_K
             sizes.loss_M[micro_batch] += abs(result.loss) + sizes.slope_A[columns].sum()
         return values, sizes
@@ -228,20 +231,39 @@ class LossJudge:
         )
         return factor, fit
 
-    def left_out_kl(self) -> bool:
-        """Whether a trainer that scored no reference has exactly the slopes of a loss with no KL term.
+    def _without_kl(self) -> Fit:
+        """The declared loss with the policy as its own reference, held to rounding."""
+        policy = self._first.policy
+        rows = [replace(row, reference_K=None) for row in self._stage.rows]
+        references = [each[: len(row.tokens.targets)] for each, row in zip(policy, rows, strict=True)]
+        return self.fit(replace(self._stage, rows=rows), exactly=LogProbs(policy, references))
+
+    def scaled_kl(self) -> list[str]:
+        """As a cause: the KL term times the factor that fits best, if that gives the trainer's values."""
+        if not (self.trace.kl and self.has_slopes):
+            return []
+        without = self._without_kl().expected
+        declared = self.declared
+        kl = Values(declared.expected.loss_M - without.loss_M, declared.expected.slope_A - without.slope_A)
+        factor = gaps.best_factor(self.theirs.slope_A - without.slope_A, kl.slope_A)
+        expected = Values(without.loss_M + factor * kl.loss_M, without.slope_A + factor * kl.slope_A)
+        if self._against(expected, declared.allowed).worst > 1:
+            return []
+        return [f"{cause} on the KL term" for cause in gaps.name_factor(factor)]
+
+    def missing_kl(self) -> float | None:
+        """For a trainer that scored no reference and has exactly the slopes of a loss with no KL term: how far off
+        that is, now that the policy has left its reference.
 
         Noise in the reference's log-probs could hide a small term, but could not make it vanish to the last digit.
         """
         if not (self.lacks_reference and self.has_slopes):
-            return False
-        policy = self._first.policy
-        lengths = [len(row.tokens.targets) for row in self._stage.rows]
-        at_the_reference = LogProbs(policy, [each[:length] for each, length in zip(policy, lengths, strict=True)])
-        if self.fit(self._stage, exactly=at_the_reference).worst > 1:
-            return False
+            return None
+        without = self._without_kl()
         with_kl = [self.fit(self._stage, exactly=each) for each in (self._first, self._second)]
-        return all(fit.slopes > gaps.ACCUSING_EXCESS for fit in with_kl)
+        if without.worst > 1 or np.array_equal(without.expected.slope_A, with_kl[0].expected.slope_A):
+            return None
+        return min(fit.slopes for fit in with_kl)
 
     def describe_loss(self) -> str:
         worst = int(self.declared.loss_M.argmax())
@@ -267,11 +289,16 @@ def value(found: Findings, source: Attempt[LossJudge]) -> str:
     fit = judge.declared
     if not np.isfinite(fit.expected.loss_M).all():
         raise CannotRunError("the loss's own inputs are not finite")
-    if judge.left_out_kl():
+    missing_kl = judge.missing_kl()
+    if missing_kl is not None and missing_kl > gaps.ACCUSING_EXCESS:
         reason = "explained by the KL term left out: the policy has left its reference, which was never scored"
         found.failures.append(f"{judge.describe_slope()}; {reason}")
+    elif missing_kl is not None:
+        found.doubts.append(
+            "no reference was scored, and the KL term is still too small to tell whether it is left out"
+        )
     elif fit.worst > 1:
-        causes = [name for name, miss in judge.near_misses().items() if miss.worst <= 1]
+        causes = [name for name, miss in judge.near_misses().items() if miss.worst <= 1] or judge.scaled_kl()
         if fit.loss > 1:
             factor, scaled = judge.scaled()
             if scaled.worst <= 1 and (judge.has_slopes or len(fit.loss_M) > 1):

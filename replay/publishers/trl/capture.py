@@ -10,24 +10,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from replay.hashing import digest
 from replay.publishers.trl.format import BATCH_INPUTS, LOGPS, LOSS, SLOPES
 
 TAG = "grpo_replay_rows"
 """Rides through TRL's shuffle with each row, so that a row can be joined to its rewards whatever its tokens."""
+KEPT_GENERATIONS = 8
+"""An honest step needs only the last. The others let a stale buffer be named."""
 
 
 @dataclass
-class Generation:
+class Sampled:
     """This process's share of one batch of rollouts. The rewards are every process's."""
 
     step: int
     rewards: list[list[float]]
     lengths: list[int]
     truncated: list[bool]
+    prompt_sha256: list[str]
+    completion_sha256: list[str]
 
 
 @dataclass
-class MicroBatch:
+class LossCall:
+    """One micro-batch."""
+
     tensors: dict[str, Tensor]
     other_inputs: list[str]
     """Inputs that a record does not hold."""
@@ -44,16 +51,22 @@ class Capture:
         self._trainer = trainer
         self._is_recording = is_recording
         self._on_first_loss = on_first_loss
-        self.generations: dict[int, Generation] = {}
-        self.micro_batches: list[MicroBatch] = []
+        self.generations: dict[int, Sampled] = {}
+        self.micro_batches: list[LossCall] = []
         self._generated = 0
         self._scorings: list[tuple[Tensor, list[list[int]]]] = []
+        self._prompts: list[list[int]] = []
         self._forward_passes: list[Tensor] | None = None
 
     def end_step(self) -> None:
-        """Forget the step. Its last generation may serve the next."""
+        """Forget the step, and all but the latest generations."""
         self.micro_batches = []
-        self.generations = {number: each for number, each in self.generations.items() if number == self._generated}
+        self.generations = dict(list(self.generations.items())[-KEPT_GENERATIONS:])
+
+    def around_sampling(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        self._prompts += [[int(token) for token in each] for each in result[0]]
+        return result
 
     def around_rewards(self, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         rewards = original(*args, **kwargs)
@@ -64,6 +77,7 @@ class Capture:
     def around_generation(self, original: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
         is_training = self._trainer.model.training
         self._scorings = []
+        self._prompts = []
         batch = original(*args, **kwargs)
         if not is_training:
             return batch
@@ -72,11 +86,13 @@ class Capture:
         if len(self._scorings) == 1 and self._joins(batch, *self._scorings[0]):
             rewards, completions = self._scorings[0]
             stops = self._stop_tokens()
-            self.generations[self._generated] = Generation(
+            self.generations[self._generated] = Sampled(
                 step=self._trainer.state.global_step + 1,
                 rewards=rewards.double().tolist(),
                 lengths=[len(each) for each in completions],
                 truncated=[not stops.intersection(each[-1:]) for each in completions],
+                prompt_sha256=list(map(digest, self._prompts_of(batch))),
+                completion_sha256=list(map(digest, completions)),
             )
             first = self._trainer.accelerator.process_index * len(completions)
             tags = [(self._generated, first + row) for row in range(len(completions))]
@@ -88,6 +104,12 @@ class Capture:
         if len(rows) != len(completions) or len(rewards) != len(rows) * self._trainer.accelerator.num_processes:
             return False
         return all(row[: len(each)] == each for row, each in zip(rows, completions, strict=True))
+
+    def _prompts_of(self, batch: dict[str, Any]) -> list[list[int]]:
+        """As the sampler got them or, if a subclass samples by itself, as the batch holds them."""
+        if len(self._prompts) == len(batch["prompt_ids"]):
+            return self._prompts
+        return [ids[mask != 0].tolist() for ids, mask in zip(batch["prompt_ids"], batch["prompt_mask"], strict=True)]
 
     def _stop_tokens(self) -> set[int]:
         processor = self._trainer.processing_class
@@ -105,7 +127,7 @@ class Capture:
     ) -> Tensor:
         tags = inputs.pop(TAG, None)
         try:
-            if not (self._trainer.model.training and self._is_recording()):
+            if not (self._trainer.model.training and torch.is_grad_enabled() and self._is_recording()):
                 return original(model, inputs, *args, **kwargs)
             if not self.micro_batches:
                 self._on_first_loss()
@@ -121,9 +143,9 @@ class Capture:
             if tags is not None:
                 inputs[TAG] = tags  # The next iteration is handed the same dict.
 
-    def _read_inputs(self, inputs: dict[str, Any], tags: Tensor | None) -> MicroBatch:
+    def _read_inputs(self, inputs: dict[str, Any], tags: Tensor | None) -> LossCall:
         given = {key: value for key, value in inputs.items() if value is not None}
-        micro_batch = MicroBatch(
+        micro_batch = LossCall(
             tensors={key: _copy(value) for key, value in given.items() if key in BATCH_INPUTS},
             other_inputs=sorted(str(key) for key in given if key not in BATCH_INPUTS),
         )
@@ -134,7 +156,7 @@ class Capture:
                 micro_batch.rows = list(rows)
         return micro_batch
 
-    def _watch_logps(self, micro_batch: MicroBatch, forward_passes: list[Tensor]) -> None:
+    def _watch_logps(self, micro_batch: LossCall, forward_passes: list[Tensor]) -> None:
         """The log-probs count as the loss's own only if there is one set, and the backward pass goes through it."""
         if len(forward_passes) != 1 or forward_passes[0].shape != micro_batch.tensors["completion_ids"].shape:
             return

@@ -8,12 +8,15 @@ import numpy as np
 
 from replay.errors import UnknownRecipeError
 from replay.findings import CannotRunError, Findings, check, contrast
+from replay.hashing import digest
 from replay.publishers.trl.recipe import Recipe
 from replay.publishers.trl.record import MicroBatch, Record
 from replay.training.optimizers.adamw import AdamW
 from replay.wording import brief, count, join_truncated
 
 SETTING_TOLERANCE = 1e-6
+MOST_PADDING = 1024
+"""Tried, to explain a prompt that has grown."""
 ADAM_CLASSES = ("AdamW", "Adam")
 _SETTINGS = {"lr": "the learning rate", "beta1": "adam_beta1", "beta2": "adam_beta2", "eps": "adam_epsilon"}
 
@@ -30,27 +33,73 @@ def row_name(record: Record, micro_batch: MicroBatch, row: int) -> str:
 
 @check("loss.batch")
 def batch(found: Findings, recipe: Recipe) -> str:
-    """The step has the declared number of rows, each masked as declared and with the old log-probs that it needs."""
+    """The step has the declared rows, each as it was sampled, masked as declared and no older than is allowed."""
     record = recipe.record
     settings = recipe.settings
     accumulation = settings["gradient_accumulation_steps"]
     for process, number in Counter(each.process for each in record.micro_batches).items():
-        if number > accumulation:
-            found.equal(f"micro-batches of process {process}", accumulation, number)
-    needs_old = accumulation % (settings["steps_per_generation"] * settings["num_iterations"]) != 0
+        # An epoch's last step may be short, and then the trainer says so.
+        expected = min(accumulation, record.index.get("accumulated", number))
+        found.equal(f"micro-batches of process {process}", expected, number)
     uses: Counter[str] = Counter()
     for number, each in enumerate(record.micro_batches):
         found.equal(f"micro-batch {number}: rows", settings["per_device_train_batch_size"], len(each.mask_BT))
-        if needs_old and each.old_BT is None and each.generation and each.generation.step < record.step:
-            found.failures.append(
-                f"micro-batch {number} was sampled at step {each.generation.step}, and has no old log-probs"
-            )
+        found.failures += _age_faults(recipe, number, each)
         found.failures += _mask_faults(recipe, each)
+        found.failures += _token_faults(recipe, each)
         uses.update(row_name(record, each, row) for row in range(len(each.mask_BT)))
     most_uses = math.ceil(accumulation / settings["steps_per_generation"])
     if repeated := [name for name, times in uses.items() if times > most_uses]:
         found.failures.append(f"{join_truncated(repeated, 3)} expected {count(most_uses, 'use')} in a step, found more")
-    return f"{count(uses.total(), 'row')} in {count(len(record.micro_batches), 'micro-batch')} are masked as declared"
+    return f"{count(uses.total(), 'row')} in {count(len(record.micro_batches), 'micro-batch')} are as declared"
+
+
+def _age_faults(recipe: Recipe, number: int, micro_batch: MicroBatch) -> Iterator[str]:
+    """A generation serves so many micro-batches. If they span steps, its rows need their old log-probs."""
+    generation = micro_batch.generation
+    if generation is None or generation.step >= recipe.record.step:
+        return
+    accumulation = recipe.settings["gradient_accumulation_steps"]
+    served = recipe.settings["steps_per_generation"] * recipe.settings["num_iterations"]
+    if accumulation % served == 0:
+        most_age = 0
+    elif served % accumulation == 0 and not recipe.record.index.get("resumed_after"):
+        most_age = served // accumulation - 1
+    else:
+        most_age = math.ceil(served / accumulation) + 1
+    sampled = f"micro-batch {number} was sampled at step {generation.step}"
+    if recipe.record.step - generation.step > most_age:
+        yield f"{sampled}, and the config lets a generation serve {count(most_age + 1, 'step')}"
+    elif micro_batch.old_BT is None:
+        yield f"{sampled}, and has no old log-probs"
+
+
+def _token_faults(recipe: Recipe, micro_batch: MicroBatch) -> Iterator[str]:
+    """The first row whose tokens are not those that its reward and advantage belong to."""
+    generation = micro_batch.generation
+    if generation is None:
+        return
+    lengths = recipe.declared_lengths(generation)
+    for row, place in enumerate(micro_batch.rows):
+        name = row_name(recipe.record, micro_batch, row)
+        prompt = micro_batch.prompt_BP[row][micro_batch.prompt_mask_BP[row] != 0].tolist()
+        completion = micro_batch.completion_BT[row, : lengths[place]].tolist()
+        if generation.prompt_sha256 and digest(prompt) != generation.prompt_sha256[place]:
+            has_padding = any(
+                digest(prompt[start:]) == generation.prompt_sha256[place]
+                for start in range(min(len(prompt), MOST_PADDING))
+            )
+            yield f"{name}: the prompt is not the one that was sampled from" + (
+                "; explained by padding counted" if has_padding else ""
+            )
+            return
+        if (
+            generation.completion_sha256
+            and lengths[place]
+            and digest(completion) != generation.completion_sha256[place]
+        ):
+            yield f"{name}: the completion is not the one that was rewarded"
+            return
 
 
 def _mask_faults(recipe: Recipe, micro_batch: MicroBatch) -> Iterator[str]:

@@ -12,7 +12,7 @@ from replay.checkpoints.checkpoint import Checkpoint
 from replay.checkpoints.folders import open_folder
 from replay.checkpoints.tensors import WEIGHT_TYPES, StoredTensor, encode, spans
 from replay.errors import InputError, SourceError
-from replay.models.layout import OUTPUT
+from replay.models.layout import EMBEDDING, OUTPUT
 from replay.progress import Progress
 from replay.publishers.trl.format import plain_tensor_name
 from replay.sources import hub
@@ -20,7 +20,7 @@ from replay.wording import brief
 
 Pins = Mapping[str, Mapping[str, Any]]
 """For each tensor, the `dtype` in which the trainer held it and the `sha256` of its bytes in that type."""
-EMBEDDING = "model.embed_tokens.weight"
+TEXT_EMBEDDING = f"model.{EMBEDDING}"
 
 
 def open_checkpoint(place: str, beside: Path, progress: Progress, *, offline: bool) -> Checkpoint:
@@ -46,7 +46,7 @@ def open_checkpoint(place: str, beside: Path, progress: Progress, *, offline: bo
 def pinned_tensors(checkpoint: Checkpoint, pins: Pins, progress: Progress) -> dict[str, StoredTensor]:
     """The checkpoint's tensors as the trainer held them. Raises SourceError if they are not the pinned ones."""
     stored = {plain_tensor_name(name): tensor for name, tensor in checkpoint.tensors.items()}
-    for name, tied_to in ((EMBEDDING, OUTPUT), (OUTPUT, EMBEDDING)):
+    for name, tied_to in ((TEXT_EMBEDDING, OUTPUT), (OUTPUT, TEXT_EMBEDDING)):
         if name not in stored and tied_to in stored:
             stored[name] = stored[tied_to]
     tensors = {}

@@ -15,6 +15,7 @@ import numpy as np
 
 from replay.document import Document
 from replay.errors import UnknownRecipeError
+from replay.publishers.trl.format import WEIGHTS_BEFORE
 from replay.publishers.trl.record import Generation, MicroBatch, Record
 from replay.training.advantages import GroupAdvantages
 from replay.training.losses.grpo import Cispo, ClippedRatio, GrpoLoss, Sapo, Vespo
@@ -131,13 +132,26 @@ class Recipe:
         lora = self.record.index.part("lora")
         options = _unusual(self.settings, {"neftune_noise_alpha": None, "fp16": False})
         options += _unusual(text, {"attention_dropout": 0}) + self._has_input(_CHANGES_LOGPROBS)
+        if "F16" in self.record.weight_types:
+            options.append("a model held in float16")
         if config.get("quantization_config"):
             options.append("quantization_config")
         if lora.data:
             options += _unusual(lora, _PLAIN_LORA)
             if not self.settings.get("disable_dropout"):
-                options += _unusual(lora, {"lora_dropout": 0})
+                options += [f"{each} without disable_dropout=True" for each in _unusual(lora, {"lora_dropout": 0})]
         return options
+
+    @property
+    def model_doubt(self) -> str | None:
+        """Why the trainer's library may run another model than the config's, through no fault of the trainer."""
+        is_hybrid = str(self.record.index.get("model.config.model_type")).startswith("qwen3_5")
+        if is_hybrid and any(len(each.mask_BT) == 1 and not each.prompt_mask_BP.all() for each in self.micro_batches):
+            return (
+                "with per_device_train_batch_size=1, some versions of transformers let a prompt's padding into "
+                "Qwen3.5's linear attention; use 2 or more"
+            )
+        return None
 
     @property
     def slopes_give_gradient(self) -> bool:
@@ -241,6 +255,8 @@ class Recipe:
         if settings["optim"] not in OPTIMIZERS:
             unimplemented([f"optim={brief(settings['optim'])}"])
         unimplemented(_unusual(settings, {"fp16": False}))
+        if any(tensor.dtype == "F16" for tensor in self.record.headers(WEIGHTS_BEFORE).values()):
+            unimplemented(["AdamW in float16"])
         return AdamW(
             lr=lr,
             beta1=settings["adam_beta1"],

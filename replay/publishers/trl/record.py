@@ -14,7 +14,7 @@ from replay.checkpoints.tensors import UNIT_ROUNDOFF, StoredTensor, Tensors, rea
 from replay.document import Document
 from replay.errors import InputError
 from replay.hashing import file_sha256, sha256
-from replay.publishers.trl.format import BATCH, FORMAT, INDEX, LOGPS, LOSS, SLOPES
+from replay.publishers.trl.format import BATCH, FORMAT, INDEX, LOGPS, LOSS, SLOPES, WEIGHTS_BEFORE
 from replay.schema import validate
 from replay.wording import brief
 
@@ -72,6 +72,9 @@ class Generation:
     rewards_NF: Array
     lengths_N: Array
     truncated_N: Array
+    prompt_sha256: list[str]
+    completion_sha256: list[str]
+    """Of each rollout as it was sampled. Empty if the record does not give them."""
 
 
 class Record:
@@ -87,7 +90,7 @@ class Record:
         except InputError as error:
             raise InputError(f"{str(error).rpartition('; ')[0]}; {REMEDY}") from None
         _require_format(data, path)
-        validate("step", data, str(path))
+        validate("step", data, str(path), remedy="record it again, or write it as schemas/step.schema.json says")
         self.index = Document(str(path), data)
         self.sha256 = sha256(raw)
         self._opened: dict[str, Tensors] = {}
@@ -127,6 +130,14 @@ class Record:
         except InputError:
             return self.tensors(name)
 
+    @property
+    def weight_types(self) -> set[str]:
+        """In which the trainer held any of its weights."""
+        dtypes = {tensor.dtype for tensor in self.headers(WEIGHTS_BEFORE).values()}
+        for pin in ("frozen", "reference"):
+            dtypes |= {each["dtype"] for each in self.index.get(f"model.{pin}.tensors", {}).values()}
+        return dtypes
+
     def fault(self, file: str, text: str) -> InputError:
         """For a record that breaks the format."""
         return InputError(f"{self.folder / file}: {text}; mend the program that wrote it, or record it again")
@@ -142,7 +153,12 @@ class Record:
             raise self.fault(INDEX, f"{stated.prefix}rewards, lengths and truncated must each have every rollout")
         rewards_NF = np.array([[np.nan if each is None else float(each) for each in row] for row in rewards])
         lengths_N = np.array(stated["lengths"])
-        return Generation(stated["number"], stated["step"], rewards_NF, lengths_N, np.array(stated["truncated"]))
+        hashes = [stated.get(f"{part}_sha256", []) for part in ("prompt", "completion")]
+        if any(len(each) not in (0, len(rewards)) for each in hashes):
+            raise self.fault(INDEX, f"{stated.prefix}prompt_sha256 and completion_sha256 must each have every rollout")
+        return Generation(
+            stated["number"], stated["step"], rewards_NF, lengths_N, np.array(stated["truncated"]), *hashes
+        )
 
     @cached_property
     def micro_batches(self) -> list[MicroBatch]:

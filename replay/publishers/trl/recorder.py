@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError
@@ -28,12 +28,15 @@ from replay.publishers.trl.format import (
     WEIGHTS_AFTER,
     WEIGHTS_BEFORE,
 )
+from replay.publishers.trl.step import obstacles
 from replay.publishers.trl.writer import Share, Writer
 from replay.store.files import free_disk
 from replay.wording import brief, count, join_truncated, size
 
+T = TypeVar("T")
 DATA_PARALLEL = ("NO", "MULTI_CPU", "MULTI_GPU", "MULTI_XPU", "MULTI_NPU")
 """accelerate's kinds of run in which every process holds whole weights and the whole gradient."""
+INSTALLED = "grpo_replay_recorder"
 COPIES_AT_START = 3
 """The weights and two moments. They are linked to the step before, if that was recorded."""
 COPIES_AT_END = 4
@@ -72,7 +75,14 @@ def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> Callable[[], Non
     original = getattr(owner, name)
     was_own = name in vars(owner)
     setattr(owner, name, functools.wraps(original)(functools.partial(around, original)))
-    return lambda: setattr(owner, name, original) if was_own else delattr(owner, name)
+
+    def undo() -> None:
+        if was_own:
+            setattr(owner, name, original)
+        else:
+            delattr(owner, name)
+
+    return undo
 
 
 def _then(action: Callable[[], None]) -> Callable[..., Any]:
@@ -93,17 +103,22 @@ class Recorder:
         self._was_given_optimizer = bool(trainer.optimizer or getattr(trainer, "optimizer_cls_and_kwargs", None))
         self._parameters = snapshots.Parameters.of(trainer.model)
         self._capture = Capture(trainer, self._is_chosen, self._on_first_loss)
+        self._events = ExitStack()
         self._hooks = ExitStack()
         self._run: dict[str, Any] = {}
         self._step: dict[str, Any] = {}
-        self._gradient_norm: float | None = None
+        self._gradient_norms: list[tuple[bool, float]] = []
+        """From each call of the clip in this step: whether it had a limit, and the norm that it found."""
         self._written: list[int] = []
 
     def install(self) -> None:
         """Events are wrapped at the handler, so that the recorder comes after every callback, whenever it was added."""
         handler = self._trainer.callback_handler
-        _wrap(handler, "on_train_begin", _then(self._on_train_begin))
-        _wrap(handler, "on_train_end", _then(self._on_train_end))
+        if earlier := vars(handler).get(INSTALLED):
+            earlier.uninstall()
+        vars(handler)[INSTALLED] = self
+        self._events.callback(_wrap(handler, "on_train_begin", _then(self._on_train_begin)))
+        self._events.callback(_wrap(handler, "on_train_end", _then(self._on_train_end)))
         copy = self._copy_bytes()
         cost = f"A step takes up to {size((COPIES_AT_START + COPIES_AT_END) * copy)} of disk"
         cost += f", or {size(COPIES_AT_END * copy)} if the one before it is recorded too"
@@ -111,6 +126,11 @@ class Recorder:
         if planned:
             cost += f": {size(self._cost(planned))} for {count(len(planned), 'step')}"
         self._say(f"recording to {self._writer.folder}. {cost}.")
+
+    def uninstall(self) -> None:
+        """A second call of `record_trl`, as from a notebook's cell, replaces the first."""
+        self._hooks.close()
+        self._events.close()
 
     def _say(self, text: str) -> None:
         if self._trainer.accelerator.is_main_process:
@@ -146,14 +166,25 @@ class Recorder:
         trainer = self._trainer
         self._hooks.close()
         self._parameters = snapshots.Parameters.of(trainer.model)
-        self._capture = capture = Capture(trainer, self._is_chosen, self._on_first_loss)
+        capture = self._capture
+        capture.end_step()
+        self._gradient_norms = []
         self._written = []
+        state = trainer.state
+        planned = self._planned(state.global_step, state.max_steps)
+        # Every process raises the first one's refusal, or the others would only see it vanish.
+        if refusal := self._gather(self._refusal(planned) if self._is_writing else None)[0]:
+            raise InputError(refusal)
+        if beyond := sorted((self._steps or planned) - planned):
+            self._say(
+                f"step {join_truncated(beyond)} is not among this run's, {state.global_step + 1} to {state.max_steps}."
+            )
         if self._is_writing:
-            self._require_room(self._planned(trainer.state.global_step, trainer.state.max_steps))
             with self._writing():
                 self._run = self._describe_run()
         handler = trainer.callback_handler
         for owner, name, around in (
+            (trainer, "_generate", capture.around_sampling),
             (trainer, "_calculate_rewards", capture.around_rewards),
             (trainer, "_generate_and_score_completions", capture.around_generation),
             (trainer, "_get_per_token_logps_and_entropies", capture.around_logps),
@@ -165,15 +196,16 @@ class Recorder:
             if hasattr(owner, name):
                 self._hooks.callback(_wrap(owner, name, around))
 
-    def _require_room(self, planned: frozenset[int]) -> None:
+    def _refusal(self, planned: frozenset[int]) -> str | None:
         folder = self._writer.folder
         if taken := sorted(step for step in planned if (folder / str(step)).exists()):
-            raise InputError(f"{folder}: already holds step {join_truncated(taken)}; remove it, or give a new folder")
+            return f"{folder}: already holds step {join_truncated(taken)}; remove those steps, or give a new folder"
         if self._cost(planned) > free_disk(folder):
-            raise InputError(
+            return (
                 f"{folder}: {count(len(planned), 'step')} would take {size(self._cost(planned))}, and "
                 f"{size(free_disk(folder))} is free; record fewer, as steps=[1, 2], or give a folder on a larger disk"
             )
+        return None
 
     def _describe_run(self) -> dict[str, Any]:
         trainer = self._trainer
@@ -227,20 +259,37 @@ class Recorder:
         if self._is_writing:
             with self._writing():
                 self._writer.discard_draft()
+                self._follow_freezing()
                 self._writer.add(WEIGHTS_BEFORE, self._parameters.trained)
                 if self._parameters.reference_adapter:
                     self._writer.add(REFERENCE_ADAPTER, self._parameters.reference_adapter)
 
-    def _around_clip(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        norm = original(*args, **kwargs)
-        if self._gradient_norm is None and norm is not None and self._is_chosen() and math.isfinite(norm):
-            self._gradient_norm = float(norm)
+    def _follow_freezing(self) -> None:
+        """A callback may freeze or thaw weights as the run goes on."""
+        model = self._trainer.model
+        now = snapshots.Parameters.of(model)
+        if now.trained.keys() != self._parameters.trained.keys():
+            self._parameters = now
+            self._run["model"]["frozen"] = self._pin(model, self._run["model"]["config"], now.frozen)
+
+    def _around_clip(
+        self, original: Callable[..., Any], parameters: Any, max_norm: float, *args: Any, **kwargs: Any
+    ) -> Any:
+        norm = original(parameters, max_norm, *args, **kwargs)
+        if norm is not None and self._is_chosen():
+            self._gradient_norms.append((math.isfinite(max_norm), float(norm)))
         return norm
+
+    def _gradient_norm(self) -> float | None:
+        """From the last real clip, else from the last call. A call with no limit is how a norm is logged."""
+        clips = [norm for has_limit, norm in self._gradient_norms if has_limit]
+        norms = clips or [norm for _, norm in self._gradient_norms]
+        return norms[-1] if norms and math.isfinite(norms[-1]) else None
 
     def _before_optimizer(self) -> None:
         if not self._is_chosen():
             return
-        shares = self._gather()
+        shares: list[Share] = self._gather((self._capture.micro_batches, self._capture.generations))
         if not self._is_writing or not all(micro_batches for micro_batches, _ in shares):
             return
         optimizer = self._trainer.optimizer
@@ -249,20 +298,20 @@ class Recorder:
             self._writer.add(GRADIENT, {name: each.grad for name, each in trained.items() if each.grad is not None})
             self._writer.add(MOMENTS_BEFORE, snapshots.moments(optimizer, trained))
             self._step = self._writer.add_batch(shares)
+            self._step["accumulated"] = getattr(self._trainer, "current_gradient_accumulation_steps", None)
             self._step["optimizer"] = {
                 "class": type(getattr(optimizer, "optimizer", optimizer)).__name__,
                 "supplied": self._was_given_optimizer,
-                "gradient_norm": self._gradient_norm,
+                "gradient_norm": self._gradient_norm(),
                 "groups": snapshots.optimizer_groups(optimizer, trained),
             }
 
-    def _gather(self) -> list[Share]:
-        """Every process takes part, even once the first has stopped writing."""
-        own: Share = (self._capture.micro_batches, self._capture.generations)
-        shares = [own] * self._trainer.accelerator.num_processes
-        if len(shares) > 1:
-            torch.distributed.all_gather_object(shares, own)
-        return shares
+    def _gather(self, own: T) -> list[T]:
+        """Each process's value. Every one takes part, even once the first has stopped writing."""
+        values = [own] * self._trainer.accelerator.num_processes
+        if len(values) > 1:
+            torch.distributed.all_gather_object(values, own)
+        return values
 
     def _after_optimizer(self) -> None:
         if self._step and self._is_writing:
@@ -272,8 +321,11 @@ class Recorder:
                 self._writer.add(MOMENTS_AFTER, snapshots.moments(self._trainer.optimizer, self._parameters.trained))
                 self._writer.finish(number, self._run | self._step)
                 self._written.append(number)
+            if self._written == [number]:
+                for reason in obstacles(self._writer.folder / str(number)):
+                    self._say(f"an audit of this run will be inconclusive: {reason}.")
         self._step = {}
-        self._gradient_norm = None
+        self._gradient_norms = []
         self._capture.end_step()
 
     def _on_train_end(self) -> None:

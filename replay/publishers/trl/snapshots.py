@@ -70,11 +70,12 @@ def allows_tf32(device: torch.device) -> bool:
 
 
 def extra_settings(args: Any) -> list[str]:
-    """The fields that a subclass of GRPOConfig adds."""
+    """The fields that a subclass of GRPOConfig adds, but for those that are off."""
     from trl import GRPOConfig
 
     known = {field.name for field in dataclasses.fields(GRPOConfig)}
-    return sorted(field.name for field in dataclasses.fields(args) if field.name not in known)
+    added = {field.name for field in dataclasses.fields(args)} - known
+    return sorted(name for name in added if as_json(getattr(args, name)))
 
 
 def lora_config(model: Any) -> dict[str, Any] | None:

@@ -1,5 +1,6 @@
 """A record described as a `PublishedStep`."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial
@@ -38,12 +39,14 @@ PLACES = ("output_dir", "logging_dir", "run_name", "_name_or_path", "base_model_
 """Settings that only say where files are, and so differ between any two runs."""
 
 
-def describe_step(folder: Path, bases: weights.BaseModels, store: Store) -> PublishedStep[Trace]:
-    """Only step.json and the batch are read now."""
+def describe_step(
+    folder: Path, bases: weights.BaseModels, store: Store, *, strict: bool = False
+) -> PublishedStep[Trace]:
+    """Only step.json and the batch are read now. With `strict`, the user vouches that the rules are those we know."""
     record = Record(folder)
     recipe = Recipe.of(record)
     models = weights.RecordedModels(recipe, bases)
-    rate = Attempt(lambda: schedule.learning_rate(record.settings, record.step, record.index["total_steps"]))
+    rate = Attempt(partial(_declared_rate, record))
     optimizer = Attempt(partial(_declared_optimizer, recipe, rate))
     earlier = Attempt(partial(_earlier_record, record))
 
@@ -67,6 +70,7 @@ def describe_step(folder: Path, bases: weights.BaseModels, store: Store) -> Publ
         readout=Readout(temperature=record.settings["temperature"]),
         trainables=models.trainables,
         model=Attempt(policy),
+        model_doubt=recipe.model_doubt,
         reference=Attempt(models.reference),
         max_gradient_norm=recipe.max_gradient_norm,
         gradient_norm=record.index.get("optimizer.gradient_norm"),
@@ -84,7 +88,10 @@ def describe_step(folder: Path, bases: weights.BaseModels, store: Store) -> Publ
         own = [checks.batch(recipe), checks.optimizer_settings(record, optimizer, rate)]
         if not earlier.error and checks.shared_rows(record, earlier()):
             own.append(checks.same_rollouts(record, earlier()))
-        return OwnFindings(own, not_checked=[UNSAMPLED], sections=_sections(record), assumption=recipe.assumption)
+        assumption = (
+            None if strict or not recipe.assumption else f"{recipe.assumption}; --strict judges it all the same"
+        )
+        return OwnFindings(own, not_checked=[UNSAMPLED], sections=_sections(record), assumption=assumption)
 
     return PublishedStep(
         subject=f"step {record.step}",
@@ -94,6 +101,23 @@ def describe_step(folder: Path, bases: weights.BaseModels, store: Store) -> Publ
         own_findings=own_findings,
         store=store,
     )
+
+
+def obstacles(folder: Path) -> list[str]:
+    """What will keep a step's audit from a pass, as far as step.json and the batch show. It never raises."""
+    try:
+        recipe = Recipe.of(Record(folder))
+        rate = Attempt(partial(_declared_rate, recipe.record))
+        parts: list[Attempt[Any]] = [
+            Attempt(partial(_rewards, recipe)),
+            Attempt(partial(_stage, recipe)),
+            Attempt(partial(weights.architecture, recipe, recipe.record.index.part("model.config"))),
+            Attempt(partial(_declared_optimizer, recipe, rate)),
+            rate,
+        ]
+        return list(dict.fromkeys(str(part.error) for part in parts if part.error))
+    except InputError as error:
+        return [str(error)]
 
 
 def _row(micro_batch: MicroBatch, row: int) -> Row:
@@ -163,7 +187,9 @@ def _rewards(recipe: Recipe) -> list[Rewards]:
     first_row = 0
     for each in record.micro_batches:
         if each.generation is None:
-            raise CannotRunError("the trainer's rows could not be joined to its rewards, so the record holds none")
+            raise CannotRunError(
+                "micro_batches lack their generation and rows, as when a subclass drops or reorders scored rows"
+            )
         if each.advantages.ndim > 1:
             unimplemented(["an advantage for each token"])
         places.setdefault(each.generation.number, {}).update(enumerate(each.rows, first_row))
@@ -174,12 +200,28 @@ def _rewards(recipe: Recipe) -> list[Rewards]:
     ]
 
 
+def _used_rate(record: Record) -> float:
+    return next((group["lr"] for group in record.index.each("optimizer.groups") if group["tensors"]), 0.0)
+
+
+def _declared_rate(record: Record) -> float:
+    """A resumed run takes its first rate from the checkpoint, or starts its schedule again if that holds none."""
+    rate = schedule.learning_rate(record.settings, record.step, record.index["total_steps"])
+    if record.index.get("resumed_after") and not math.isclose(
+        rate, _used_rate(record), rel_tol=checks.SETTING_TOLERANCE
+    ):
+        raise CannotRunError(
+            f"the schedule gives a rate of {rate:.6g} and the trainer used {_used_rate(record):.6g}, "
+            "which resume_from_checkpoint can cause"
+        )
+    return rate
+
+
 def _declared_optimizer(recipe: Recipe, rate: Attempt[float]) -> AdamW:
-    """Under a schedule that we do not implement, the rate is the trainer's word."""
+    """Where we cannot say what the schedule gives, the rate is the trainer's word."""
     record = recipe.record
     checks.require_adam(record)
-    groups = record.index.each("optimizer.groups")
-    lr = next((group["lr"] for group in groups if group["tensors"]), 0.0) if rate.error else rate()
+    lr = _used_rate(record) if rate.error else rate()
     return recipe.optimizer(record.headers(files.WEIGHTS_BEFORE), lr)
 
 
@@ -216,15 +258,9 @@ def _earlier_step(earlier: Record) -> EarlierStep:
 
 
 def _is_narrow(record: Record) -> bool:
-    dtypes = {tensor.dtype for tensor in record.headers(files.WEIGHTS_BEFORE).values()}
-    for pin in ("frozen", "reference"):
-        dtypes |= {each["dtype"] for each in record.index.get(f"model.{pin}.tensors", {}).values()}
     has_autocast = record.index.get("runtime.mixed_precision", "no") != "no"
-    return (
-        has_autocast
-        or dtypes != {"F32"}
-        or any(record.index.get(key) for key in ("settings.bf16", "settings.tf32", "runtime.tf32"))
-    )
+    is_asked_for = any(record.index.get(key) for key in ("settings.bf16", "settings.tf32", "runtime.tf32"))
+    return has_autocast or is_asked_for or record.weight_types != {"F32"}
 
 
 def _norm_tolerance(record: Record) -> float:

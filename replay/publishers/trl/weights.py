@@ -52,7 +52,7 @@ class BaseModels:
             except (SourceError, InputError) as error:
                 reasons.append(str(error).partition("; ")[0])
         raise InputError(
-            f"{pin.where('source')}: the base model cannot be found ({reasons[0]}); "
+            f"{pin.where('source')}: the run's base model cannot be found ({reasons[0]}); "
             "give --base the folder or hf://repo@revision that the run started from"
         )
 
@@ -98,6 +98,15 @@ def _require_shapes(record: Record, file: str, tensors: Tensors) -> None:
             raise record.fault(file, f"{brief(tensor.name, 120)} is {tensor.dtype}, expected BF16, F16 or F32")
 
 
+def architecture(recipe: Recipe, config: Document) -> Architecture:
+    """Raises UnknownRecipeError, naming the option, for a model that we cannot run as the trainer did."""
+    unimplemented(recipe.unknown_in_model())
+    try:
+        return read_architecture(config.data, "the model's config")
+    except InputError as error:
+        raise UnknownRecipeError(str(error)) from None
+
+
 class RecordedModels:
     def __init__(self, recipe: Recipe, bases: BaseModels) -> None:
         self._recipe = recipe
@@ -115,19 +124,12 @@ class RecordedModels:
         pin = self._stated.part("frozen")
         return self._bases.tensors(self._record, pin) if pin.data else {}
 
-    def _architecture(self, config: Document) -> Architecture:
-        unimplemented(self._recipe.unknown_in_model())
-        try:
-            return read_architecture(config.data, "the model's config")
-        except InputError as error:
-            raise UnknownRecipeError(str(error)) from None
-
-    def _assemble(self, architecture: Architecture, tensors: Tensors) -> Model:
+    def _assemble(self, shape: Architecture, tensors: Tensors) -> Model:
         origin = str(self._record.folder)
         factors = {name: tensor for name, tensor in tensors.items() if adapted_module(name)}
         weights = {name: tensor for name, tensor in tensors.items() if name not in factors}
         try:
-            model = Model(fit_layout(architecture, weights, origin), weights, origin)
+            model = Model(fit_layout(shape, weights, origin), weights, origin)
             return model.with_adapter(factors, self._scales(factors))
         except InputError as error:
             # The record is whole, so the trainer's model had a part that ours has not.
@@ -146,11 +148,11 @@ class RecordedModels:
 
     def policy(self) -> Model:
         """As it was when the step began."""
-        architecture = self._architecture(self._stated.part("config"))
+        shape = architecture(self._recipe, self._stated.part("config"))
         trained = trainer_state(self._record, files.WEIGHTS_BEFORE, files.MOMENTS_BEFORE).weights
         if self._lora.data and not all(map(adapted_module, trained)):
             unimplemented(["training other weights beside a LoRA adapter"])
-        return self._assemble(architecture, {**self._frozen, **trained})
+        return self._assemble(shape, {**self._frozen, **trained})
 
     def reference(self) -> Model:
         """A pinned model or, under LoRA, the frozen one with any adapter that the run started from."""
@@ -158,11 +160,11 @@ class RecordedModels:
         if settings.get("sync_ref_model") and self._record.step > settings.get("ref_model_sync_steps", 0):
             unimplemented(["sync_ref_model=True"])
         pin = self._stated.part("reference")
-        architecture = self._architecture(pin.part("config") if pin.get("config") else self._stated.part("config"))
+        shape = architecture(self._recipe, pin.part("config") if pin.get("config") else self._stated.part("config"))
         if pin.data:
-            return self._assemble(architecture, self._bases.tensors(self._record, pin))
+            return self._assemble(shape, self._bases.tensors(self._record, pin))
         if not self._lora.data:
             raise CannotRunError(f"{self._stated.where('reference')} is missing")
         adapter = self._record.tensors(files.REFERENCE_ADAPTER) if self._record.has(files.REFERENCE_ADAPTER) else {}
         base = {name: tensor for name, tensor in self._frozen.items() if not adapted_module(name)}
-        return self._assemble(architecture, {**base, **adapter})
+        return self._assemble(shape, {**base, **adapter})

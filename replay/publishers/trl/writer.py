@@ -12,11 +12,11 @@ from torch import Tensor
 
 from replay.hashing import digest, file_sha256
 from replay.publishers.trl import snapshots
-from replay.publishers.trl.capture import Generation, MicroBatch
+from replay.publishers.trl.capture import LossCall, Sampled
 from replay.publishers.trl.format import BATCH, FORMAT, INDEX
 from replay.store.files import write_json
 
-Share = tuple[Sequence[MicroBatch], Mapping[int, Generation]]
+Share = tuple[Sequence[LossCall], Mapping[int, Sampled]]
 """What one process captured of a step."""
 
 
@@ -83,11 +83,13 @@ def _reward(value: float) -> float | str | None:
     return None if math.isnan(value) else snapshots.as_json(value)
 
 
-def _generation(number: int, parts: Sequence[Generation]) -> dict[str, Any]:
+def _generation(number: int, parts: Sequence[Sampled]) -> dict[str, Any]:
     return {
         "number": number,
         "step": parts[0].step,
         "rewards": [[_reward(each) for each in row] for row in parts[0].rewards],
         "lengths": [length for part in parts for length in part.lengths],
         "truncated": [flag for part in parts for flag in part.truncated],
+        "prompt_sha256": [sha for part in parts for sha in part.prompt_sha256],
+        "completion_sha256": [sha for part in parts for sha in part.completion_sha256],
     }

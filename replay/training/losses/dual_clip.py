@@ -109,6 +109,10 @@ class DualClipObjective:
         return self.advantage != 0 or self.reference_K is not None
 
     @property
+    def is_empty(self) -> bool:
+        return self.reference_K is None and self.old_K is not None and not np.isfinite(self.old_K).any()
+
+    @property
     def key(self) -> str:
         return objective_key((self.rule, self.advantage), self.reference_K, self.old_K)
 

@@ -28,6 +28,8 @@ class LinearObjective:
     tokens: TokenRow
     slope_K: Array
 
+    is_empty = False
+
     @property
     def has_gradient(self) -> bool:
         return bool(self.slope_K.any())

@@ -109,6 +109,8 @@ class GrpoObjective:
     rule: GrpoLoss
     row: Row
 
+    is_empty = False
+
     @property
     def tokens(self) -> TokenRow:
         return self.row.tokens
