@@ -30,7 +30,7 @@ def join_truncated(items: Iterable[object], limit: int = 5, separator: str = ", 
 
 
 def count(number: int, noun: str) -> str:
-    plural = "es" if noun.endswith("ch") else "s"
+    plural = "es" if noun.endswith("tch") else "s"
     return f"{number:,} {noun}{'' if number == 1 else plural}"
 
 
