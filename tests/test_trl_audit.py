@@ -363,6 +363,8 @@ def test_shallow_depths_run_no_model_and_say_so(record):
     report = replay.audit_step(folder / "1", depth="weights")
     assert (report.exit_code, "the model was not run" in report.scope) == (0, True)
     assert report.sections["step"]["stages"]["gradient"] == "partial"
+    assert report.sections["step"]["stages"]["optimizer"] == "pass"
+    assert replay.audit_step(folder / "1", depth="documents").sections["step"]["stages"]["optimizer"] == "partial"
     assert replay.audit_step(folder / "1", depth="weights", require=["gradient.tensors"]).exit_code == 3
 
 

@@ -99,6 +99,8 @@ def test_paths_that_hold_no_record(cli, folder, tmp_path):
     cli("step", folder, "--junit", tmp_path).assert_refused("--junit")
     edit(folder / "1/step.json", "version", 2)
     cli("step", folder / "1").assert_refused("version is 2", "upgrade")
+    edit(folder / "1/step.json", "version", "1")
+    cli("step", folder / "1").assert_refused('version is "1", not a number')
 
 
 @pytest.mark.parametrize("form", SAVED_AS)

@@ -32,6 +32,11 @@ LEFT_FOR_DEEPER = {
     "weights": ("the model's log-probs and the backward pass: use --depth full",),
     "full": (),
 }
+JUDGED_IN_PART = {
+    "documents": ("loss", "gradient", "optimizer", "continuity"),
+    "weights": ("loss", "gradient"),
+    "full": (),
+}
 
 
 def stage_of(check: Check) -> str:
@@ -134,8 +139,7 @@ def judge_trace(step: PublishedStep[Trace], own: OwnFindings, options: Options, 
     if own.assumption:
         by_stage |= {stage: softened(by_stage[stage], own.assumption) for stage in RESTING_ON_RULES}
     statuses = {stage: stage_status(members) for stage, members in by_stage.items()}
-    if options.depth != "full":
-        statuses |= {stage: "partial" for stage in ("loss", "gradient") if statuses[stage] == "pass"}
+    statuses |= {stage: "partial" for stage in JUDGED_IN_PART[options.depth] if statuses[stage] == "pass"}
     first_wrong = next((stage for stage in STAGES if statuses[stage] == "fail"), None)
     # A proven fault is worth more to the user than the error that followed it.
     if audit.bad_input and first_wrong is None:

@@ -1,5 +1,6 @@
 """Reading a record. A file that is missing, cut short or altered is the copy's fault, and never the trainer's."""
 
+import json
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -204,10 +205,11 @@ class Record:
 def _require_format(data: Any, path: Path) -> None:
     if not isinstance(data, dict) or data.get("format") != FORMAT["format"]:
         raise InputError(f"{path}: not a step's record; give a folder that `replay.record_trl` wrote")
-    if data.get("version") != FORMAT["version"]:
-        raise InputError(
-            f"{path}: version is {brief(data.get('version'))}, not {FORMAT['version']}; upgrade grpo-replay"
-        )
+    version = data.get("version")
+    if not isinstance(version, int | float):
+        raise InputError(f"{path}: version is {brief(json.dumps(version))}, not a number; write {FORMAT['version']}")
+    if version != FORMAT["version"]:
+        raise InputError(f"{path}: version is {brief(version)}, not {FORMAT['version']}; upgrade grpo-replay")
 
 
 class _BatchTensors:
