@@ -35,6 +35,19 @@ def rewrite(step, name, alter):
     )
 
 
+def test_continuity_is_no_pass_if_the_step_before_trained_other_tensors(folder):
+    def rename(tensors):
+        for key in list(tensors):
+            tensors[f"other.{key}"] = tensors.pop(key)
+
+    for name in ("weights-before", "weights-after", "moments-after"):
+        rewrite(folder / "1", f"{name}.safetensors", rename)
+    report = replay.audit_step(folder / "2", depth="weights")
+    for check in map(report.check, ("continuity.weights", "continuity.moments")):
+        assert (check.status, check.detail) == ("skipped", "step 1 trained none of this step's tensors")
+    assert report.verdict == "consistent"
+
+
 def test_the_shipped_record_passes_with_neither_trl_nor_transformers(tmp_path):
     trainers = "{'trl', 'peft', 'transformers'} & set(sys.modules)"
     script = f"import replay, sys; print(replay.audit_step(sys.argv[1]).verdict, {trainers})"

@@ -19,6 +19,14 @@ def _earlier_end(trace: Trace) -> TrainerState:
         raise CannotRunError(str(error)) from None
 
 
+def _trained_in_both(trace: Trace, ended: TrainerState) -> set[str]:
+    """A callback may freeze or thaw tensors between two steps."""
+    names = ended.weights.keys() & trace.before().weights.keys()
+    if not names:
+        raise CannotRunError(f"{trace.earlier().subject} trained none of this step's tensors", excused=True)
+    return names
+
+
 def _first_change(ended: StoredTensor, starts: StoredTensor) -> str | None:
     if ended.shape != starts.shape:
         return contrast(f"{starts.name}: shape", list(ended.shape), list(starts.shape))
@@ -46,9 +54,10 @@ def _note(found: Findings, trace: Trace, changes: list[str]) -> None:
 @check("continuity.weights")
 def weights(found: Findings, trace: Trace) -> str:
     """No weight changed between the two steps."""
-    ended = _earlier_end(trace).weights
-    _note(found, trace, list(_changes(ended, trace.before().weights)))
-    return f"{count(len(ended), 'tensor')} are as {trace.earlier().subject} left them"
+    ended = _earlier_end(trace)
+    names = _trained_in_both(trace, ended)
+    _note(found, trace, list(_changes(ended.weights, trace.before().weights)))
+    return f"{count(len(names), 'tensor')} are as {trace.earlier().subject} left them"
 
 
 @check("continuity.moments")
@@ -65,7 +74,7 @@ def moments(found: Findings, trace: Trace) -> str:
     if not ended.moments and not starts.moments:
         raise CannotRunError(f"{trace.earlier().subject} left none", excused=True)
     changes = []
-    for name in ended.weights.keys() & starts.weights.keys():
+    for name in _trained_in_both(trace, ended):
         old, new = (state.updates_done.get(name, 0) for state in (ended, starts))
         if old != new:
             changes.append(
