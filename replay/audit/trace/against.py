@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from replay.audit.step import PublishedStep, Trace, TracedRow, TrainerState
-from replay.audit.trace.gaps import name_factor
+from replay.audit.trace.gaps import finite_or_none, name_factor
 from replay.bf16 import Array, sum_of_squares
 from replay.checkpoints.tensors import Tensors, spans
 from replay.errors import InputError
@@ -238,7 +238,7 @@ def compare_steps(new: PublishedStep[Trace], old: PublishedStep[Trace], toleranc
     section = {
         "number": new.evidence.number,
         "first_differing_stage": first,
-        "gaps": {stage: share if math.isfinite(share) else None for stage, share in shares.items()},
+        "gaps": {stage: finite_or_none(share) for stage, share in shares.items()},
         "changed_settings": settings,
     }
     return Report(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from replay.audit.options import Options
 from replay.audit.step import OwnFindings, PublishedStep, Trace
-from replay.audit.trace import advantages, continuity, gradient, logprobs, loss, optimizer
+from replay.audit.trace import advantages, continuity, gaps, gradient, logprobs, loss, optimizer
 from replay.errors import InputError
 from replay.findings import Attempt, CannotRunError, softened
 from replay.progress import Progress
@@ -107,24 +107,24 @@ class _TraceAudit:
             checks.append(NO_SIGNAL)
         if depth != "documents":
             checks += [gradient.clip(self._clip), optimizer.weights(self._scan), optimizer.moments(self._scan)]
-            checks += self._unless_unreadable("continuity.weights", lambda: continuity.weights(trace))
-            checks += self._unless_unreadable("continuity.moments", lambda: continuity.moments(trace))
+            checks.append(self._unless_unreadable("continuity.weights", lambda: continuity.weights(trace)))
+            checks.append(self._unless_unreadable("continuity.moments", lambda: continuity.moments(trace)))
         return checks
 
     def _logprob_checks(self) -> list[Check]:
         trace = self._trace
-        checks = self._unless_unreadable("loss.logprobs", lambda: logprobs.policy(self._replayed))
+        checks = [self._unless_unreadable("loss.logprobs", lambda: logprobs.policy(self._replayed))]
         if any(each.is_fresh and each.row.old_logp_K is not None for each in trace.rows):
-            checks += self._unless_unreadable("loss.old_logprobs", lambda: logprobs.old_policy(self._replayed))
+            checks.append(self._unless_unreadable("loss.old_logprobs", lambda: logprobs.old_policy(self._replayed)))
         if trace.kl:
-            checks += self._unless_unreadable("loss.reference", lambda: logprobs.reference(self._replayed))
+            checks.append(self._unless_unreadable("loss.reference", lambda: logprobs.reference(self._replayed)))
         return checks
 
-    def _unless_unreadable(self, check_id: str, run: Callable[[], Check]) -> list[Check]:
+    def _unless_unreadable(self, check_id: str, run: Callable[[], Check]) -> Check:
         try:
-            return [self._guarded(run)]
+            return self._guarded(run)
         except CannotRunError as error:
-            return [Check(check_id, "skipped", str(error), undecided=True)]
+            return Check(check_id, "skipped", str(error), undecided=True)
 
 
 def judge_trace(step: PublishedStep[Trace], own: OwnFindings, options: Options, progress: Progress) -> Report:
@@ -160,7 +160,7 @@ def judge_trace(step: PublishedStep[Trace], own: OwnFindings, options: Options, 
 def _figures(audit: _TraceAudit, options: Options) -> dict[str, Any]:
     judge = audit.loss.or_none()
     objective = float(judge.declared.expected.loss_M.sum()) if judge else math.nan
-    replay: dict[str, Any] = {"objective_loss": objective if math.isfinite(objective) else None}
+    replay: dict[str, Any] = {"objective_loss": gaps.finite_or_none(objective)}
     comparison = audit.comparison.or_none() if options.depth == "full" else None
     if comparison is None:
         return {"replay": replay, "gradient": None}

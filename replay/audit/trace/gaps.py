@@ -4,6 +4,7 @@ Each check works out what rounding and measured noise allow, and gives the gap i
 Far beyond it is a mismatch, and between the two lies a doubt, unless a near miss explains the trainer's value.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -35,6 +36,11 @@ def best_factor(found: Array, expected: Array) -> float:
     size = float(expected @ expected)
     factor = float(found @ expected) / size if size else 1.0
     return factor if np.isfinite(factor) else 1.0
+
+
+def finite_or_none(value: float) -> float | None:
+    """For a report, since JSON has no infinity and no NaN."""
+    return value if math.isfinite(value) else None
 
 
 def name_factor(factor: float) -> list[str]:

@@ -246,16 +246,13 @@ class Comparison:
     def section(self) -> dict[str, Any]:
         """The report's `gradient`. Each figure is a share of our own gradient, of the tensor or of the whole."""
 
-        def finite(value: float) -> float | None:
-            return value if math.isfinite(value) else None
-
         def of_tensor(sums: Mapping[str, Sums], name: str) -> float | None:
-            return finite(sums[name].distance / sums[name].norm) if sums[name].norm else None
+            return gaps.finite_or_none(sums[name].distance / sums[name].norm) if sums[name].norm else None
 
         return {
-            "gap": finite(self.share(self.total.distance)),
+            "gap": gaps.finite_or_none(self.share(self.total.distance)),
             "noise": self.noise_share if self.noise else None,
-            "excess": finite(self.worst),
+            "excess": gaps.finite_or_none(self.worst),
             "tensors": {
                 name: {"gap": of_tensor(self.sums, name), "noise": of_tensor(self.noise, name) if self.noise else None}
                 for name in self.sums

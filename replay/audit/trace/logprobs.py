@@ -57,10 +57,11 @@ def _judge(
     ours = score(second=False)
     noise = [np.zeros_like(each) for each in ours]
     measured = ""
-    if _excess(theirs, ours, noise, trace.roundoff)[0] > 1:
+    worst, row = _excess(theirs, ours, noise, trace.roundoff)
+    if worst > 1:
         noise = [other - own for own, other in zip(ours, score(second=True), strict=True)]
         measured = f" (noise {root_mean_square(np.concatenate(noise)):.2g})"
-    worst, row = _excess(theirs, ours, noise, trace.roundoff)
+        worst, row = _excess(theirs, ours, noise, trace.roundoff)
     gap_K = np.concatenate([np.asarray(theirs[each]) - ours[each] for each in compared])
     text = f"{root_mean_square(gap_K):.2g}{measured}"
     if worst > 1:

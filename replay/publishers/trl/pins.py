@@ -23,10 +23,10 @@ Pins = Mapping[str, Mapping[str, Any]]
 TEXT_EMBEDDING = f"model.{EMBEDDING}"
 
 
-def open_checkpoint(place: str, beside: Path, progress: Progress, *, offline: bool) -> Checkpoint:
-    """A Hub repository, or a folder, which may be relative to `beside`. The Hub's cache is tried before the Hub."""
+def open_checkpoint(place: str, progress: Progress, *, offline: bool) -> Checkpoint:
+    """A Hub repository, or a folder. The Hub's cache is tried before the Hub."""
     if not place.startswith(hub.SCHEME):
-        folder = beside / Path(place).expanduser()
+        folder = Path(place).expanduser()
         if not folder.is_dir():
             raise SourceError(f"{folder}: no such folder")
         return open_folder(folder, progress)

@@ -189,7 +189,7 @@ def source_of(model: Any, pinned: pins.Pins) -> str | None:
     is_folder = Path(name).is_dir()
     try:
         place = str(Path(name).resolve()) if is_folder else str(hub.HubRepository(name, revision))
-        checkpoint = pins.open_checkpoint(place, Path(), Progress(), offline=True)
+        checkpoint = pins.open_checkpoint(place, Progress(), offline=True)
         pins.pinned_tensors(checkpoint, pinned, Progress())
     except ReplayError:
         return None

@@ -34,7 +34,7 @@ class BaseModels:
         self._found: dict[tuple[Path, str], Tensors] = {}
 
     def _open_checkpoint(self, place: str) -> Checkpoint:
-        return pins.open_checkpoint(place, Path(), self._progress, offline=self._offline)
+        return pins.open_checkpoint(place, self._progress, offline=self._offline)
 
     def tensors(self, record: Record, pin: Document) -> Tensors:
         """The user's own copy is tried first, and then the place that the record names."""
