@@ -5,7 +5,8 @@ The names below are the whole public API. Every other module may change between 
 
 from replay.api import audit_step, audit_turn, record_trl, verify_gate
 from replay.errors import ReplayError
-from replay.report import Check, Report, Verdict
+from replay.report import Report
+from replay.trust import Check, Verdict
 from replay.version import __version__
 
 __all__ = [

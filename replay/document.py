@@ -17,6 +17,7 @@ class Document:
     name: str
     data: Any
     prefix: str = ""
+    is_summary: bool = False
 
     @classmethod
     def of(cls, kind: str, fetched: Fetched) -> Self:
@@ -31,6 +32,9 @@ class Document:
         for key in path.split("."):
             value = value.get(key) if isinstance(value, dict) else None
         return default if value is None else value
+
+    def has(self, path: str) -> bool:
+        return self.get(path) is not None
 
     def __getitem__(self, path: str) -> Any:
         """A null counts as absent."""

@@ -1,30 +1,23 @@
-"""How a check is written: a function that notes what it finds, and returns what it proved if it found nothing."""
+"""How a check is written: a function that notes what it finds, and returns what it proved if it found nothing.
 
-from collections.abc import Callable, Iterable, Iterator
+Each finding names its basis. What that means for the verdict is for `replay.trust` to say.
+"""
+
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import wraps
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from replay.document import Document
 from replay.errors import MissingFieldError, ReplayError, UnknownRecipeError
-from replay.report import Check
-from replay.wording import brief, join_truncated, redact
+from replay.trust import ACCUSING, Basis, CannotRunError, Check, Finding, basis_of_difference, conclude, skipped
+from replay.wording import brief
 
 P = ParamSpec("P")
 T = TypeVar("T")
-SHOWN = 4
-
-
-class CannotRunError(ReplayError):
-    """A check lacks what it needs. Unless the protocol excuses that, the verdict cannot be a pass."""
-
-    def __init__(self, reason: str, *, excused: bool = False) -> None:
-        super().__init__(reason)
-        self.excused = excused
-
 
 CANNOT_RUN = (CannotRunError, MissingFieldError, UnknownRecipeError)
+_LONGEST_LIST_SHOWN = 8
 
 
 def differs(expected: Any, found: Any, tolerance: float = 0.0) -> bool:
@@ -34,7 +27,8 @@ def differs(expected: Any, found: Any, tolerance: float = 0.0) -> bool:
 
 
 def contrast(what: str, expected: Any, found: Any) -> str:
-    if isinstance(expected, list) and isinstance(found, list) and max(len(expected), len(found)) > 8:
+    """How two values differ. Of long lists, only the first entry that does."""
+    if isinstance(expected, list) and isinstance(found, list) and max(len(expected), len(found)) > _LONGEST_LIST_SHOWN:
         if len(expected) != len(found):
             return f"{what} expected {len(expected)} entries, found {len(found)}"
         index = next(index for index, pair in enumerate(zip(expected, found, strict=True)) if pair[0] != pair[1])
@@ -46,86 +40,76 @@ def contrast(what: str, expected: Any, found: Any) -> str:
 
 
 class Findings:
-    def __init__(self) -> None:
-        self.failures: list[str] = []
-        """Each makes the verdict a mismatch."""
-        self.doubts: list[str] = []
-        """Each makes it inconclusive."""
-        self.warnings: list[str] = []
-        self.gaps: list[str] = []
-        """What could not be compared. Each makes the verdict inconclusive."""
+    """What one check has found so far."""
 
-    def equal(
-        self, what: str, expected: Any, found: Any, tolerance: float = 0.0, into: list[str] | None = None
-    ) -> None:
+    def __init__(self) -> None:
+        self.all: list[Finding] = []
+
+    def note(self, basis: Basis, *texts: str) -> None:
+        self.all += [Finding(basis, text) for text in texts]
+
+    def texts(self, *bases: Basis) -> list[str]:
+        return [finding.text for finding in self.all if finding.basis in bases]
+
+    @property
+    def contradictions(self) -> list[str]:
+        return self.texts(*ACCUSING)
+
+    def take(self, other: "Findings", prefix: str = "") -> None:
+        """Add what a part of the check found."""
+        self.all += [Finding(finding.basis, prefix + finding.text) for finding in other.all]
+
+    def equal(self, what: str, expected: Any, found: Any, tolerance: float = 0.0, basis: Basis = Basis.RECORD) -> None:
         if differs(expected, found, tolerance):
-            (self.failures if into is None else into).append(contrast(what, expected, found))
+            self.note(basis, contrast(what, expected, found))
 
     def field(
-        self, document: Document, path: str, expected: Any, tolerance: float = 0.0, into: list[str] | None = None
+        self, document: Document, path: str, expected: Any, tolerance: float = 0.0, basis: Basis | None = None
     ) -> None:
-        """A field that must be there."""
+        """A field that must be there. Unless a basis is given, it is that of the file's kind."""
+        basis = basis or basis_of_difference(in_summary=document.is_summary)
         with self.allow_missing():
-            self.equal(document.where(path), expected, document[path], tolerance, into)
+            self.equal(document.where(path), expected, document[path], tolerance, basis)
 
     def optional(
-        self, document: Document, path: str, expected: Any, tolerance: float = 0.0, into: list[str] | None = None
+        self, document: Document, path: str, expected: Any, tolerance: float = 0.0, basis: Basis | None = None
     ) -> None:
         """A field that only repeats another, so that leaving it out hides nothing."""
-        if document.get(path) is not None:
-            self.field(document, path, expected, tolerance, into)
+        if document.has(path):
+            self.field(document, path, expected, tolerance, basis)
 
     @contextmanager
     def allow_missing(self) -> Iterator[None]:
-        """A missing field ends this block, but not the rest of the check."""
+        """A missing or malformed field ends this block, but not the rest of the check."""
         try:
             yield
         except MissingFieldError as error:
-            self.gaps.append(str(error))
-
-    def conclude(self, check_id: str, proved: str) -> Check:
-        def joined(*lists: list[str]) -> str:
-            return redact(join_truncated(dict.fromkeys(text for texts in lists for text in texts), SHOWN, "; "))
-
-        if self.failures:
-            return Check(check_id, "fail", joined(self.failures))
-        if self.doubts:
-            return Check(check_id, "warn", joined(self.doubts, self.gaps), undecided=True)
-        if self.gaps:
-            return Check(check_id, "skipped", joined(self.gaps), undecided=True)
-        return Check(check_id, "warn", joined(self.warnings)) if self.warnings else Check(check_id, "pass", proved)
+            self.note(Basis.UNREAD, str(error))
 
 
-def check(check_id: str) -> Callable[[Callable[Concatenate[Findings, P], str]], Callable[P, Check]]:
+def check(
+    check_id: str, *, advice: bool = False
+) -> Callable[[Callable[Concatenate[Findings, P], str]], Callable[P, Check]]:
+    """Makes a check of a function. One that can only warn must say that it is `advice`."""
+
     def decorate(function: Callable[Concatenate[Findings, P], str]) -> Callable[P, Check]:
         @wraps(function)
         def run(*args: P.args, **kwargs: P.kwargs) -> Check:
             found = Findings()
+            proved = ""
             try:
-                return found.conclude(check_id, function(found, *args, **kwargs))
+                proved = function(found, *args, **kwargs)
             except CANNOT_RUN as error:
-                if not getattr(error, "excused", False):
-                    found.gaps.append(str(error))
-                concluded = found.conclude(check_id, "")
-                return skipped(check_id, error) if concluded.status == "pass" else concluded
+                result = skipped(check_id, error)
+                if not found.all:
+                    return result
+                if result.undecided:
+                    found.note(Basis.UNREAD, str(error))
+            return conclude(check_id, found.all, proved, advice=advice)
 
         return run
 
     return decorate
-
-
-def skipped(check_id: str, error: ReplayError) -> Check:
-    return Check(check_id, "skipped", redact(str(error)), undecided=not getattr(error, "excused", False))
-
-
-def softened(checks: Iterable[Check], reason: str) -> list[Check]:
-    """Failures that rest on an assumption of ours are doubts, not accusations."""
-    return [
-        replace(each, status="warn", undecided=True, detail=f"{each.detail} ({reason})")
-        if each.status == "fail"
-        else each
-        for each in checks
-    ]
 
 
 class Attempt(Generic[T]):

@@ -16,8 +16,9 @@ from replay.progress import Progress
 from replay.publishers.trl.record import Record, find_steps
 from replay.publishers.trl.step import describe_step
 from replay.publishers.trl.weights import BaseModels
-from replay.report import Check, Report
+from replay.report import Report
 from replay.store.store import Store
+from replay.trust import Check
 from replay.wording import count
 
 

@@ -1,39 +1,11 @@
-"""What an audit returns: checks, and the one rule that turns them into a verdict."""
+"""What an audit returns: its checks, what they cover, and the sections of its JSON."""
 
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
-from enum import StrEnum
-from typing import Any, Literal
+from typing import Any
+
+from replay.trust import Check, Verdict, verdict_of
 
 SCHEMA = "replay-report-v1"
-EXIT_NO_REPORT = 2
-
-Status = Literal["pass", "fail", "warn", "skipped"]
-
-
-class Verdict(StrEnum):
-    EXACT = "exact"
-    CONSISTENT = "consistent"
-    MISMATCH = "mismatch"
-    INCONCLUSIVE = "inconclusive"
-
-    @property
-    def exit_code(self) -> int:
-        return {Verdict.MISMATCH: 1, Verdict.INCONCLUSIVE: 3}.get(self, 0)
-
-
-def worst_exit_code(codes: Iterable[int]) -> int:
-    """Over several audits: a mismatch, then no report, then inconclusive."""
-    return max(codes, key=[0, 3, EXIT_NO_REPORT, 1].index, default=0)
-
-
-@dataclass(frozen=True)
-class Check:
-    id: str
-    status: Status
-    detail: str
-    undecided: bool = False
-    """The verdict cannot be a pass, because this check could not run or could not decide."""
 
 
 @dataclass(frozen=True)
@@ -49,12 +21,7 @@ class Report:
 
     @property
     def verdict(self) -> Verdict:
-        statuses = {check.status for check in self.checks}
-        if "fail" in statuses:
-            return Verdict.MISMATCH
-        if "pass" not in statuses or any(check.undecided for check in self.checks):
-            return Verdict.INCONCLUSIVE
-        return Verdict.EXACT if self.reproduced else Verdict.CONSISTENT
+        return verdict_of(self.checks, reproduced=self.reproduced)
 
     @property
     def exit_code(self) -> int:

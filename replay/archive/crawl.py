@@ -10,6 +10,7 @@ from replay.errors import NotFoundError, RefusedError, ReplayError
 from replay.findings import Findings, check
 from replay.progress import Progress
 from replay.sources.site import Site
+from replay.trust import Basis
 from replay.wording import count
 
 
@@ -50,6 +51,6 @@ class Crawl:
 @check("archive.files")
 def check_files(found: Findings, crawl: Crawl) -> str:
     """Every file that the crawl should have found was saved."""
-    found.gaps += crawl.faults
-    found.warnings += crawl.oddities
+    found.note(Basis.UNREAD, *crawl.faults)
+    found.note(Basis.ODDITY, *crawl.oddities)
     return f"{count(len(crawl.visited), 'link')} were tried, and every file behind one is saved"

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from replay.archive.protocol import Archivable
-from replay.report import Check
 from replay.store.history import Version
+from replay.trust import Check
 from replay.wording import moment
 
 

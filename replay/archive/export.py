@@ -12,9 +12,9 @@ from replay.errors import InputError, NotFoundError
 from replay.hashing import file_sha256
 from replay.jsontext import MAX_BATCH_BYTES
 from replay.progress import Progress
-from replay.report import Check
 from replay.store.files import write_json
 from replay.store.store import Store
+from replay.trust import Check
 from replay.wording import count
 
 FORMAT = {"format": "grpo-replay-archive", "version": 1}

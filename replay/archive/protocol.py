@@ -11,8 +11,9 @@ from typing import Protocol
 from replay.archive.crawl import Crawl
 from replay.archive.mirror import Mirror
 from replay.archive.saver import CheckpointSaver
-from replay.report import Check, Report
+from replay.report import Report
 from replay.sources.site import Site
+from replay.trust import Check
 
 
 class Archivable(Protocol):

@@ -14,7 +14,8 @@ from replay.checkpoints.tensors import StoredTensor, spans
 from replay.errors import InputError
 from replay.findings import contrast
 from replay.progress import Progress
-from replay.report import Check, Report
+from replay.report import Report
+from replay.trust import Check
 from replay.wording import count, join_truncated
 
 

@@ -11,11 +11,11 @@ from replay.audit.disk import disk_needed, disk_shortfall, head_config, paramete
 from replay.audit.inputs import StepCheckpoints
 from replay.audit.options import Options
 from replay.audit.step import Outcome, PublishedStep, Role
-from replay.findings import skipped
 from replay.progress import Progress
-from replay.report import Check, Report
+from replay.report import Report
 from replay.store.files import free_disk
 from replay.store.store import Store
+from replay.trust import Check, skipped
 from replay.wording import size
 
 SCOPE = "an estimate from a quick measurement; nothing was audited"

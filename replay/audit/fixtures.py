@@ -21,10 +21,11 @@ from replay.engine.settings import Settings
 from replay.errors import InputError
 from replay.findings import contrast
 from replay.progress import Progress
-from replay.report import Report, Verdict
+from replay.report import Report
 from replay.schema import validate
 from replay.store.files import write_json
 from replay.store.store import Store
+from replay.trust import Verdict
 
 FILE = "fixture.json"
 FORMAT = {"format": "grpo-replay-fixture", "version": 1}

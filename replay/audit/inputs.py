@@ -8,9 +8,10 @@ from replay.audit.step import Outcome, PublishedStep, Role
 from replay.checkpoints.checkpoint import Checkpoint
 from replay.checkpoints.sources import CheckpointSource
 from replay.errors import HashMismatchError, InputError, SourceError
-from replay.findings import Attempt, CannotRunError, Findings, check
+from replay.findings import Attempt, Findings, check
 from replay.progress import Progress
 from replay.store.store import DamagedObjectError
+from replay.trust import Basis, CannotRunError
 
 
 class StepCheckpoints:
@@ -102,7 +103,7 @@ def file_hashes(found: Findings, checkpoints: StepCheckpoints, roles: list[Role]
     """Open every checkpoint that the audit will use."""
     for role in roles:
         checkpoints.or_none(role)
-    found.failures += checkpoints.wrong_bytes
+    found.note(Basis.RECORD, *checkpoints.wrong_bytes)
     if not roles:
         checkpoints.sources[Role.HEAD]()
         raise CannotRunError("no check that needs a checkpoint can run", excused=True)

@@ -15,9 +15,10 @@ from replay.audit.step import Outcome, PublishedStep, Role
 from replay.errors import InputError, ReplayError
 from replay.hashing import digest
 from replay.progress import Progress
-from replay.report import EXIT_NO_REPORT, Check, Report, Status, Verdict, worst_exit_code
+from replay.report import Report
 from replay.store.files import write_json
 from replay.store.store import Store
+from replay.trust import EXIT_NO_REPORT, Check, Status, Verdict, worst_exit_code
 from replay.version import __version__
 from replay.wording import count, join_truncated, redact
 

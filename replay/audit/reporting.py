@@ -4,7 +4,8 @@ import platform
 from collections.abc import Iterable
 from dataclasses import replace
 
-from replay.report import Check, Report
+from replay.report import Report
+from replay.trust import Check
 from replay.version import __version__
 
 

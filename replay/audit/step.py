@@ -16,7 +16,7 @@ from replay.checkpoints.tensors import StoredTensor, Tensors
 from replay.errors import MissingFieldError
 from replay.findings import Attempt, Findings
 from replay.models.model import Model
-from replay.report import Check, Report
+from replay.report import Report
 from replay.store.store import Store
 from replay.training.advantages import GroupAdvantages
 from replay.training.losses.dual_clip import DualClipLoss
@@ -24,6 +24,7 @@ from replay.training.optimizers.adamw import AdamW
 from replay.training.optimizers.capped import CappedStep
 from replay.training.plan import Lora, Plan, Stage, Weights
 from replay.training.rows import Readout, Row
+from replay.trust import Check
 
 T = TypeVar("T")
 Evidence = TypeVar("Evidence", bound="Outcome | Trace", covariant=True)

@@ -6,8 +6,9 @@ from typing import Annotated, Any
 from replay.commands import shared, turn
 from replay.commands.shared import Output, argument, option
 from replay.errors import InputError, ReplayError
-from replay.report import EXIT_NO_REPORT, Check, Report, worst_exit_code
+from replay.report import Report
 from replay.store.files import write_bytes
+from replay.trust import EXIT_NO_REPORT, Check, worst_exit_code
 from replay.wording import count, printable
 
 

@@ -10,7 +10,7 @@ import typer
 
 from replay.commands import archive, checkpoints, demo, fixture, gate, sql, step, store, turn
 from replay.errors import ReplayError
-from replay.report import EXIT_NO_REPORT
+from replay.trust import EXIT_NO_REPORT
 from replay.version import __version__
 from replay.wording import printable, redact
 

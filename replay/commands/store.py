@@ -8,9 +8,10 @@ from replay.commands import shared
 from replay.commands.shared import Output, option
 from replay.rendering.terminal import plain, show_grid
 from replay.rendering.views import Grid
-from replay.report import Check, Report
+from replay.report import Report
 from replay.store import upkeep
 from replay.store.store import Store
+from replay.trust import Check
 from replay.wording import count, size
 
 

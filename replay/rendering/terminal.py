@@ -11,7 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from replay.rendering.views import Grid, badge, grids, headline, label, ranked
-from replay.report import Check, Report
+from replay.report import Report
+from replay.trust import Check
 from replay.wording import count, printable
 
 COLOURS = {"exact": "green", "consistent": "green", "mismatch": "red", "inconclusive": "yellow"}

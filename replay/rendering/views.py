@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from replay.hashing import is_sha256
-from replay.report import Check, Report
+from replay.report import Report
+from replay.trust import Check
 
 MEANINGS = {
     "exact": "Nothing failed, and the checkpoint is the same, bit for bit.",

@@ -16,7 +16,7 @@ from typing import Any
 
 from replay import explain, jsontext
 from replay.errors import InputError
-from replay.findings import CannotRunError, Findings, check
+from replay.findings import Findings, check
 from replay.hashing import file_sha256, sha256
 from replay.paired import Thresholds, paired_z, sign_test
 from replay.progress import Progress
@@ -28,6 +28,7 @@ from replay.sql.gold import Question, find_database, parse_gold
 from replay.sql.predictions import System
 from replay.sql.running import GoldTask, Pool, run_all
 from replay.sql.scoring import GradedQuestion
+from replay.trust import Basis, CannotRunError
 from replay.wording import brief, count, join_truncated
 
 RULES = ("bird", "finer")
@@ -193,7 +194,7 @@ def _check_graded(found: Findings, graded: list[GradedQuestion]) -> str:
 @check("sql.inputs")
 def _check_inputs(found: Findings, systems: list[System]) -> str:
     for system in systems:
-        found.warnings += system.notes
+        found.note(Basis.ODDITY, *system.notes)
     return "every prediction is paired with its question"
 
 
@@ -207,7 +208,7 @@ def _check_fragile(found: Findings, graded: list[GradedQuestion]) -> str:
         tallies = [
             f"{flag}: {len(labels):,} ({join_truncated(labels, limit=3)})" for flag, labels in labels_by_flag.items()
         ]
-        found.warnings.append(", ".join(tallies))
+        found.note(Basis.ODDITY, ", ".join(tallies))
     return "no gold is empty, fails, reads the clock or depends on row order"
 
 
@@ -246,9 +247,9 @@ def _check_claimed(
         gap = f"execution accuracy expected {claimed} as claimed, found {section['accuracy']:.2f} ({score})"
         explanation = _innocent_explanation(claim, graded, section, system)
         if explanation:
-            found.doubts.append(f"{gap}; {explanation}")
+            found.note(Basis.INFERENCE, f"{gap}; {explanation}")
         else:
-            found.failures.append(gap)
+            found.note(Basis.RECORD, gap)
     return f"{score} is the claimed {claimed}"
 
 

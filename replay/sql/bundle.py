@@ -16,7 +16,7 @@ from replay import jsontext
 from replay.checkpoints.folders import hash_files
 from replay.document import Document
 from replay.errors import InputError, SourceError, require_extra
-from replay.findings import Attempt, CannotRunError, Findings, check
+from replay.findings import Attempt, Findings, check
 from replay.progress import Progress
 from replay.report import Report
 from replay.sources import hub
@@ -35,6 +35,7 @@ from replay.sql.bundle_files import (
 from replay.sql.cache_file import MAX_CACHE_BYTES, GoldCache, read_cache
 from replay.sql.gold import Question, parse_gold
 from replay.store.files import write_json
+from replay.trust import Basis, CannotRunError
 from replay.wording import brief, count, join_truncated
 
 MANIFEST_HEADER = {"format": "grpo-replay-bundle-manifest", "version": 1}
@@ -152,9 +153,9 @@ def _check_checksums(found: Findings, hashes: dict[str, str], manifest: Document
     stated = manifest["files"]
     for name in sorted(hashes.keys() | stated.keys()):
         if name not in stated:
-            found.gaps.append(f"{name} is missing from the manifest")
+            found.note(Basis.UNREAD, f"{name} is missing from the manifest")
         elif name not in hashes:
-            found.gaps.append(f"{name} is missing from the bundle")
+            found.note(Basis.UNREAD, f"{name} is missing from the bundle")
         else:
             found.equal(f"{name}: SHA-256", stated[name], hashes[name])
     return f"{count(len(hashes), 'archive')} have the hashes in {manifest.name}"
@@ -164,13 +165,13 @@ def _check_checksums(found: Findings, hashes: dict[str, str], manifest: Document
 def _check_members(found: Findings, bundle: _Bundle) -> str:
     for name, archive in bundle.archives.items():
         if archive.error:
-            found.gaps.append(str(archive.error))
+            found.note(Basis.UNREAD, str(archive.error))
             continue
         contents = archive()
         for member in contents.unsafe:
-            found.failures.append(f"{name}: {brief(member)!r} is a link or leads out of its folder")
+            found.note(Basis.RECORD, f"{name}: {brief(member)!r} is a link or leads out of its folder")
         for member in contents.not_databases:
-            found.failures.append(f"{name}: {brief(member)} is not an SQLite database")
+            found.note(Basis.RECORD, f"{name}: {brief(member)} is not an SQLite database")
     return "every member is a plain file or folder inside its archive"
 
 
@@ -183,7 +184,7 @@ def _check_databases(found: Findings, bundle: _Bundle) -> str:
         absent -= bundle.archives[DEV]().databases
     if absent:
         names = join_truncated(map(brief, sorted(absent)))
-        found.failures.append(f"prompts name databases that no archive holds: {names}")
+        found.note(Basis.RECORD, f"prompts name databases that no archive holds: {names}")
     return f"the {count(len(wanted), 'database')} of {count(len(prompts), 'prompt')} are there"
 
 
@@ -195,14 +196,14 @@ def _check_golds(found: Findings, bundle: _Bundle) -> str:
     for row, prompt in enumerate(prompts):
         rows_by_state[_cache_state(prompt, cache)].append(f"{row} ({brief(prompt.db_id)})")
 
-    def note(state: str, meaning: str, *, into: list[str]) -> None:
+    def note(state: str, meaning: str, *, basis: Basis) -> None:
         rows = rows_by_state[state]
         if rows:
-            into.append(f"the first gold of {count(len(rows), 'prompt')} {meaning}: rows {join_truncated(rows)}")
+            found.note(basis, f"the first gold of {count(len(rows), 'prompt')} {meaning}: rows {join_truncated(rows)}")
 
-    note("missing", "is not cached, so no answer earns a reward", into=found.failures)
-    note("timeout", "is cached as a timeout, so no answer earns a reward", into=found.warnings)
-    note("empty", "is cached as no rows, as a failed one also is (see `verify gold-cache`)", into=found.warnings)
+    note("missing", "is not cached, so no answer earns a reward", basis=Basis.RECORD)
+    note("timeout", "is cached as a timeout, so no answer earns a reward", basis=Basis.ODDITY)
+    note("empty", "is cached as no rows, as a failed one also is (see `verify gold-cache`)", basis=Basis.ODDITY)
     return f"the first gold of each of {count(len(prompts), 'prompt')} is cached"
 
 
@@ -224,7 +225,7 @@ def _check_dev(found: Findings, bundle: _Bundle) -> str:
         found.equal(f"dev_gold.sql: gold {position}, against dev.json,", _on_one_line(expected), _on_one_line(stated))
     absent = {question.db_id for question in from_json} - bundle.archives[DEV]().databases
     if absent:
-        found.failures.append(f"dev.json names databases that {DEV} lacks: {join_truncated(sorted(absent))}")
+        found.note(Basis.RECORD, f"dev.json names databases that {DEV} lacks: {join_truncated(sorted(absent))}")
     return f"dev.json and dev_gold.sql agree on {count(len(from_json), 'question')}, whose databases are there"
 
 

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from replay import jsontext
 from replay.errors import InputError
-from replay.findings import CannotRunError, Findings, check
+from replay.findings import Findings, check
 from replay.hashing import file_sha256, sha256
 from replay.isolation import Worker, WorkerLostError
 from replay.progress import Progress
@@ -27,6 +27,7 @@ from replay.report import Report
 from replay.sql.cache_file import MAX_CACHE_BYTES, CacheKey, GoldCache, read_cache
 from replay.sql.gold import find_database
 from replay.sql.running import Pool, grade_of_lost_worker
+from replay.trust import Basis, CannotRunError
 from replay.wording import brief, count, join_truncated
 
 SEED_BITS = 48
@@ -141,13 +142,13 @@ def _not_checked(cache: GoldCache, root: Path, absent: list[str], *, unsampled: 
 @check("cache.rows")
 def _check_rows(found: Findings, entries: list[CheckedEntry]) -> str:
     for gold in _golds_in_state(entries, "stale"):
-        found.failures.append(f"stale rows for {gold}")
+        found.note(Basis.RECORD, f"stale rows for {gold}")
     for gold in _golds_in_state(entries, "failed"):
-        found.doubts.append(f"rows are cached for a gold that fails here, {gold}")
+        found.note(Basis.INFERENCE, f"rows are cached for a gold that fails here, {gold}")
     for gold in _golds_in_state(entries, "unstable"):
-        found.warnings.append(f"rows that hang on the date, order or rounding differ for {gold}")
+        found.note(Basis.ODDITY, f"rows that hang on the date, order or rounding differ for {gold}")
     for gold in _golds_in_state(entries, "slow"):
-        found.warnings.append(f"too slow to check, {gold}")
+        found.note(Basis.ODDITY, f"too slow to check, {gold}")
     states = Counter(entry.state for entry in entries)
     if not (states["fresh"] or states["stale"] or states["failed as empty"]):
         raise CannotRunError("no cached entry could be confirmed; raise --timeout")
@@ -157,9 +158,9 @@ def _check_rows(found: Findings, entries: list[CheckedEntry]) -> str:
 @check("cache.failed_golds")
 def _check_failed_golds(found: Findings, entries: list[CheckedEntry]) -> str:
     for gold in _golds_in_state(entries, "failed as empty"):
-        found.failures.append(f"a failing gold is cached as no rows, so any empty result earns full reward, {gold}")
+        found.note(Basis.RECORD, f"a failing gold is cached as no rows, so any empty result earns full reward, {gold}")
     for gold in _golds_in_state(entries, "slow as empty"):
-        found.warnings.append(f"a slow gold is cached as no rows, perhaps cut off, {gold}")
+        found.note(Basis.ODDITY, f"a slow gold is cached as no rows, perhaps cut off, {gold}")
     return "no failing gold is cached as an empty list"
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from replay.checkpoints.tally import Tally
 from replay.findings import Findings, check
+from replay.trust import Basis
 from replay.wording import count, join_truncated
 
 if TYPE_CHECKING:
@@ -106,23 +107,26 @@ def weights(found: Findings, source: Callable[[], "Replayed"]) -> str:
         return f"{agree}; {theirs.differing:,} differ"
 
     noise = replayed.noise().total
-    into = found.doubts if _support_differs(replayed) else found.failures
+    basis = Basis.NOISE if _support_differs(replayed) else Basis.RECORD
     for name, tally in comparison.weights.items():
         if fault := contradiction(tally, replayed.noise().weights[name]):
-            into.append(f"{name}: {fault}")
+            found.note(basis, f"{name}: {fault}")
     shares = f"{theirs.unexplained:.1%} of the update is unexplained, and noise leaves {noise.unexplained:.1%}"
     stray = noise.large_gradient_opposed + STRAY_LARGE_OPPOSED * theirs.large_gradient
     if noise.cosine < LEAST_COSINE:
-        found.doubts.append(f"the noise is too high to judge: our own two precisions have cosine {noise.cosine:.2f}")
+        found.note(
+            Basis.NOISE, f"the noise is too high to judge: our own two precisions have cosine {noise.cosine:.2f}"
+        )
     elif _exceeds(theirs.differing, noise.differing, NOISE_FACTOR):
-        found.doubts.append(f"{agree}, where noise allows {noise.agreement:.2%}; {shares}")
+        found.note(Basis.NOISE, f"{agree}, where noise allows {noise.agreement:.2%}; {shares}")
     elif _exceeds(theirs.large_gradient_opposed, stray, TENSOR_NOISE_FACTOR):
-        found.doubts.append(
+        found.note(
+            Basis.NOISE,
             f"{count(theirs.large_gradient_opposed, 'weight')} moved against a large gradient, "
-            f"where noise reverses {noise.large_gradient_opposed:,}"
+            f"where noise reverses {noise.large_gradient_opposed:,}",
         )
     if odd := outliers(replayed):
-        found.doubts.append(f"well above their own noise: {join_truncated(odd, 2)}")
+        found.note(Basis.NOISE, f"well above their own noise: {join_truncated(odd, 2)}")
     return f"{agree}, within noise ({noise.agreement:.2%}); {shares}"
 
 
@@ -136,7 +140,7 @@ def master(found: Findings, source: Callable[[], "Replayed"]) -> str:
         noise = replayed.noise().master_total
         if theirs.distance > MASTER_SLACK * length + NOISE_FACTOR * noise.distance:
             away = f"{theirs.distance:.3g} from ours, where noise gives {noise.distance:.3g}"
-            found.doubts.append(f"the new master lies {away} and the step is {length:.3g} long")
+            found.note(Basis.NOISE, f"the new master lies {away} and the step is {length:.3g} long")
     return f"the master's change has cosine {theirs.cosine:.4f} with ours, within noise"
 
 

@@ -12,7 +12,8 @@ import numpy as np
 from replay.audit.outcome import fitting
 from replay.audit.outcome.agreement import is_near_exact
 from replay.bf16 import Array
-from replay.findings import CannotRunError, Findings, check
+from replay.findings import Findings, check
+from replay.trust import Basis, CannotRunError
 from replay.wording import count
 
 if TYPE_CHECKING:
@@ -169,7 +170,7 @@ def rollout_weights(found: Findings, source: Callable[[], list[Attributed] | Non
         return "the replay matches the published step, so every rollout has its stated weight"
     for unit in suspects(units):
         fitted = f"{unit.weight:z.2f} ± {Z_95 * unit.error:.2f} (z = {unit.z:.0f}), as if {unit.kind}"
-        found.failures.append(f"{unit.name}: weight in the step expected 1, found {fitted}")
+        found.note(Basis.RECORD, f"{unit.name}: weight in the step expected 1, found {fitted}")
     noun = "rollout" if all(len(unit.rows) == 1 for unit in units) else "group"
     testable = sum(unit.is_testable for unit in units)
     if not testable:

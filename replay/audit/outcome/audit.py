@@ -13,10 +13,11 @@ from replay.audit.outcome import agreement, attribution, figures
 from replay.audit.outcome.weights import PublishedWeights
 from replay.audit.step import Outcome, OwnFindings, PublishedStep, Role
 from replay.errors import InputError
-from replay.findings import Attempt, skipped, softened
+from replay.findings import Attempt
 from replay.progress import Progress
-from replay.report import Check, Report
+from replay.report import Report
 from replay.store.files import write_bytes
+from replay.trust import Check, resting_on, skipped
 from replay.wording import count, join_truncated
 
 if TYPE_CHECKING:
@@ -105,7 +106,7 @@ def _judge_checkpoints(
         draft.sections["inputs"] = {role.value: checkpoint.id for role, checkpoint in checkpoints.opened.items()}
         if options.depth == "full":
             checks = _judge_replay(Attempt(lambda: _replay(step, weights, stack)), weights, draft)
-            draft.checks += softened(checks, own.assumption) if own.assumption else checks
+            draft.checks += resting_on(own.assumption, checks)
     checkpoints.compact_candidate()
 
 

@@ -13,10 +13,11 @@ import numpy as np
 
 from replay.audit.step import Stated
 from replay.bf16 import Array, root_mean_square
-from replay.findings import CannotRunError, Findings, check, contrast
+from replay.findings import Findings, check, contrast
 from replay.training.derail import Derail, is_liable, kept_tokens
 from replay.training.losses.dual_clip import DualClipObjective, k3
 from replay.training.rows import mean
+from replay.trust import Basis, CannotRunError
 from replay.wording import count
 
 if TYPE_CHECKING:
@@ -55,8 +56,8 @@ def _judge(found: Findings, text: str, gap: float, floor: float, noise: Noise, a
     measured = noise()
     if gap <= floor + WITHIN_NOISE * measured:
         return
-    into = found.failures if gap >= max(accusing, BEYOND_NOISE * measured) else found.doubts
-    into.append(f"{text} (noise {measured:.2g})")
+    basis = Basis.RECORD if gap >= max(accusing, BEYOND_NOISE * measured) else Basis.NOISE
+    found.note(basis, f"{text} (noise {measured:.2g})")
 
 
 def _figure(
@@ -187,7 +188,7 @@ def _derail_totals(found: Findings, replayed: "Replayed", rule: Derail, liable: 
     totals = Findings()
     stated.loss_tokens.expect(totals, sum(kept_tokens(len(row.tokens.targets), row.derail_index, rule) for row in rows))
     stated.derailed_rows.expect_if_stated(totals, sum(row.derail_index is not None for row in rows))
-    found.gaps += totals.gaps
+    found.note(Basis.UNREAD, *totals.texts(Basis.UNREAD))
 
     def is_borderline(index: int) -> bool:
         margin = WITHIN_NOISE * _window_noise(replayed, rule, index)
@@ -195,10 +196,12 @@ def _derail_totals(found: Findings, replayed: "Replayed", rule: Derail, liable: 
         lower, higher = (replace(rule, threshold=rule.threshold + shift) for shift in (-margin, margin))
         return lower.index(logp_K) != higher.index(logp_K)
 
-    if totals.failures and any(map(is_borderline, liable)):
-        found.warnings += [f"{text}; a cut lies within noise of its threshold" for text in totals.failures]
+    if totals.contradictions and any(map(is_borderline, liable)):
+        found.note(
+            Basis.ODDITY, *[f"{text}; a cut lies within noise of its threshold" for text in totals.contradictions]
+        )
     else:
-        found.doubts += totals.failures
+        found.note(Basis.NOISE, *totals.contradictions)
     return "our own cuts give the published count of tokens"
 
 

@@ -13,11 +13,11 @@ from replay.checkpoints.checkpoint import Checkpoint
 from replay.checkpoints.tensors import StoredTensor, Tensors, encode, spans
 from replay.engine.parallel import ordered_map
 from replay.errors import InputError
-from replay.findings import Attempt, CannotRunError, Findings, check
+from replay.findings import Attempt, Findings, check
 from replay.hashing import digest
 from replay.models.layout import model_tensors
 from replay.progress import Progress
-from replay.report import Check
+from replay.trust import Basis, CannotRunError, Check
 from replay.wording import brief
 
 Reader = Callable[[StoredTensor, int, int], Array]
@@ -115,7 +115,7 @@ def _input_master(found: Findings, masters: Masters) -> str:
         raise InputError(f"--master: digest expected {claims.input_digest.value}, found {actual}; give this head's")
     claims.input_digest.expect(found, actual)
     if fault := _rounding_fault(master, head):
-        found.failures.append(f"the master against the head: {fault}")
+        found.note(Basis.RECORD, f"the master against the head: {fault}")
     parents = claims.parents()
     if actual not in [parent.master_digest.value for parent in parents]:
         parents[-1].master_digest.expect(found, actual)
@@ -132,5 +132,5 @@ def _output_master(found: Findings, masters: Masters) -> str:
     master = checkpoints.get(Role.NEW_MASTER)
     masters.claims.output_digest.expect(found, masters.digest(master.tensors, StoredTensor.bits))
     if fault := _rounding_fault(master, trained):
-        found.failures.append(f"the new master against the candidate: {fault}")
+        found.note(Basis.RECORD, f"the new master against the candidate: {fault}")
     return "the new master has the stated digest, and rounds to the candidate"

@@ -13,11 +13,11 @@ from replay.audit.step import Outcome, Role
 from replay.bf16 import Array
 from replay.checkpoints.checkpoint import INDEX_FILE, SHARD_SUFFIX, Checkpoint, layout_differences
 from replay.checkpoints.tensors import StoredTensor, first_difference
-from replay.findings import Attempt, CannotRunError, Findings, check, contrast
+from replay.findings import Attempt, Findings, check, contrast
 from replay.models.layout import OUTPUT, is_never_loaded, model_tensors, tied_original
 from replay.progress import Progress
-from replay.report import Check
 from replay.training.optimizers.capped import with_rounding
+from replay.trust import Basis, CannotRunError, Check
 from replay.wording import brief, count
 
 NORM_TOLERANCE = 1e-3
@@ -107,11 +107,11 @@ def _tensors(found: Findings, weights: PublishedWeights) -> str:
     for name, kinds in layout_differences(head, candidate).items():
         text = contrast(brief(name, 120), *kinds)
         if name in dropped:
-            found.warnings.append(f"{text}; transformers does not save it")
+            found.note(Basis.ODDITY, f"{text}; transformers does not save it")
         elif _is_narrowed(head.tensors.get(name), candidate.tensors.get(name)):
-            found.doubts.append(f"{text}; loading a model in bf16 does that")
+            found.note(Basis.INFERENCE, f"{text}; loading a model in bf16 does that")
         else:
-            found.failures.append(text)
+            found.note(Basis.RECORD, text)
     return f"the candidate has the head's {count(len(head.tensors), 'tensor')}, with their shapes and types"
 
 
@@ -125,9 +125,9 @@ def _files(found: Findings, weights: PublishedWeights) -> str:
         if old == new:
             continue
         if name == INDEX_FILE and (new is None or _index_is_true(candidate)):
-            found.warnings.append(f"{name} changed: the tensors are sharded anew")
+            found.note(Basis.ODDITY, f"{name} changed: the tensors are sharded anew")
         elif old and new and name.endswith("config.json") and _settings(head, name) == _settings(candidate, name):
-            found.warnings.append(f"{name} was saved again, with the same settings")
+            found.note(Basis.ODDITY, f"{name} was saved again, with the same settings")
         else:
             found.equal(f"the candidate's {name}: SHA-256", old or "no such file", new or "none")
     return f"{count(len(names), 'file')} besides the weights are the head's"
@@ -146,7 +146,7 @@ def _expect_same(found: Findings, expected: StoredTensor, tensor: StoredTensor, 
     at = first_difference(expected, tensor)
     if at is not None:
         values = (float(each.values(at, at + 1)[0]) for each in (expected, tensor))
-        found.failures.append(contrast(f"{tensor.name}{tensor.index(at)}, which is {why},", *values))
+        found.note(Basis.RECORD, contrast(f"{tensor.name}{tensor.index(at)}, which is {why},", *values))
 
 
 @check("weights.frozen")
@@ -169,7 +169,7 @@ def _bounds(found: Findings, weights: PublishedWeights) -> str:
     changes = weights.changes()
     for change in changes.values():
         if change.outside:
-            found.failures.append(f"{change.example}; {count(change.outside, 'weight')} of it out of range")
+            found.note(Basis.RECORD, f"{change.example}; {count(change.outside, 'weight')} of it out of range")
     optimizer = weights.outcome.rules().optimizer
     before = weights.masters.before()
     scales = optimizer.scales(changes)
@@ -177,8 +177,8 @@ def _bounds(found: Findings, weights: PublishedWeights) -> str:
         most = optimizer.largest_change(math.sqrt(change.start_size), before[name].size, scales[name])
         least = math.sqrt(change.least_size)
         if least > most and not change.outside:
-            found.failures.append(
-                f"{name}: the norm of its change expected at most {most:.6g}, found {least:.6g} or more"
+            found.note(
+                Basis.RECORD, f"{name}: the norm of its change expected at most {most:.6g}, found {least:.6g} or more"
             )
     whole = _norm(change.least_size for change in changes.values())
     if whole > with_rounding(optimizer.overall_cap, _norm(change.start_size for change in changes.values())):
@@ -205,5 +205,5 @@ def _figures(found: Findings, weights: PublishedWeights) -> str:
         weight_norm = _norm(change.head_size for change in changes)
         stated.weight_norm.expect(found, weight_norm, NORM_TOLERANCE * weight_norm)
     if not changed:
-        found.warnings.append("the candidate equals its head: no weight changed")
+        found.note(Basis.ODDITY, "the candidate equals its head: no weight changed")
     return f"{count(changed, 'weight')} changed, by the norm that was published"

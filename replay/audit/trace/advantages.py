@@ -12,8 +12,9 @@ from replay.audit.step import Trace
 from replay.audit.trace import gaps
 from replay.bf16 import Array
 from replay.checkpoints.tensors import UNIT_ROUNDOFF
-from replay.findings import Attempt, CannotRunError, Findings, check, contrast
+from replay.findings import Attempt, Findings, check, contrast
 from replay.training.advantages import GroupAdvantages
+from replay.trust import CannotRunError
 from replay.wording import count
 
 TOLERANCE = 32 * UNIT_ROUNDOFF["F32"]

@@ -13,7 +13,8 @@ from replay.audit.trace.gaps import finite_or_none, name_factor
 from replay.bf16 import Array, sum_of_squares
 from replay.checkpoints.tensors import Tensors, spans
 from replay.errors import InputError
-from replay.report import Check, Report
+from replay.report import Report
+from replay.trust import Check
 from replay.wording import brief, count, join_truncated
 
 STAGES = ("start", "batch", "advantages", "loss", "gradient", "optimizer")

@@ -9,9 +9,10 @@ from replay.audit.options import Options
 from replay.audit.step import OwnFindings, PublishedStep, Trace
 from replay.audit.trace import advantages, continuity, gaps, gradient, logprobs, loss, optimizer
 from replay.errors import InputError
-from replay.findings import Attempt, CannotRunError, softened
+from replay.findings import Attempt
 from replay.progress import Progress
-from replay.report import Check, Report
+from replay.report import Report
+from replay.trust import CannotRunError, Check, resting_on
 
 if TYPE_CHECKING:
     from replay.audit.trace.replayed import Replayed
@@ -134,10 +135,10 @@ def judge_trace(step: PublishedStep[Trace], own: OwnFindings, options: Options, 
         checks = [*own.checks, *audit.checks()]
         sections = _figures(audit, options)
     if doubt := step.evidence.model_doubt:
-        checks = [softened([each], doubt)[0] if each.id in RESTING_ON_MODEL else each for each in checks]
+        checks = [resting_on(doubt, [each])[0] if each.id in RESTING_ON_MODEL else each for each in checks]
     by_stage = {stage: [each for each in checks if stage_of(each) == stage] for stage in STAGES}
     if own.assumption:
-        by_stage |= {stage: softened(by_stage[stage], own.assumption) for stage in RESTING_ON_RULES}
+        by_stage |= {stage: resting_on(own.assumption, by_stage[stage]) for stage in RESTING_ON_RULES}
     statuses = {stage: stage_status(members) for stage, members in by_stage.items()}
     statuses |= {stage: "partial" for stage in JUDGED_IN_PART[options.depth] if statuses[stage] == "pass"}
     first_wrong = next((stage for stage in STAGES if statuses[stage] == "fail"), None)

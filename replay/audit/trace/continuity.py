@@ -7,8 +7,9 @@ import numpy as np
 from replay.audit.step import Trace, TrainerState
 from replay.checkpoints.tensors import StoredTensor, Tensors, spans
 from replay.errors import InputError
-from replay.findings import CannotRunError, Findings, check, contrast
+from replay.findings import Findings, check, contrast
 from replay.training.optimizers.adamw import AdamW
+from replay.trust import Basis, CannotRunError
 from replay.wording import count
 
 
@@ -48,7 +49,9 @@ def _changes(ended: Tensors, starts: Tensors) -> Iterator[str]:
 
 def _note(found: Findings, trace: Trace, changes: list[str]) -> None:
     if changes:
-        found.failures.append(f"{changes[0]} ({count(len(changes), 'tensor')} changed after {trace.earlier().subject})")
+        found.note(
+            Basis.RECORD, f"{changes[0]} ({count(len(changes), 'tensor')} changed after {trace.earlier().subject})"
+        )
 
 
 @check("continuity.weights")
@@ -68,8 +71,8 @@ def moments(found: Findings, trace: Trace) -> str:
         done = max(starts.updates_done.values(), default=0)
         if done != trace.expected_updates:
             # An optimizer may have been used before, and a trainer may skip steps, but neither loses every moment.
-            into = found.warnings if done else found.failures
-            into.append(contrast("the optimizer's count of earlier updates", trace.expected_updates, done))
+            basis = Basis.ODDITY if done else Basis.RECORD
+            found.note(basis, contrast("the optimizer's count of earlier updates", trace.expected_updates, done))
     ended = _earlier_end(trace)
     if not ended.moments and not starts.moments:
         raise CannotRunError(f"{trace.earlier().subject} left none", excused=True)

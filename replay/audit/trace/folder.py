@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 from replay.audit.trace.audit import NO_SIGNAL
 from replay.errors import InputError, ReplayError
-from replay.report import Check, Report, Status, Verdict
+from replay.report import Report
+from replay.trust import Check, Status, Verdict
 from replay.wording import count, join_truncated, redact
 
 WITHOUT_SIGNAL = "with no signal"

@@ -11,6 +11,7 @@ import numpy as np
 
 from replay.bf16 import Array
 from replay.findings import Findings
+from replay.trust import Basis
 from replay.wording import join_truncated
 
 ACCUSING_EXCESS = 3.0
@@ -60,6 +61,6 @@ def note(found: Findings, text: str, worst: float, causes: Sequence[str] = (), t
     else:
         is_proven = worst > max(ACCUSING_EXCESS, LEAST_ACCUSING_SHARE / tolerance)
     if is_proven:
-        found.failures.append(text)
+        found.note(Basis.RECORD, text)
     else:
-        found.doubts.append(f"{text}; that is more than rounding and noise allow, but too little to accuse")
+        found.note(Basis.NOISE, f"{text}; that is more than rounding and noise allow, but too little to accuse")

@@ -17,8 +17,9 @@ from replay.audit.trace import gaps
 from replay.bf16 import Array, sum_of_squares
 from replay.checkpoints.tensors import UNIT_ROUNDOFF, Tensors, spans
 from replay.errors import InputError
-from replay.findings import Attempt, CannotRunError, Findings, check, contrast
+from replay.findings import Attempt, Findings, check, contrast
 from replay.training.clipping import clip_factor
+from replay.trust import Basis, CannotRunError
 from replay.wording import count, join_truncated
 
 if TYPE_CHECKING:
@@ -275,5 +276,5 @@ def tensors(found: Findings, source: Attempt[Comparison], *, logprobs_are_wrong:
         wrong = [name for name in names if excesses[name] > 1] or names[:1]
         gaps.note(found, f"{comparison.describe(wrong)}; {text}", comparison.worst, comparison.causes())
     if comparison.noise_share > MOST_NOISE:
-        found.doubts.append(f"the noise is too high to judge: {text}")
+        found.note(Basis.NOISE, f"the noise is too high to judge: {text}")
     return f"{text}, over {count(len(excesses), 'tensor')}"

@@ -11,8 +11,9 @@ import numpy as np
 
 from replay.audit.trace import gaps
 from replay.bf16 import Array, root_mean_square
-from replay.findings import CannotRunError, Findings, check
+from replay.findings import Findings, check
 from replay.training.rows import Readout
+from replay.trust import CannotRunError
 from replay.wording import count
 
 if TYPE_CHECKING:

@@ -18,9 +18,10 @@ from replay.audit.trace import gaps
 from replay.audit.trace.logprobs import FLOOR
 from replay.bf16 import Array, root_mean_square
 from replay.checkpoints.tensors import UNIT_ROUNDOFF
-from replay.findings import Attempt, CannotRunError, Findings, check, contrast
+from replay.findings import Attempt, Findings, check, contrast
 from replay.training.plan import Stage
 from replay.training.rows import Readout, Scores, TokenRow
+from replay.trust import Basis, CannotRunError
 from replay.wording import count
 
 if TYPE_CHECKING:
@@ -292,10 +293,10 @@ def value(found: Findings, source: Attempt[LossJudge]) -> str:
     missing_kl = judge.missing_kl()
     if missing_kl is not None and missing_kl > gaps.ACCUSING_EXCESS:
         reason = "explained by the KL term left out: the policy has left its reference, which was never scored"
-        found.failures.append(f"{judge.describe_slope()}; {reason}")
+        found.note(Basis.RECORD, f"{judge.describe_slope()}; {reason}")
     elif missing_kl is not None:
-        found.doubts.append(
-            "no reference was scored, and the KL term is still too small to tell whether it is left out"
+        found.note(
+            Basis.NOISE, "no reference was scored, and the KL term is still too small to tell whether it is left out"
         )
     elif fit.worst > 1:
         causes = [name for name, miss in judge.near_misses().items() if miss.worst <= 1] or judge.scaled_kl()

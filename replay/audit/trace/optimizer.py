@@ -14,6 +14,7 @@ from replay.engine.parallel import ordered_map
 from replay.findings import Attempt, Findings, check, contrast
 from replay.progress import Progress
 from replay.training.optimizers.adamw import AdamW, AdamWRule
+from replay.trust import Basis
 from replay.wording import count
 
 BETA_ROUNDING = 2e-4
@@ -189,7 +190,7 @@ def _note_faults(found: Findings, scan: UpdateScan, kinds: Sequence[str]) -> Non
     if not faults:
         return
     if scan.was_skipped_on_nothing:
-        found.doubts.append(SKIPPED)
+        found.note(Basis.INFERENCE, SKIPPED)
         return
     total = sum(faults, Fault())
     tensors = {name for kind in kinds for name in scan.faults[kind]}
@@ -211,9 +212,9 @@ def moments(found: Findings, source: Attempt[UpdateScan]) -> str:
     scan = source()
     _note_faults(found, scan, AdamW.moments)
     miscounted = next(scan.wrong_counts(), None)
-    if miscounted and not found.failures:
+    if miscounted and not found.contradictions:
         if scan.was_skipped_on_nothing:
-            found.doubts.append(SKIPPED)
+            found.note(Basis.INFERENCE, SKIPPED)
         else:
-            found.failures.append(miscounted)
+            found.note(Basis.RECORD, miscounted)
     return "both moments of every weight follow from the gradient and the moments before"

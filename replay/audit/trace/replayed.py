@@ -15,13 +15,14 @@ from replay.engine.accumulator import Probes
 from replay.engine.engine import Engine
 from replay.engine.run import Start, Update, require_known_tokens
 from replay.errors import InputError
-from replay.findings import Attempt, CannotRunError
+from replay.findings import Attempt
 from replay.models.model import Model
 from replay.progress import Progress
 from replay.training.losses.given_slopes import GivenSlopes
 from replay.training.optimizers.adamw import AdamW
 from replay.training.plan import Plan, Stage, Weights
 from replay.training.rows import Readout, Scores
+from replay.trust import CannotRunError
 
 PROBES = 2**14
 """About how many weights each micro-batch's own gradient is kept at, to explain a wrong sum."""

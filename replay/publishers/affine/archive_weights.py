@@ -11,7 +11,7 @@ from functools import partial
 from replay.archive.saver import CheckpointSaver
 from replay.checkpoints.sources import CheckpointSource
 from replay.errors import HashMismatchError, NotFoundError, RefusedError, ReplayError
-from replay.findings import CannotRunError, Findings, check
+from replay.findings import Findings, check
 from replay.hashing import digest
 from replay.publishers.affine.locate import find_checkpoint
 from replay.publishers.affine.publisher import AffinePublisher, BrokenChainError, master_link
@@ -19,6 +19,7 @@ from replay.publishers.affine.signatures import signature_fault
 from replay.publishers.affine.turn.masters import find_master
 from replay.publishers.affine.turn.recipe import FIELDS
 from replay.publishers.affine.turn.record import Turn
+from replay.trust import Basis, CannotRunError
 from replay.wording import count
 
 _AUTHORIZATION = "payload.mimo_checkpoint_authorization"
@@ -53,9 +54,9 @@ def check_authorization(found: Findings, publisher: AffinePublisher) -> str:
     except BrokenChainError as error:
         # An unpinned key is only the site's own word, which is too little to accuse on.
         if publisher.is_pinned:
-            found.failures.append(str(error))
+            found.note(Basis.RECORD, str(error))
         else:
-            found.doubts.append(str(error))
+            found.note(Basis.INFERENCE, str(error))
         return ""
     except ReplayError as error:
         raise CannotRunError(str(error), excused=isinstance(error, NotFoundError)) from None
@@ -65,7 +66,7 @@ def check_authorization(found: Findings, publisher: AffinePublisher) -> str:
         raise CannotRunError("the opening carries no authorization of its head", excused=True)
     fault = signature_fault(signed.data, str(publisher.authority))
     if fault:
-        found.failures.append(f"{signed.where()}: {fault}")
+        found.note(Basis.RECORD, f"{signed.where()}: {fault}")
     head = opening["payload.checkpoint.id"]
     found.field(signed, "payload.checkpoint.id", head)
     files_digest = digest(signed["payload.checkpoint.files"])
@@ -104,10 +105,10 @@ def _save_if_offered(
     except NotFoundError:
         return True
     except HashMismatchError as error:
-        found.failures.append(str(error))
+        found.note(Basis.RECORD, str(error))
         return False
     except ReplayError as error:
-        found.gaps.append(str(error))
+        found.note(Basis.UNREAD, str(error))
         return False
     return True
 
@@ -129,7 +130,7 @@ def save_head(found: Findings, publisher: AffinePublisher, saver: CheckpointSave
         if publisher.rolling("master", master_link(head)):
             _save_master(found, publisher, saver, head)
     except HashMismatchError as error:
-        found.failures.append(str(error))
+        found.note(Basis.RECORD, str(error))
     except ReplayError as error:
         raise CannotRunError(str(error)) from None
     return f"head {head[:12]} is in the store"
@@ -144,4 +145,4 @@ def _save_master(found: Findings, publisher: AffinePublisher, saver: CheckpointS
     try:
         saver.save(find_master(publisher, head))
     except NotFoundError as error:
-        found.warnings.append(f"the head is saved, but not its fp32 master: {error}")
+        found.note(Basis.ODDITY, f"the head is saved, but not its fp32 master: {error}")

@@ -23,10 +23,11 @@ from replay.publishers.affine.publisher import INDEXES, MANIFEST, AffinePublishe
 from replay.publishers.affine.turn.masters import master_files
 from replay.publishers.affine.turn.recipe import FIELDS
 from replay.publishers.affine.turn.record import Turn
-from replay.report import Check, Report
+from replay.report import Report
 from replay.sources.links import without_query
 from replay.sources.site import Site
 from replay.store.files import write_bytes, write_json
+from replay.trust import Check
 
 
 @dataclass

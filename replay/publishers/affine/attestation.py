@@ -13,6 +13,7 @@ from replay.publishers.affine import real_run
 from replay.publishers.affine.manifest import announced_values
 from replay.publishers.affine.publisher import AffinePublisher
 from replay.publishers.affine.turn.recipe import Stated
+from replay.trust import Basis
 
 MIN_SHARE_ANNOUNCED = Fraction(1, 3)
 """Manifests count as a witness only if they state at least this share of the declared values."""
@@ -64,9 +65,9 @@ def _compare_with_manifests(
         finding = f"{difference}, against {contrary[0].origin}"
         # A manifest that changed during the epoch supports either value. Only unanimity accuses.
         if len(contrary) == len(announced):
-            found.failures.append(finding)
+            found.note(Basis.RECORD, finding)
         else:
-            found.doubts.append(finding)
+            found.note(Basis.INFERENCE, finding)
     return covered
 
 
@@ -75,7 +76,7 @@ def _compare_with_table(found: Findings, declared: Mapping[str, Stated], epoch: 
         stated = declared.get(name)
         if stated is not None and stated.value != expected:
             difference = contrast(stated.origin, expected, stated.value)
-            found.doubts.append(f"{difference} by {real_run.TABLE}")
+            found.note(Basis.INFERENCE, f"{difference} by {real_run.TABLE}")
 
 
 def self_declared(what: str, epoch: int) -> str:

@@ -21,6 +21,7 @@ from replay.publishers.affine.turn.native import OUTCOMES, NativeTask
 from replay.publishers.affine.turn.native_checks import document_hashes, grades
 from replay.report import Report
 from replay.sources.site import Fetched
+from replay.trust import Basis
 from replay.wording import brief, count
 
 MAX_WORKERS = 4
@@ -111,17 +112,17 @@ def _compare(found: Findings, regraded: Attempt[list[Regraded]], is_other_pool: 
         answer = each.answer
         where = answer.result.where("classification")
         if each.outcome in ("timeout", "error"):
-            found.gaps.append(f"{where}: our grader ended in a {each.outcome}, which is not a wrong answer")
+            found.note(Basis.UNREAD, f"{where}: our grader ended in a {each.outcome}, which is not a wrong answer")
         elif each.published not in OUTCOMES.values():
-            found.warnings.append(f"{where} is {brief(each.published)}; we grade it {each.outcome}")
+            found.note(Basis.ODDITY, f"{where} is {brief(each.published)}; we grade it {each.outcome}")
         elif each.outcome != each.published:
             boxed = f"task {answer.task}: boxed {brief(answer.strict)}, reference {brief(answer.reference)}"
             text = f"{where} expected {each.outcome}, found {each.published} ({boxed})"
             rests_on_the_file = "unresolved" not in (each.outcome, each.published)
             if rests_on_the_file and answer.task not in confirmed and (is_other_pool or not answer.is_its_problem):
-                found.doubts.append(f"{text}; the tasks file may not be this turn's")
+                found.note(Basis.INFERENCE, f"{text}; the tasks file may not be this turn's")
             else:
-                found.failures.append(text)
+                found.note(Basis.RECORD, text)
     return f"all {count(len(regraded()), 'grade')} are confirmed"
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from replay.findings import Findings, check
 from replay.publishers.affine.publisher import AffinePublisher
 from replay.report import Report
+from replay.trust import Basis
 
 _UNPINNED = "who the publisher is: the authority key is unpinned, taken from the site itself (use --authority)"
 
@@ -15,7 +16,7 @@ _UNPINNED = "who the publisher is: the authority key is unpinned, taken from the
 @check("source.files")
 def _source_files(found: Findings, publisher: AffinePublisher) -> str:
     notes = [publisher.moved_on, *publisher.site.edits.values(), *publisher.unreadable.values()]
-    found.warnings += [note for note in notes if note]
+    found.note(Basis.ODDITY, *[note for note in notes if note])
     return ""
 
 

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from replay.errors import UnknownRecipeError
-from replay.findings import CannotRunError, Findings, check, contrast
+from replay.findings import Findings, check, contrast
 from replay.hashing import digest
 from replay.publishers.trl.recipe import Recipe
 from replay.publishers.trl.record import MicroBatch, Record
 from replay.training.optimizers.adamw import AdamW
+from replay.trust import Basis, CannotRunError
 from replay.wording import brief, count, join_truncated
 
 SETTING_TOLERANCE = 1e-6
@@ -44,13 +45,15 @@ def batch(found: Findings, recipe: Recipe) -> str:
     uses: Counter[str] = Counter()
     for number, each in enumerate(record.micro_batches):
         found.equal(f"micro-batch {number}: rows", settings["per_device_train_batch_size"], len(each.mask_BT))
-        found.failures += _age_faults(recipe, number, each)
-        found.failures += _mask_faults(recipe, each)
-        found.failures += _token_faults(recipe, each)
+        found.note(Basis.RECORD, *_age_faults(recipe, number, each))
+        found.note(Basis.RECORD, *_mask_faults(recipe, each))
+        found.note(Basis.RECORD, *_token_faults(recipe, each))
         uses.update(row_name(record, each, row) for row in range(len(each.mask_BT)))
     most_uses = math.ceil(accumulation / settings["steps_per_generation"])
     if repeated := [name for name, times in uses.items() if times > most_uses]:
-        found.failures.append(f"{join_truncated(repeated, 3)} expected {count(most_uses, 'use')} in a step, found more")
+        found.note(
+            Basis.RECORD, f"{join_truncated(repeated, 3)} expected {count(most_uses, 'use')} in a step, found more"
+        )
     return f"{count(uses.total(), 'row')} in {count(len(record.micro_batches), 'micro-batch')} are as declared"
 
 
@@ -182,7 +185,8 @@ def same_rollouts(found: Findings, record: Record, earlier: Record) -> str:
             if new_BT is None or old_BT is None:
                 continue
             if not np.array_equal(new_BT[row, :length], old_BT[earlier_row, :length], equal_nan=True):
-                found.failures.append(
-                    f"{row_name(record, now, row)}: the {what} log-probs changed after step {earlier.step}"
+                found.note(
+                    Basis.RECORD,
+                    f"{row_name(record, now, row)}: the {what} log-probs changed after step {earlier.step}",
                 )
     return f"{count(len(shared), 'rollout')} are as step {earlier.step} had them"

@@ -12,7 +12,7 @@ import numpy as np
 from replay.audit.step import EarlierStep, OwnFindings, PublishedStep, Rewards, Trace, TracedMicroBatch, TracedRow
 from replay.bf16 import Array
 from replay.errors import InputError
-from replay.findings import CANNOT_RUN, Attempt, CannotRunError
+from replay.findings import CANNOT_RUN, Attempt
 from replay.hashing import digest
 from replay.models.model import Model
 from replay.publishers.trl import checks, schedule, weights
@@ -23,6 +23,7 @@ from replay.store.store import Store
 from replay.training.optimizers.adamw import AdamW
 from replay.training.plan import Plan, Stage
 from replay.training.rows import Readout, Row, TokenRow
+from replay.trust import CannotRunError
 
 NORM_TOLERANCE = 1e-3
 CPU_NORM_DRIFT = 1.5e-9

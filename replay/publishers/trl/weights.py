@@ -9,7 +9,6 @@ from replay.checkpoints.checkpoint import Checkpoint
 from replay.checkpoints.tensors import WEIGHT_TYPES, Tensors
 from replay.document import Document
 from replay.errors import InputError, SourceError, UnknownRecipeError
-from replay.findings import CannotRunError
 from replay.models.config import Architecture, read_architecture
 from replay.models.layout import fit_layout
 from replay.models.model import DOWN, Model, adapted_module
@@ -20,6 +19,7 @@ from replay.publishers.trl.recipe import Recipe, unimplemented
 from replay.publishers.trl.record import Record
 from replay.training.optimizers.adamw import AdamW
 from replay.training.plan import Lora, Weights
+from replay.trust import CannotRunError
 from replay.wording import brief
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from replay import jsontext
 from replay.document import Document
 from replay.errors import InputError, NotFoundError, UnknownRecipeError
-from replay.findings import CannotRunError, Findings, check
+from replay.findings import Findings, check
 from replay.hashing import is_sha256, sha256
 from replay.publishers.affine.attestation import attest, self_declared
 from replay.publishers.affine.gate import claims, rounds
@@ -23,6 +23,7 @@ from replay.publishers.affine.turn.recipe import Stated
 from replay.publishers.affine.turn.record import Turn, epoch_number
 from replay.report import Report
 from replay.sources.site import Fetched
+from replay.trust import Basis, CannotRunError
 from replay.wording import brief
 
 
@@ -175,7 +176,7 @@ def _check_attested(found: Findings, records: Records) -> str:
     run_id = records.turn.run_id if records.turn else None
     witnesses = attest(found, threshold_values(records), records.publisher, records.epoch, run_id)
     if not witnesses:
-        found.warnings.append(self_declared("the thresholds are", records.epoch))
+        found.note(Basis.ODDITY, self_declared("the thresholds are", records.epoch))
     return f"the thresholds agree with {' and '.join(witnesses)}"
 
 

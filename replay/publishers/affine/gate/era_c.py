@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from replay.document import Document
-from replay.findings import Attempt, CannotRunError, Findings, check
+from replay.findings import Attempt, Findings, check
 from replay.publishers.affine import real_run
 from replay.publishers.affine.gate import draws, era_c_maths, sample_checks
 from replay.publishers.affine.gate.cells import Cell, Cells, read_cells
@@ -20,6 +20,7 @@ from replay.publishers.affine.gate.records import (
     inspect_cells,
 )
 from replay.publishers.affine.gate.scoring import Decision
+from replay.trust import Basis, CannotRunError
 from replay.wording import count
 
 _MIN_BLOCKS = 2
@@ -179,7 +180,7 @@ def _check_baseline(found: Findings, turn: _RoundTurn) -> str:
     ungraded = [task for task in file.integers("indices") if str(task) not in turn.selection]
     if ungraded and _could_flip(turn, ungraded):
         missing = count(len(ungraded), "task")
-        found.warnings.append(f"{missing} missing from block 0 are enough to flip the decision")
+        found.note(Basis.ODDITY, f"{missing} missing from block 0 are enough to flip the decision")
     return f"block 0 keeps {count(len(turn.kept), 'task')}, and the other blocks sum to the baseline"
 
 
@@ -227,14 +228,16 @@ def _check_sigma(found: Findings, turn: _RoundTurn) -> str:
         if floor is None:
             floor = known_floor
         if stated < known_floor:
-            found.doubts.append(f"{where} is {stated:g}, under the floor of {known_floor:g} in {real_run.TABLE}")
+            found.note(
+                Basis.INFERENCE, f"{where} is {stated:g}, under the floor of {known_floor:g} in {real_run.TABLE}"
+            )
 
     def warn_that_it_decides(what: str) -> None:
-        found.warnings.append(f"{where} is {stated:g}, {what} that decides; the blocks give {measured:.4g}")
+        found.note(Basis.ODDITY, f"{where} is {stated:g}, {what} that decides; the blocks give {measured:.4g}")
 
     pooled = turn.file.get("sigma_run.value")
     if pooled is not None:
-        found.equal(where, pooled, stated, TOLERANCE, into=found.doubts)
+        found.equal(where, pooled, stated, TOLERANCE, basis=Basis.INFERENCE)
         if turn.colour(stated) != turn.colour(measured):
             warn_that_it_decides("a pooled value")
         raise CannotRunError("the run noise is pooled over rounds that are not revealed", excused=True)
@@ -242,8 +245,8 @@ def _check_sigma(found: Findings, turn: _RoundTurn) -> str:
     # Where no floor is known, the stated value may itself be one.
     expected = max(measured, stated if floor is None else floor)
     colours = {turn.colour(stated), turn.colour(expected)}
-    into = found.doubts if len(colours) > 1 else found.warnings
-    found.equal(where, expected, stated, _SIGMA_TOLERANCE, into)
+    basis = Basis.INFERENCE if len(colours) > 1 else Basis.ODDITY
+    found.equal(where, expected, stated, _SIGMA_TOLERANCE, basis)
     if floor is None and turn.colour(measured) not in colours:
         warn_that_it_decides("a self-declared floor")
 

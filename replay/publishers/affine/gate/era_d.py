@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable
 
 from replay.document import Document
-from replay.findings import Attempt, CannotRunError, Findings, check
+from replay.findings import Attempt, Findings, check
 from replay.hashing import sha256
 from replay.paired import paired_z
 from replay.publishers.affine import real_run
@@ -31,6 +31,7 @@ from replay.publishers.affine.gate.withheld import (
     explain_stated_figures,
     require_verdict_fits_figures,
 )
+from replay.trust import Basis, CannotRunError
 from replay.wording import brief, count, join_truncated
 
 VERSION = "sn120-prior-baseline-v1"
@@ -174,7 +175,7 @@ def _check_draw(found: Findings, records: Records, file: Document) -> str:
     undrawable = [brief(task) for task in tasks if lot(seed, task) >= cap]
     if undrawable:
         shown = join_truncated(undrawable)
-        found.failures.append(f"{file.where('drawn_ids')} expected lots below {cap:g}, found {shown}")
+        found.note(Basis.RECORD, f"{file.where('drawn_ids')} expected lots below {cap:g}, found {shown}")
     return f"the secret and block {block} give the seed, which could draw all {len(tasks):,} tasks"
 
 
@@ -209,7 +210,7 @@ def _check_coverage(found: Findings, records: Records, file: Document, green: Do
 
     is_task_level = stated.get("cap_rule", file.get("settings.cap_rule")) == "task-level"
     if not is_task_level and records.epoch >= real_run.CAP_BY_ROLLOUTS_FROM_EPOCH:
-        found.gaps.append(f"{stated.where('cap_rule')} is not task-level, so the cap rate is not recomputed")
+        found.note(Basis.UNREAD, f"{stated.where('cap_rule')} is not task-level, so the cap rate is not recomputed")
     sides = (
         ("h", "head_per_task", [pair.head for pair in paired]),
         ("c", "candidate_per_task", [pair.candidate for pair in paired]),
@@ -219,18 +220,18 @@ def _check_coverage(found: Findings, records: Records, file: Document, green: Do
         # Whether unpaired cells count is not known, so either way of counting will do.
         if_paired = _total_mismatches(records, side, paired_cells, with_cap_rate=is_task_level)
         if_all = _total_mismatches(records, side, all_cells, with_cap_rate=is_task_level)
-        found.failures += if_paired if len(if_paired) <= len(if_all) else if_all
+        found.note(Basis.RECORD, *(if_paired if len(if_paired) <= len(if_all) else if_all))
 
     unpaired = drawn - scored
     tasks_in_doubt = unpaired + sum(pair.head.grader_errors / pair.head.n for pair in paired)
     margin = stated["gain"] - records.thresholds.z_min * stated["se"]
     if tasks_in_doubt and tasks_in_doubt / max(1, drawn) >= margin:
         gaps = f"{count(unpaired, 'unpaired task')} and the head's grader errors"
-        found.warnings.append(f"{gaps} are enough to flip the decision, if all tasks weigh alike")
+        found.note(Basis.ODDITY, f"{gaps} are enough to flip the decision, if all tasks weigh alike")
 
     z = paired_z([pair.difference for pair in paired])
     if z < _OPPOSING_Z:
-        found.doubts.append(f"with every task weighted alike the cells give z = {z:.2f}, far from a GREEN")
+        found.note(Basis.INFERENCE, f"with every task weighted alike the cells give z = {z:.2f}, far from a GREEN")
     return f"{scored:,} of {drawn:,} drawn tasks are paired, and give the published counts"
 
 
@@ -242,7 +243,7 @@ def _total_mismatches(records: Records, side: str, cells: list[Cell], *, with_ca
         expected[f"{side}_cap_rate"] = cap_rate(cells)
     trial = Findings()
     records.require_equal(trial, expected)
-    return trial.failures
+    return trial.contradictions
 
 
 @check("gate.decision")
@@ -256,7 +257,7 @@ def _check_decision(found: Findings, records: Records, file: Document, green: Do
     require_verdict_fits_figures(found, records)
     if gain <= 0 or stated["cover"] < file.get("settings.min_cover", _MIN_COVER):
         figures = f"gain {gain:.5f}, coverage {stated['cover']:.3f}"
-        found.failures.append(f"decision expected red ({figures}), found green")
+        found.note(Basis.RECORD, f"decision expected red ({figures}), found green")
 
     # Not `Document.part`, which would split a name that has a dot in it.
     environments = {

@@ -14,6 +14,7 @@ from replay.publishers.affine.gate import draws, sample_checks
 from replay.publishers.affine.gate.cells import Cells, cap_rate, read_cells
 from replay.publishers.affine.gate.records import CellTable, GateAudit, Records, check_agreement, inspect_cells
 from replay.publishers.affine.gate.scoring import Decision, pair_up, pass_figures
+from replay.trust import Basis
 from replay.wording import brief
 
 
@@ -81,7 +82,7 @@ def _check_plan_seed(found: Findings, reveal: Document) -> str:
         found.equal(where, draws.standing_suffix(seed), draws.suffix_of(standing_id))
 
     if reveal.get("seeded") is False:
-        found.warnings.append(f"{reveal.where('seeded')} is false: the two sides did not share their sampling seeds")
+        found.note(Basis.ODDITY, f"{reveal.where('seeded')} is false: the two sides did not share their sampling seeds")
         found.optional(reveal, "plan_seed", draws.plan_seed(seed))
     else:
         found.field(reveal, "plan_seed", draws.plan_seed(seed))

@@ -6,7 +6,7 @@ from typing import Any
 
 from replay.document import Document
 from replay.errors import MissingFieldError
-from replay.findings import CannotRunError, Findings, check
+from replay.findings import Findings, check
 from replay.paired import Thresholds
 from replay.publishers.affine import real_run
 from replay.publishers.affine.gate import claims, rounds
@@ -14,7 +14,7 @@ from replay.publishers.affine.gate.cells import Cells
 from replay.publishers.affine.gate.claims import Claim
 from replay.publishers.affine.publisher import CURRENT_ROUND, GATE_INDEX, ROUNDS, AffinePublisher
 from replay.publishers.affine.turn.record import Turn
-from replay.report import Check
+from replay.trust import Basis, CannotRunError, Check
 from replay.wording import count, moment
 
 TOLERANCE = 1e-9
@@ -86,7 +86,7 @@ class Records:
             return False
         return self.publisher.is_real_run(self.turn.run_id if self.turn else None)
 
-    def require_equal(self, found: Findings, values: Mapping[str, Any], into: list[str] | None = None) -> None:
+    def require_equal(self, found: Findings, values: Mapping[str, Any], basis: Basis = Basis.RECORD) -> None:
         """Every file that states one of these values must state it so.
 
         A difference is a failure, unless `into` names another list of `found`.
@@ -95,7 +95,7 @@ class Records:
             for claim in self.claims:
                 stated = claim.get(name)
                 if stated is not None:
-                    found.equal(claim.where(name), expected, stated, TOLERANCE, into)
+                    found.equal(claim.where(name), expected, stated, TOLERANCE, basis)
 
     def require_agreement(self, found: Findings, names: Iterable[str]) -> None:
         """Every file that states one of these values must state it as the first does."""
@@ -115,7 +115,7 @@ def check_agreement(found: Findings, records: Records) -> str:
     if reveal:
         found.field(reveal, "epoch", records.epoch)
         if reveal.get("revealed_after") and not claims.of_reveal(reveal).get("decision"):
-            found.gaps.append(f"{reveal.where('revealed_after')} names no verdict")
+            found.note(Basis.UNREAD, f"{reveal.where('revealed_after')} names no verdict")
 
     records.require_agreement(found, ("head", "candidate", "decision", *claims.THRESHOLDS))
     bar = records.first("z_min")
@@ -145,16 +145,19 @@ def inspect_cells(found: Findings, tables: Iterable[CellTable]) -> str:
         total += len(table.cells)
         for task, cell in table.cells.items():
             where = f"{table.where}.{task}"
-            found.failures += [f"{where}.{fault}" for fault in cell.faults()]
+            found.note(Basis.RECORD, *[f"{where}.{fault}" for fault in cell.faults()])
             # That a capped sample is never graded is our inference, so this cannot accuse.
             if cell.u is not None and cell.b > cell.u + cell.grader_errors:
-                found.doubts.append(f"{where} has {cell.b} cap hits, more than its unresolved and errored samples")
+                found.note(
+                    Basis.INFERENCE, f"{where} has {cell.b} cap hits, more than its unresolved and errored samples"
+                )
 
         if table.samples is not None:
             odd = sum(cell.n not in (0, table.samples) for cell in table.cells.values())
             if odd:
-                found.doubts.append(
-                    f"{table.where} has {count(odd, 'cell')} without the stated {table.samples} samples"
+                found.note(
+                    Basis.INFERENCE,
+                    f"{table.where} has {count(odd, 'cell')} without the stated {table.samples} samples",
                 )
     return f"{count(total, 'cell')} add up"
 

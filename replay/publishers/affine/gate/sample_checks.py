@@ -9,13 +9,13 @@ from dataclasses import replace
 
 from replay import explain
 from replay.document import Document
-from replay.findings import Attempt, CannotRunError, Findings, check
+from replay.findings import Attempt, Findings, check
 from replay.publishers.affine import real_run
 from replay.publishers.affine.gate import draws, rounds
 from replay.publishers.affine.gate.cells import Cell, Cells
 from replay.publishers.affine.gate.records import GateAudit, Records, compare_early_commitments
 from replay.publishers.affine.gate.scoring import Decision, pair_up
-from replay.report import Check
+from replay.trust import DOUBTING, Basis, CannotRunError, Check
 from replay.wording import brief, count, join_truncated
 
 SCOPE = "the arithmetic holds; the grades are the publisher's claim"
@@ -128,7 +128,7 @@ def check_coverage(
     undrawn = sorted(graded - {str(task) for task in gradable()})
     if undrawn:
         shown = join_truncated(brief(task) for task in undrawn)
-        found.doubts.append(f"there are grades for tasks that were not drawn: {shown}")
+        found.note(Basis.INFERENCE, f"there are grades for tasks that were not drawn: {shown}")
 
     pairs = pair_up(tasks(), head(), candidate())
     unpaired = len(tasks()) - len(pairs)
@@ -141,7 +141,7 @@ def check_coverage(
             _fill_gaps(candidate(), tasks(), favoured=colour != "green"),
         )
         if against_verdict.colour != colour:
-            found.warnings.append(f"{gaps} are enough to flip the decision, had they gone the other way")
+            found.note(Basis.ODDITY, f"{gaps} are enough to flip the decision, had they gone the other way")
     return f"{len(pairs):,} of {len(tasks()):,} tasks are paired; {gaps} could not flip the decision"
 
 
@@ -171,14 +171,14 @@ def check_decision(found: Findings, records: Records, decision: Attempt[Decision
 
     if any(claim.was_not_judged for claim in records.claims) and published == "red":
         reasons = brief(records.first("reasons"), limit=200)
-        found.doubts.append(f"RED without a judgement: {reasons}")
+        found.note(Basis.INFERENCE, f"RED without a judgement: {reasons}")
     else:
-        into = found.failures if records.states_thresholds else found.doubts
-        records.require_equal(found, {"decision": ours.colour}, into)
-        if not found.failures and not found.doubts:
+        basis = Basis.RECORD if records.states_thresholds else Basis.INFERENCE
+        records.require_equal(found, {"decision": ours.colour}, basis)
+        if not found.contradictions and not found.texts(*DOUBTING):
             # The wording of a reason may change without the rule changing.
-            into = found.warnings if ours.reasons else found.failures
-            records.require_equal(found, {"reasons": ours.reasons}, into)
+            basis = Basis.ODDITY if ours.reasons else Basis.RECORD
+            records.require_equal(found, {"reasons": ours.reasons}, basis)
     return f"the cells give {ours.colour.upper()} with z = {ours.figures['z']:.4f}, as published"
 
 

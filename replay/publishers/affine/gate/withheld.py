@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from replay import explain
 from replay.errors import MissingFieldError
-from replay.findings import CannotRunError, Findings, check, skipped
+from replay.findings import Findings, check
 from replay.paired import Thresholds
 from replay.publishers.affine.gate.claims import FIGURES
 from replay.publishers.affine.gate.records import GateAudit, Records, check_agreement
-from replay.report import Check
+from replay.trust import Basis, CannotRunError, Check, skipped
 from replay.wording import brief
 
 SCOPE = "the publisher's own figures; nothing was recomputed from grades"
@@ -61,13 +61,15 @@ def require_verdict_fits_figures(found: Findings, records: Records) -> None:
 
     missed = missed_thresholds(records, records.thresholds)
     if colour == "green" and missed:
-        found.failures.append(f"decision expected red ({'; '.join(missed)}), found green")
+        found.note(Basis.RECORD, f"decision expected red ({'; '.join(missed)}), found green")
     if colour == "red" and not missed and records.first("z") is not None:
         reasons = records.first("reasons")
         if not reasons:
-            found.failures.append("decision expected green (every threshold is met, and no reason is given), found red")
+            found.note(
+                Basis.RECORD, "decision expected green (every threshold is met, and no reason is given), found red"
+            )
         elif all(_is_about_a_stated_figure(reason, records) for reason in reasons):
-            found.doubts.append(f"RED for {brief(reasons)}, but the figures meet every threshold")
+            found.note(Basis.INFERENCE, f"RED for {brief(reasons)}, but the figures meet every threshold")
 
 
 def _is_about_a_stated_figure(reason: str, records: Records) -> bool:

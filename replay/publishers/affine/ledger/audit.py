@@ -15,8 +15,9 @@ from replay.publishers.affine.ledger.history import INDEXES, Epoch, History, des
 from replay.publishers.affine.provenance import with_source
 from replay.publishers.affine.publisher import GATE_INDEX, K1, LEDGER, LORA_SCHEMA, TURNS, AffinePublisher, Index
 from replay.publishers.affine.source import Source
-from replay.report import Check, Report
+from replay.report import Report
 from replay.sources.site import Fetched
+from replay.trust import Check
 
 NOT_CHECKED = (
     "the arithmetic of each gate: use `verify gate-reveal`",

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from replay.document import Document
-from replay.findings import CannotRunError, Findings
+from replay.findings import Findings
 from replay.publishers.affine.gate import claims
 from replay.publishers.affine.gate.records import Records
 from replay.publishers.affine.publisher import GATE_INDEX, K1, LEDGER, TURNS, AffinePublisher, Index
+from replay.trust import Basis, CannotRunError
 from replay.wording import count, join_truncated
 
 _CLAIM_OF_ROW = {
@@ -147,4 +148,4 @@ def warn_of(found: Findings, epochs: list[Epoch], *, note: str, explanation: str
         epoch.notes.append(note)
     noun = "epochs" if len(epochs) > 1 else "epoch"
     numbers = join_truncated((epoch.number for epoch in epochs), limit=EPOCHS_SHOWN)
-    found.warnings.append(f"{noun} {numbers}: {explanation}")
+    found.note(Basis.ODDITY, f"{noun} {numbers}: {explanation}")

@@ -8,13 +8,14 @@ from itertools import pairwise
 
 from replay.document import Document
 from replay.errors import NotFoundError, ReplayError
-from replay.findings import CannotRunError, Findings, check
+from replay.findings import Findings, check
 from replay.hashing import digest
 from replay.progress import Progress
 from replay.publishers.affine.gate import claims
 from replay.publishers.affine.gate.records import TOLERANCE
 from replay.publishers.affine.ledger.history import EPOCHS_SHOWN, Epoch, History, describe_span, warn_of
 from replay.publishers.affine.publisher import REVEALS, reveal_link
+from replay.trust import Basis, CannotRunError
 from replay.wording import count, join_truncated
 
 _HEAD_RATE_DROP = 0.15
@@ -77,7 +78,7 @@ def check_gaps(found: Findings, history: History) -> str:
             spans.append(f"{first}-{last}")
     if spans:
         shown = join_truncated(spans, limit=EPOCHS_SHOWN)
-        found.warnings.append(f"epochs {shown} have no row: skipped, dropped from the last 200, or never published")
+        found.note(Basis.ODDITY, f"epochs {shown} have no row: skipped, dropped from the last 200, or never published")
     return f"no row is missing in {describe_span(history.epochs.values())}"
 
 
@@ -104,7 +105,7 @@ def check_reveals(found: Findings, history: History, progress: Progress) -> str:
                 deleted.append(epoch)
             continue
         except ReplayError as error:
-            found.gaps.append(str(error))
+            found.note(Basis.UNREAD, str(error))
             continue
 
         head_probe = _cell_digests(reveal, "head_per_task")

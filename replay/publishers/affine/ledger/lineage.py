@@ -6,8 +6,9 @@ head that was judged RED is a failure.
 
 from collections import defaultdict
 
-from replay.findings import CannotRunError, Findings, check
+from replay.findings import Findings, check
 from replay.publishers.affine.ledger.history import Epoch, History, describe_span, warn_of
+from replay.trust import Basis, CannotRunError
 
 _ID_DIGITS_SHOWN = 12
 _MAX_EPOCHS_SEARCHED = 10_000
@@ -42,9 +43,10 @@ def _trace_new_head(found: Findings, history: History, epoch: Epoch, earlier: li
         warn_of(found, [epoch], note="rollback", explanation=explanation)
         return
     if any(each.verdict == "red" for each in makers):
-        found.failures.append(
+        found.note(
+            Basis.RECORD,
             f"epoch {epoch.number}: head expected a GREEN's candidate, found {shown}, "
-            f"which epoch {makers[-1].number} judged RED"
+            f"which epoch {makers[-1].number} judged RED",
         )
         return
 
@@ -53,9 +55,10 @@ def _trace_new_head(found: Findings, history: History, epoch: Epoch, earlier: li
         explanation = f"head {shown} comes from no row here, but rows are missing"
         warn_of(found, [epoch], note="head from a gap", explanation=explanation)
     else:
-        found.doubts.append(
+        found.note(
+            Basis.INFERENCE,
             f"epoch {epoch.number}: head {shown} is no candidate of these files; "
-            "only a rollback to a checkpoint from before them would explain it"
+            "only a rollback to a checkpoint from before them would explain it",
         )
 
 

@@ -5,12 +5,13 @@ import json
 import base58
 
 from replay.document import Document
-from replay.findings import CannotRunError, Findings, check
+from replay.findings import Findings, check
 from replay.hashing import sha256
 from replay.publishers.affine import real_run
 from replay.publishers.affine.gate.records import TOLERANCE
 from replay.publishers.affine.ledger.history import Epoch, History, describe_span, warn_of
 from replay.publishers.affine.publisher import K1
+from replay.trust import DOUBTING, Basis, CannotRunError
 from replay.wording import count, join_truncated
 
 MAX_PAYEES = 10
@@ -50,12 +51,12 @@ def check_payees(found: Findings, history: History) -> str:
                 found.optional(payee, "z", row["z"], TOLERANCE)
         elif number in own_rows or verdict == "red":
             expected = f"one of {join_truncated(due, limit=MAX_PAYEES) or 'no epoch'}"
-            into = found.failures if number in own_rows else found.doubts
-            found.equal(payee.where("green_epoch"), expected, number, into=into)
+            basis = Basis.RECORD if number in own_rows else Basis.INFERENCE
+            found.equal(payee.where("green_epoch"), expected, number, basis=basis)
         elif verdict == "pending" or (predates_rows and len(due) < MAX_PAYEES):
             unseen.append(number)
         else:
-            found.doubts.append(f"{payee.where('green_epoch')} is {number}, for which no GREEN turn is listed")
+            found.note(Basis.INFERENCE, f"{payee.where('green_epoch')} is {number}, for which no GREEN turn is listed")
 
     unpaid = [epoch for number, epoch in due.items() if number not in paid]
     explanation = "GREEN but not a payee, which is right only if the hotkey has left its uid"
@@ -95,12 +96,12 @@ def check_shares(found: Findings, history: History) -> str:
 
     share = 1 / len(paid)
     scores = {"m": [[_public_key(payee), share] for payee in paid]}
-    into = found.doubts if _were_shares_scaled(history, file) or is_floored else found.failures
-    found.field(file, "score_sha256", sha256(json.dumps(scores)), into=into)
+    basis = Basis.INFERENCE if _were_shares_scaled(history, file) or is_floored else Basis.RECORD
+    found.field(file, "score_sha256", sha256(json.dumps(scores)), basis=basis)
     for payee in paid:
-        found.optional(payee, "share", share, TOLERANCE, into)
-    if found.doubts:
-        found.doubts.append("shares were scaled or floored at that time")
+        found.optional(payee, "share", share, TOLERANCE, basis)
+    if found.texts(*DOUBTING):
+        found.note(Basis.INFERENCE, "shares were scaled or floored at that time")
     return f"score_sha256 is that of {count(len(paid), 'equal share')} of {share:.4g}"
 
 

@@ -1,9 +1,10 @@
 """The queue: each miner gets one turn, in order of registration, unless the operator grants one."""
 
 from replay.document import Document
-from replay.findings import CannotRunError, Findings, check
+from replay.findings import Findings, check
 from replay.publishers.affine.ledger.history import Epoch, History, describe_span, warn_of
 from replay.publishers.affine.publisher import K1
+from replay.trust import Basis, CannotRunError
 from replay.wording import join_truncated
 
 _OWNER_UID = 0
@@ -31,7 +32,7 @@ def check_one_turn_each(found: Findings, history: History) -> str:
             found.equal(row.where("uid"), "any but the owner's", _OWNER_UID)
         rule = row.get("queue_rule", file.get("queue.queue_rule"))
         if rule is None:
-            found.gaps.append(f"{row.where('queue_rule')} is missing")
+            found.note(Basis.UNREAD, f"{row.where('queue_rule')} is missing")
 
         earlier = _earlier_turns(epoch, served, rule)
         if row.get("queue_position", 0) < 0:  # How the publisher marks a grant.
@@ -45,10 +46,10 @@ def check_one_turn_each(found: Findings, history: History) -> str:
                 f"and now at {epoch.number} with no grant"
             )
             if any(number in history.epochs for number in earlier):
-                found.failures.append(message)
+                found.note(Basis.RECORD, message)
             else:
                 # Without its row, the first turn may have been one that was never scored.
-                found.doubts.append(message)
+                found.note(Basis.INFERENCE, message)
 
     explanation = "a turn granted by the operator, which goes first and may be a second one"
     warn_of(found, granted, note="grant", explanation=explanation)
@@ -98,7 +99,9 @@ def check_order(found: Findings, history: History) -> str:
         if seat.get("position", 0) >= 0 and not seat.get("grant")
     ]
     if waiting != sorted(waiting):
-        found.warnings.append(f"{file.where('queue.next')} is not in order of registration; stale seats go to the back")
+        found.note(
+            Basis.ODDITY, f"{file.where('queue.next')} is not in order of registration; stale seats go to the back"
+        )
     if not queued:
         raise CannotRunError("no turn states its place in the queue", excused=True)
     return f"the turns fit the order of registration, over {describe_span(queued)}"

@@ -1,12 +1,13 @@
 """Each verdict against the other files that repeat it, and against its own thresholds."""
 
-from replay.findings import CannotRunError, Findings, check
+from replay.findings import Findings, check
 from replay.paired import Thresholds
 from replay.publishers.affine import real_run
 from replay.publishers.affine.gate import claims
 from replay.publishers.affine.gate.withheld import missed_thresholds, require_verdict_fits_figures
 from replay.publishers.affine.ledger.history import Epoch, History, describe_span, warn_of
 from replay.publishers.affine.publisher import K1, LEDGER
+from replay.trust import DOUBTING, Basis, CannotRunError
 
 _REPEATED_VALUES = ("head", "candidate", "decision", "z", "n", "c_cap_rate", "h_pass", "c_pass")
 
@@ -26,7 +27,7 @@ def check_agreement(found: Findings, history: History) -> str:
         found.optional(ledger, "counts.total", len(entries))
         for verdict in ("promoted", "rejected"):
             tally = sum(entry.get("verdict") == verdict for entry in entries)
-            found.optional(ledger, f"counts.{verdict}", tally, into=found.warnings)
+            found.optional(ledger, f"counts.{verdict}", tally, basis=Basis.ODDITY)
 
     repeated = [epoch for epoch in history.turns if len(epoch.rows) > 1]
     if not repeated:
@@ -53,7 +54,9 @@ def check_thresholds(found: Findings, history: History) -> str:
     if entered:
         for epoch in history.turns:
             if LEDGER not in epoch.rows and epoch.verdict == "green" and not epoch.is_overridden:
-                found.gaps.append(f"epoch {epoch.number} is GREEN, but gate.json has no entry with its thresholds")
+                found.note(
+                    Basis.UNREAD, f"epoch {epoch.number} is GREEN, but gate.json has no entry with its thresholds"
+                )
 
     timed_out = [epoch for epoch in history.turns if _timed_out(epoch)]
     explanation = "promoted without a verdict when the gate timed out, which earns nothing"
@@ -65,7 +68,7 @@ def check_thresholds(found: Findings, history: History) -> str:
         for epoch in history.turns:
             _compare_with_our_table(found, epoch)
 
-    if not entered and not found.warnings:
+    if not entered and not found.texts(Basis.ODDITY):
         reason = "only gate.json states each verdict's thresholds, and it was not read"
         raise CannotRunError(reason, excused=True)
     return f"each verdict follows from its own figures and thresholds, over {describe_span(entered)}"
@@ -77,13 +80,13 @@ def _inspect_entry(found: Findings, epoch: Epoch) -> None:
     with in_entry.allow_missing():
         require_verdict_fits_figures(in_entry, epoch.records)
         if entry.get("decision") == "green" and entry.get("z") is None:
-            in_entry.gaps.append(f"{entry.where('z')} is missing")
+            in_entry.note(Basis.UNREAD, f"{entry.where('z')} is missing")
     if entry.get("verdict") == "promoted" and entry.get("applied") != "timeout-promote":
         in_entry.field(entry, "decision", "green")
 
-    found.failures += [f"epoch {epoch.number}: {text}" for text in in_entry.failures]
-    found.doubts += [f"epoch {epoch.number}: {text}" for text in in_entry.doubts]
-    found.gaps += in_entry.gaps
+    found.note(Basis.RECORD, *[f"epoch {epoch.number}: {text}" for text in in_entry.contradictions])
+    found.note(Basis.INFERENCE, *[f"epoch {epoch.number}: {text}" for text in in_entry.texts(*DOUBTING)])
+    found.note(Basis.UNREAD, *in_entry.texts(Basis.UNREAD))
 
 
 def _timed_out(epoch: Epoch) -> bool:

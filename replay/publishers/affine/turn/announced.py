@@ -15,6 +15,7 @@ from replay.publishers.affine.gate.records import Records
 from replay.publishers.affine.manifest import announced_values
 from replay.publishers.affine.turn.inputs import TurnInputs
 from replay.publishers.affine.turn.recipe import FIELDS, MINER_DEFAULTS, Stated, miner_settings
+from replay.trust import Basis
 
 _TRAINER_PATHS = {
     "kl": FIELDS["kl"],
@@ -34,12 +35,12 @@ def recipe_attested(found: Findings, inputs: TurnInputs, gate: Records) -> str:
         # The trainer's settings can be stale, which does no harm if the right value was applied.
         to_attest.pop("kl", None)
     if inputs.is_real and "top_k" in real_run.values_at(inputs.epoch) and "top_k" not in declared:
-        found.doubts.append(f"{turn.where('training.support_renorm')} is missing, against {real_run.TABLE}")
+        found.note(Basis.INFERENCE, f"{turn.where('training.support_renorm')} is missing, against {real_run.TABLE}")
 
     witnesses = attest(found, to_attest, inputs.publisher, inputs.epoch, turn.run_id)
     settings_are_signed = _check_miner_settings(found, inputs, declared)
     if not witnesses and not settings_are_signed:
-        found.warnings.append(self_declared("the recipe is", inputs.epoch))
+        found.note(Basis.ODDITY, self_declared("the recipe is", inputs.epoch))
     inputs.recipe()  # Raises if the recipe is incomplete or unknown, so that it cannot pass.
 
     if not witnesses:
@@ -112,14 +113,14 @@ def _compare_with_request(
             witness = asked[name]
             if witness.value != stated.value:
                 difference = contrast(stated.origin, witness.value, stated.value)
-                found.failures.append(f"{difference}, by {witness.origin}")
+                found.note(Basis.RECORD, f"{difference}, by {witness.origin}")
         elif name in defaults and defaults[name] != stated.value:
             difference = contrast(stated.origin, defaults[name], stated.value)
             message = f"{difference}, which the miner did not ask for"
             if is_signed:
-                found.failures.append(message)
+                found.note(Basis.RECORD, message)
             else:
-                found.doubts.append(message)
+                found.note(Basis.INFERENCE, message)
 
 
 def _check_applied_kl(found: Findings, inputs: TurnInputs, declared: dict[str, Stated], *, is_signed: bool) -> None:
@@ -139,6 +140,6 @@ def _check_applied_kl(found: Findings, inputs: TurnInputs, declared: dict[str, S
         return
     admits_removal = params.get("kl_ignored") is not None
     if was_removed and (admits_removal or not is_signed):
-        found.field(params, "kl_applied", wanted.value, into=found.doubts)
+        found.field(params, "kl_applied", wanted.value, basis=Basis.INFERENCE)
     else:
         found.field(params, "kl_applied", wanted.value)

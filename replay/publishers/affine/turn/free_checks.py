@@ -5,13 +5,14 @@ the miner's text to what the trainer was given. A RED turn may withhold the sign
 """
 
 from replay.document import Document
-from replay.findings import CannotRunError, Findings, check
+from replay.findings import Findings, check
 from replay.hashing import digest, sha256
 from replay.publishers.affine.signatures import signature_fault
 from replay.publishers.affine.turn import free_file
 from replay.publishers.affine.turn.groups import has_content
 from replay.publishers.affine.turn.inputs import TurnInputs
 from replay.publishers.affine.turn.record import Turn
+from replay.trust import Basis, CannotRunError
 from replay.wording import count, join_truncated
 
 _FORMAT_WITH_SETTINGS = "affine-batch-v2"
@@ -28,14 +29,14 @@ def signature(found: Findings, inputs: TurnInputs) -> str:
     envelope = free_file.dispatch_envelope(turn)
     signer = envelope["signer"]
     if authority is None:
-        found.gaps.append("no key is known to be the publisher's; give --authority")
+        found.note(Basis.UNREAD, "no key is known to be the publisher's; give --authority")
 
     fault = signature_fault(envelope, authority or signer)
     if fault:
         may_hide_settings = turn["format"] == _FORMAT_WITH_SETTINGS and turn.get("dispatch.train") is None
         if may_hide_settings and signer == authority:
             raise CannotRunError(f"{turn.where('dispatch.train')} is missing, and the signature probably covers it")
-        found.failures.append(f"{turn.where('dispatch')}: {fault}")
+        found.note(Basis.RECORD, f"{turn.where('dispatch')}: {fault}")
     found.optional(turn, "dispatch.envelope_file_sha256", digest(envelope))
     return f"{signer[:12]} signed the head, the batch and the miner's settings, but not the result"
 
@@ -49,7 +50,7 @@ def file_hash(found: Findings, inputs: TurnInputs) -> str:
     actual = sha256(file.raw)
     found.optional(turn, "batch.sha256", expected)
     if actual != expected and has_content(file, expected):
-        found.warnings.append(f"{file.name}: same content, other bytes (it was saved again)")
+        found.note(Basis.ODDITY, f"{file.name}: same content, other bytes (it was saved again)")
     else:
         found.equal(f"{file.name}: SHA-256", expected, actual)
         for path in ("turn.file_bytes", "batch.bytes"):
@@ -73,7 +74,7 @@ def selection(found: Findings, inputs: TurnInputs) -> str:
     if not turn.is_withheld:
         _check_signed_groups(found, turn, kept)
     if dropped and not _next_group_passes_a_cap(groups, len(kept)):
-        found.warnings.append(f"{count(dropped, 'group')} cut, which no known cap explains")
+        found.note(Basis.ODDITY, f"{count(dropped, 'group')} cut, which no known cap explains")
     return f"the first {count(len(kept), 'group')} of {len(groups):,} trained"
 
 
@@ -83,7 +84,7 @@ def _check_texts(found: Findings, batch: Document, kept: list[Document]) -> None
     has_repeat = len(set(prompts)) < len(prompts)
     has_blank = not all(prompt.strip() for prompt in prompts)
     if has_repeat or has_blank:
-        found.failures.append(f"{batch.where('groups')} expected distinct prompts, found a blank or repeated one")
+        found.note(Basis.RECORD, f"{batch.where('groups')} expected distinct prompts, found a blank or repeated one")
     for group in kept:
         rollouts = group.each("rollouts")
         _check_no_control_token(found, group, "prompt")
@@ -94,7 +95,7 @@ def _check_texts(found: Findings, batch: Document, kept: list[Document]) -> None
 def _check_no_control_token(found: Findings, holder: Document, path: str) -> None:
     text = holder[path]
     if any(token in text for token in free_file.FORBIDDEN):
-        found.failures.append(f"{holder.where(path)} expected no control token, found one")
+        found.note(Basis.RECORD, f"{holder.where(path)} expected no control token, found one")
 
 
 def _check_signed_groups(found: Findings, turn: Turn, kept: list[Document]) -> None:
@@ -126,5 +127,5 @@ def tokens(found: Findings, inputs: TurnInputs) -> str:
     misread = inputs.misread_groups()
     if misread:
         causes = "the coordinator used another tokenizer or output cap (see --set), or other text"
-        found.doubts.append(f"the signed hashes of groups {join_truncated(misread)} do not rebuild: {causes}")
+        found.note(Basis.INFERENCE, f"the signed hashes of groups {join_truncated(misread)} do not rebuild: {causes}")
     return f"our tokens rebuild the signed hashes of {count(len(signed), 'group')}"

@@ -4,11 +4,12 @@ turn.json joins the reports of the coordinator, the trainer and the gate, and ea
 these again. If the names disagree, the reports are not of the same step.
 """
 
-from replay.findings import CannotRunError, Findings, check
+from replay.findings import Findings, check
 from replay.hashing import digest
 from replay.publishers.affine.publisher import LEDGER
 from replay.publishers.affine.turn.inputs import TurnInputs
 from replay.publishers.affine.turn.record import Turn, epoch_number
+from replay.trust import Basis, CannotRunError
 
 
 @check("turn.identity")
@@ -57,7 +58,7 @@ def _check_promotion(found: Findings, inputs: TurnInputs) -> None:
         found.equal(turn.where("promoted"), expected=False, found=True)
     elif promoted != (colour == "green"):
         ordinary = "a GREEN judged in parallel is paid but not applied, and a gate that times out promotes"
-        found.warnings.append(f"the decision is {colour} and promoted is {promoted}; {ordinary}")
+        found.note(Basis.ODDITY, f"the decision is {colour} and promoted is {promoted}; {ordinary}")
 
 
 def _gate_timed_out(inputs: TurnInputs) -> bool:
@@ -76,7 +77,7 @@ def candidate_id(found: Findings, inputs: TurnInputs) -> str:
     if turn.get("decision.candidate"):
         found.field(turn, "decision.candidate", expected)
     if expected == turn.get("training.input_checkpoint"):
-        found.warnings.append("the candidate is its own head: the step changed nothing")
+        found.note(Basis.ODDITY, "the candidate is its own head: the step changed nothing")
     return f"{expected[:12]} is the digest of its {len(files)} file hashes"
 
 
@@ -86,5 +87,5 @@ def native_signature(found: Findings, inputs: TurnInputs) -> str:
     turn = inputs.turn
     authority = inputs.publisher.authority
     if authority:
-        found.optional(turn, "dispatch.signer", authority, into=found.doubts)
+        found.optional(turn, "dispatch.signer", authority, basis=Basis.INFERENCE)
     raise CannotRunError("a native dispatch also signs other miners' rows, which are withheld", excused=True)

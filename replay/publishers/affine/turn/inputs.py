@@ -4,7 +4,7 @@ from replay import jsontext
 from replay.audit.options import Options
 from replay.document import Document
 from replay.errors import InputError, SourceError
-from replay.findings import Attempt, CannotRunError
+from replay.findings import Attempt
 from replay.hashing import sha256
 from replay.publishers.affine import real_run
 from replay.publishers.affine.publisher import AffinePublisher
@@ -14,6 +14,7 @@ from replay.publishers.affine.turn.recipe import build_recipe, stated_values
 from replay.publishers.affine.turn.record import Turn
 from replay.publishers.affine.turn.tokenizer import find_tokenizer
 from replay.sources.site import Fetched
+from replay.trust import CannotRunError
 
 
 class TurnInputs:

@@ -11,6 +11,7 @@ from replay.publishers.affine.turn.groups import has_content
 from replay.publishers.affine.turn.inputs import TurnInputs
 from replay.publishers.affine.turn.native import NativeTask
 from replay.publishers.affine.turn.record import Turn
+from replay.trust import Basis
 from replay.wording import count
 
 
@@ -25,13 +26,13 @@ def document_hashes(found: Findings, inputs: TurnInputs) -> str:
         expected = submitted.selected["document.sha256"]
         actual = sha256(file.raw)
         if actual != expected and has_content(file, expected):
-            found.warnings.append(f"{file.name}: same content, other bytes (it was saved again)")
+            found.note(Basis.ODDITY, f"{file.name}: same content, other bytes (it was saved again)")
             continue
         found.equal(f"{file.name}: SHA-256", expected, actual)
         if expected in listed:
             found.optional(listed[expected], "bytes", len(file.raw))
         elif listed:
-            found.failures.append(f"{turn.where('documents')} expected to list {expected}, found no such entry")
+            found.note(Basis.RECORD, f"{turn.where('documents')} expected to list {expected}, found no such entry")
     return f"{count(len(documents), 'document')} have the hashes in the dispatch"
 
 
@@ -93,7 +94,9 @@ def _check_results(found: Findings, task: NativeTask) -> None:
             found.field(result, "classification", "neutral")
         claimed = reply.get("classification", default=classification)
         if claimed != classification:
-            found.warnings.append(f"{result.where('classification')} is {classification}; the miner claimed {claimed}")
+            found.note(
+                Basis.ODDITY, f"{result.where('classification')} is {classification}; the miner claimed {claimed}"
+            )
 
 
 @check("documents.selection")
@@ -107,7 +110,7 @@ def selection(found: Findings, inputs: TurnInputs) -> str:
 
     arrivals = [_arrival(row) for row in selected]
     if arrivals != sorted(arrivals):
-        found.warnings.append(f"{turn.where('dispatch.selected')} is not in the order of arrival")
+        found.note(Basis.ODDITY, f"{turn.where('dispatch.selected')} is not in the order of arrival")
 
     for manifest in inputs.publisher.manifests_of(inputs.epoch):
         contract = manifest.get("group_contract")

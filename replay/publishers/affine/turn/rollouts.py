@@ -4,7 +4,7 @@ import math
 from collections import Counter
 
 from replay.document import Document
-from replay.findings import CannotRunError, Findings, check
+from replay.findings import Findings, check
 from replay.publishers.affine.turn import packing
 from replay.publishers.affine.turn.groups import input_digests
 from replay.publishers.affine.turn.inputs import TurnInputs
@@ -12,6 +12,7 @@ from replay.publishers.affine.turn.rewards import SPREAD_EPS
 from replay.training.derail import kept_tokens
 from replay.training.losses.dual_clip import K3_LIMIT
 from replay.training.optimizers.direction_step import DirectionStep
+from replay.trust import Basis, CannotRunError
 from replay.wording import count
 
 TOLERANCE = 1e-6
@@ -130,9 +131,9 @@ def plan(found: Findings, inputs: TurnInputs) -> str:
     sizes = [len(each.prompt) + len(each.output) for group in inputs.groups() for each in group.rollouts]
     ranks = packing.pack(sizes, packing.Packing(stated["token_budget"], stated["max_rows"], stated["world"]))
     bins = sum(map(len, ranks))
-    into = None if stated.get("engine", KNOWN_PACKER) == KNOWN_PACKER else found.doubts
-    found.field(stated, "count", bins, into=into)
-    found.field(stated, "rank_tokens", packing.rank_tokens(ranks, sizes), into=into)
+    basis = Basis.RECORD if stated.get("engine", KNOWN_PACKER) == KNOWN_PACKER else Basis.INFERENCE
+    found.field(stated, "count", bins, basis=basis)
+    found.field(stated, "rank_tokens", packing.rank_tokens(ranks, sizes), basis=basis)
     return f"the rollouts pack into {count(bins, 'bin')} with the stated load on each rank"
 
 
@@ -196,7 +197,7 @@ def step_figures(found: Findings, inputs: TurnInputs) -> str:
         ratio = sgd["update_norm_bf16"] / sgd["weight_norm_live"]
         found.optional(sgd, "update_rel_bf16", ratio, TOLERANCE * abs(ratio))
     if inputs.turn["training.preclip_gradient_norm"] == 0:
-        found.warnings.append("the gradient's norm is 0: the batch taught nothing")
+        found.note(Basis.ODDITY, "the gradient's norm is 0: the batch taught nothing")
     return "the optimizer's figures agree with each other"
 
 

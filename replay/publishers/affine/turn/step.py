@@ -20,7 +20,7 @@ from replay.audit.step import (
 )
 from replay.checkpoints.sources import CheckpointSource
 from replay.document import Document
-from replay.findings import Attempt, CannotRunError, softened
+from replay.findings import Attempt
 from replay.hashing import digest
 from replay.publishers.affine.gate.audit import audit_records, gather
 from replay.publishers.affine.gate.records import Records
@@ -30,10 +30,11 @@ from replay.publishers.affine.publisher import AffinePublisher
 from replay.publishers.affine.turn import free_checks, identity, masters, native_checks, rollouts
 from replay.publishers.affine.turn.announced import recipe_attested
 from replay.publishers.affine.turn.inputs import TurnInputs
-from replay.report import Check, Report
+from replay.report import Report
 from replay.training.optimizers.direction_step import DirectionStep
 from replay.training.plan import Plan, Stage, Weights
 from replay.training.rows import Row, TokenRow
+from replay.trust import CannotRunError, Check, resting_on
 
 UNSAMPLED = "that the head sampled these rollouts, and that their rewards are deserved (see `verify grades`)"
 CONFIRMING = ("rollouts.rewards", "rollouts.advantages", "rollouts.losses")
@@ -211,5 +212,5 @@ def _document_checks(inputs: TurnInputs, gate: Records) -> list[Check]:
     for each in rollouts.CHECKS:
         result = each(inputs)
         assumption = inputs.assumption_behind(result.id)
-        checks += softened([result], assumption) if assumption else [result]
+        checks += resting_on(assumption, [result])
     return [*checks, rollouts.step_figures(inputs)]

@@ -1,0 +1,191 @@
+"""When to accuse, doubt or excuse. A check says what it found and on what basis; only this module says what follows.
+
+1. Be sure of the bytes. A mismatch over HTTP stands only if it is found again in files fetched past any cache. An
+   error page is neither a file nor its absence. Damage in the user's own copy is the copy's fault.
+2. Records accuse; summaries mostly warn. Records are signed envelopes, batches, turn and round files, reveals and
+   weights. Summaries are indexes, ledgers and manifests, and accuse only on an outcome.
+3. An excuse must be earned. It holds only while no file speaks against it.
+4. A pass needs a check that looked at something and could have failed. Advice never counts.
+5. Unreadable is not absent. It leaves the checks that need it undecided: it never accuses, never buys a pass, and
+   never erases or softens a fault that it cannot affect.
+6. The same evidence gives the same verdict, wherever it is read from.
+7. Between noise and proof lies `inconclusive`.
+8. Exit 1 means `mismatch` and nothing else.
+
+docs/trust.md gives each rule's consequences.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, StrEnum, auto
+from typing import Literal
+
+from replay.errors import ReplayError
+from replay.wording import join_truncated, redact
+
+Status = Literal["pass", "fail", "warn", "skipped"]
+
+EXIT_NO_REPORT = 2
+FINDINGS_SHOWN = 4
+
+
+class Basis(Enum):
+    """What a finding rests on."""
+
+    RECORD = auto()
+    """A record contradicts itself, another record or our recomputation."""
+    OUTCOME = auto()
+    """A summary contradicts the rest on the decision, the commitment, the head, the candidate, the miner, the pay, or
+    a recipe value that it announces for that very step."""
+    SUMMARY = auto()
+    """A summary differs on anything else: rounding, filled-in defaults, values that lag, counts and windows."""
+    ODDITY = auto()
+    """Worth knowing, and against no rule."""
+    INFERENCE = auto()
+    """It is wrong only if something that we inferred, or that the user assumed, is right."""
+    NOISE = auto()
+    """It is more than noise explains, and less than proof."""
+    UNEXPLAINED = auto()
+    """It has an honest explanation, or an excuse, that the files do not bear out."""
+    UNREAD = auto()
+    """Something that the check needs is missing, malformed or could not be fetched."""
+    COPY = auto()
+    """The user's own copy of a file is damaged, which says nothing of the publisher's."""
+
+
+ACCUSING = (Basis.RECORD, Basis.OUTCOME)
+DOUBTING = (Basis.INFERENCE, Basis.NOISE, Basis.UNEXPLAINED)
+BLOCKING = (Basis.UNREAD, Basis.COPY)
+WARNING = (Basis.SUMMARY, Basis.ODDITY)
+
+
+@dataclass(frozen=True)
+class Finding:
+    basis: Basis
+    text: str
+
+
+@dataclass(frozen=True)
+class Check:
+    id: str
+    status: Status
+    detail: str
+    undecided: bool = False
+    """The verdict cannot be a pass, because this check could not run or could not decide."""
+    advice: bool = False
+    """It cannot fail, so its passing is no ground for a verdict."""
+
+
+class Verdict(StrEnum):
+    EXACT = "exact"
+    CONSISTENT = "consistent"
+    MISMATCH = "mismatch"
+    INCONCLUSIVE = "inconclusive"
+
+    @property
+    def exit_code(self) -> int:
+        return {Verdict.MISMATCH: 1, Verdict.INCONCLUSIVE: 3}.get(self, 0)
+
+
+class CannotRunError(ReplayError):
+    """A check lacks what it needs. Unless that is excused, the verdict cannot be a pass."""
+
+    def __init__(self, reason: str, *, excused: bool = False) -> None:
+        super().__init__(reason)
+        self.excused = excused
+
+
+def nothing_to_check(reason: str) -> CannotRunError:
+    """Rule 4: a check with nothing to look at is skipped. It neither passes nor stands in the way of a pass."""
+    return CannotRunError(reason, excused=True)
+
+
+@dataclass(frozen=True)
+class Excuse:
+    """The protocol's reason for withholding something."""
+
+    reason: str
+    objections: Sequence[str] = ()
+    """What other files say against it, and which files could not be read to see."""
+
+    @property
+    def is_earned(self) -> bool:
+        return not self.objections
+
+    def error(self) -> CannotRunError:
+        """Rule 3: for a check that needs what is withheld."""
+        if self.is_earned:
+            return CannotRunError(self.reason, excused=True)
+        return CannotRunError(f"{self.reason}, but {join_truncated(self.objections, 2, '; ')}")
+
+
+def basis_of_difference(*, in_summary: bool, is_outcome: bool = False, is_stale: bool = False) -> Basis:
+    """Rule 2: what a value rests on that differs in one file from what it should be.
+
+    A stale row is one that the publisher has since dropped or replaced, and so may since have corrected.
+    """
+    if not in_summary:
+        return Basis.RECORD
+    if not is_outcome:
+        return Basis.SUMMARY
+    return Basis.UNEXPLAINED if is_stale else Basis.OUTCOME
+
+
+def basis_of_wrong_bytes(*, in_users_copy: bool) -> Basis:
+    """Rule 1: what a file rests on that fails its published hash. Over HTTP it has by then been fetched again."""
+    return Basis.COPY if in_users_copy else Basis.RECORD
+
+
+def conclude(check_id: str, findings: Sequence[Finding], proved: str, *, advice: bool = False) -> Check:
+    """A check's result, from the gravest kind of its findings. `proved` is its detail if it has none."""
+
+    def joined(*bases: Basis) -> str:
+        texts = [finding.text for basis in bases for finding in findings if finding.basis is basis]
+        return redact(join_truncated(dict.fromkeys(texts), FINDINGS_SHOWN, "; "))
+
+    if accusations := joined(*ACCUSING):
+        return Check(check_id, "fail", accusations, advice=advice)
+    if joined(*DOUBTING):
+        return Check(check_id, "warn", joined(*DOUBTING, *BLOCKING), undecided=True, advice=advice)
+    if gaps := joined(*BLOCKING):
+        return Check(check_id, "skipped", gaps, undecided=True, advice=advice)
+    if warnings := joined(*WARNING):
+        return Check(check_id, "warn", warnings, advice=advice)
+    return Check(check_id, "pass", proved, advice=advice)
+
+
+def skipped(check_id: str, error: ReplayError) -> Check:
+    """The result of a check that could not run at all."""
+    is_excused = isinstance(error, CannotRunError) and error.excused
+    return Check(check_id, "skipped", redact(str(error)), undecided=not is_excused)
+
+
+def resting_on(assumption: str | None, checks: Iterable[Check]) -> list[Check]:
+    """The checks, given that all they found rests on an assumption of ours, if there is one."""
+    if assumption is None:
+        return list(checks)
+    return [
+        replace(each, status="warn", undecided=True, detail=f"{each.detail} ({assumption})")
+        if each.status == "fail"
+        else each
+        for each in checks
+    ]
+
+
+def accuses(checks: Iterable[Check]) -> bool:
+    return any(each.status == "fail" for each in checks)
+
+
+def verdict_of(checks: Sequence[Check], *, reproduced: bool = False) -> Verdict:
+    """Rules 4 and 5. `reproduced` says that the replayed checkpoint has the published id."""
+    if accuses(checks):
+        return Verdict.MISMATCH
+    has_grounds = any(each.status == "pass" and not each.advice for each in checks)
+    if not has_grounds or any(each.undecided for each in checks):
+        return Verdict.INCONCLUSIVE
+    return Verdict.EXACT if reproduced else Verdict.CONSISTENT
+
+
+def worst_exit_code(codes: Iterable[int]) -> int:
+    """Over several audits: a mismatch, then no report, then inconclusive."""
+    return max(codes, key=[0, 3, EXIT_NO_REPORT, 1].index, default=0)
