@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import math
+import re
 import zlib
 from collections import Counter
 from pathlib import Path
@@ -15,6 +16,16 @@ from replay.wording import brief, size
 MAX_DOCUMENT_BYTES = 128 * 2**20
 MAX_BATCH_BYTES = 2**30
 MAX_DEPTH = 64
+MAX_ERROR_BYTES = 4096
+"""An API's error object is shorter than this, and the start of any other page shows what it is."""
+
+_GZIP_MARK = b"\x1f\x8b"
+_BLANK = b"\xef\xbb\xbf\xff\xfe \t\r\n"
+"""White space, and the bytes of each byte-order mark."""
+_DOCUMENT_START = re.compile(rb"""\{|\[\s*+(?:$|[\[\]{"]|(?:[-\d][-+.\deE]*+|true|false|null|NaN)\s*+(?:,|\]?\s*$))""")
+_COMPLAINT_KEY = re.compile(r"err(or)?s?(_?[a-z]+)?|messages?|msg|details?|fault|exception|title|code|status_?code")
+_ERROR_PART_KEY = re.compile(r"data|result|meta(data)?|headers|context|info|links|extensions")
+_DOCUMENT_KEYS = frozenset(("schema", "version", "epoch"))
 
 
 def too_large(name: str, limit: int) -> InputError:
@@ -42,7 +53,7 @@ def _read_bounded(file: io.BufferedIOBase, name: str, limit: int) -> bytes:
 
 def gunzip(raw: bytes, name: str, limit: int = MAX_DOCUMENT_BYTES) -> bytes:
     """The content of a gzip file, or the bytes as they are if they are not one."""
-    if not raw.startswith(b"\x1f\x8b"):
+    if not raw.startswith(_GZIP_MARK):
         return raw
     try:
         return _read_bounded(gzip.GzipFile(fileobj=io.BytesIO(raw)), name, limit)
@@ -64,15 +75,53 @@ def looks_like_html(start: bytes) -> bool:
     return text.startswith((b"<!doctype", b"<html", b"<head", b"<body", b"<?xml", b"<!--", b"<h1", b"<title"))
 
 
-def parse(raw: bytes, name: str, limit: int = MAX_DOCUMENT_BYTES) -> Any:
-    return parse_text(decode_text(raw, name, limit), name)
+def is_error_page(raw: bytes) -> bool:
+    """Whether a server's complaint stands where a JSON document should: nothing, a page, words or an error object.
+
+    A document that is only malformed is not one.
+    """
+    if raw.startswith(_GZIP_MARK):
+        try:
+            raw = gzip.GzipFile(fileobj=io.BytesIO(raw)).read(2**20)
+        except (OSError, EOFError, zlib.error):
+            return False
+    # Without its zero bytes, the ASCII of UTF-16 and UTF-32 reads as ASCII.
+    start = raw.lstrip(_BLANK + b"\0")[:MAX_ERROR_BYTES].replace(b"\0", b"")
+    return not _DOCUMENT_START.match(start) or is_error_object(raw)
+
+
+def is_error_object(raw: bytes) -> bool:
+    """Whether this is small JSON that complains, and holds nothing that a document would."""
+    try:
+        value = json.loads(raw) if len(raw) <= MAX_ERROR_BYTES else None
+    except (ValueError, RecursionError):
+        return False
+    if not isinstance(value, dict) or not _DOCUMENT_KEYS.isdisjoint(value):
+        return False
+    members = {key.lower(): member for key, member in value.items()}
+    complaints = [key for key, member in members.items() if _complains(key, member)]
+    holders = [key for key, member in members.items() if isinstance(member, dict | list)]
+    return bool(complaints) and all(_COMPLAINT_KEY.fullmatch(key) or _ERROR_PART_KEY.fullmatch(key) for key in holders)
+
+
+def _complains(key: str, member: Any) -> bool:
+    if key in ("success", "ok"):
+        return member is False
+    if key == "status":
+        return re.fullmatch(r"[45]\d\d|error|fail(ed|ure)?", str(member).lower()) is not None
+    return bool(member) and _COMPLAINT_KEY.fullmatch(key) is not None
+
+
+def parse(raw: bytes, name: str, limit: int = MAX_DOCUMENT_BYTES, *, last_key_wins: bool = False) -> Any:
+    """The value of a JSON file. A duplicate key is refused, unless `last_key_wins`, which is how Python reads it."""
+    return parse_text(decode_text(raw, name, limit), name, last_key_wins=last_key_wins)
 
 
 def load(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> Any:
     return parse(read_file(path, limit), str(path), limit)
 
 
-def parse_text(text: str, name: str) -> Any:
+def parse_text(text: str, name: str, *, last_key_wins: bool = False) -> Any:
     if text.lstrip().startswith("<"):
         raise InputError(f"{name}: an HTML page, not JSON (an error or login page?); fetch the file again")
     if not text.strip():
@@ -86,7 +135,7 @@ def parse_text(text: str, name: str) -> Any:
         return members
 
     try:
-        value = json.loads(text, object_pairs_hook=unique_keys)
+        value = json.loads(text, object_pairs_hook=None if last_key_wins else unique_keys)
     except RecursionError:
         raise _too_deep(name) from None
     except json.JSONDecodeError as error:

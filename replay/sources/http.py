@@ -1,6 +1,7 @@
 """HTTP GET for unreliable servers: timeouts, backoff, Retry-After, and only ever http or https."""
 
 import ipaddress
+import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,7 +14,7 @@ import requests
 import urllib3
 
 from replay.errors import NotFoundError, RefusedError, SourceError
-from replay.jsontext import too_large
+from replay.jsontext import is_error_page, too_large
 from replay.sources.links import is_url, public_name
 from replay.version import __version__
 
@@ -58,9 +59,11 @@ class Http:
         self._session = requests.Session()
         self._session.headers["User-Agent"] = USER_AGENT
 
-    def read(self, url: str, limit: int) -> bytes:
+    def read(self, url: str, limit: int, *, fresh: bool = False) -> bytes:
+        """A JSON document, and never an error page. With `fresh`, it is fetched past any cache."""
+
         def attempt() -> bytes:
-            with self.get(url) as response:
+            with self.get(url, fresh=fresh) as response:
                 if (declared_length(response) or 0) > limit:
                     raise too_large(public_name(url), limit)
                 raw = bytearray()
@@ -68,7 +71,10 @@ class Http:
                     raw += block
                     if len(raw) > limit:
                         raise too_large(public_name(url), limit)
-                return bytes(raw)
+            document = bytes(raw)
+            if is_error_page(document):
+                raise TransientError("the server sent an error page, not the file")
+            return document
 
         return self.retrying(url, attempt)
 
@@ -94,10 +100,15 @@ class Http:
                 time.sleep(wait)
 
     @contextmanager
-    def get(self, url: str, byte_range: str | None = None) -> Iterator[requests.Response]:
+    def get(self, url: str, byte_range: str | None = None, *, fresh: bool = False) -> Iterator[requests.Response]:
         headers = {"Range": byte_range, "Accept-Encoding": "identity"} if byte_range else {}
         location = url
-        for _ in range(MAX_REDIRECTS):
+        if fresh:
+            headers |= {"Cache-Control": "no-cache", "Pragma": "no-cache"}
+            # A CDN ignores those headers. A link that has a query may be signed, and so must stay as it is.
+            if "?" not in url:
+                location = f"{url.partition('#')[0]}?fresh={secrets.token_hex(8)}"
+        for _ in range(MAX_REDIRECTS + 1):
             with self._send(location, headers) as response:
                 if not response.is_redirect:
                     _raise_for_status(response, public_name(url), ranged=byte_range is not None)
@@ -167,6 +178,8 @@ def _raise_for_status(response: requests.Response, name: str, *, ranged: bool) -
     if status in (404, 410):
         raise NotFoundError(f"{name}: not found (HTTP {status})")
     if status in (401, 403):
+        if "cf-mitigated" in response.headers or "html" in response.headers.get("Content-Type", ""):
+            raise TransientError(f"the server answered with a challenge page (HTTP {status})")
         raise RefusedError(f"{name}: refused (HTTP {status}); the link may have expired")
     if status in (408, 425, 429) or status >= 500:
         raise TransientError(f"the server answered HTTP {status}", _retry_after(response))
