@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
+# Each stops at the character that would start its next match, so that the work is linear.
 _QUERY = re.compile(r"\?[^\s\"'<>?=]*=[^\s\"'<>]*")
-_USERINFO = re.compile(r"(?<=://)[^/\s@]*:[^/\s@]*@")
+_USERINFO = re.compile(r"(?<=://)[^/\s@:]*+:[^/\s@]*+@")
 
 
 def redact(text: str) -> str:
@@ -19,22 +20,26 @@ def printable(text: str) -> str:
 
 
 def brief(value: object, limit: int = 70) -> str:
+    """A value in at most `limit` characters."""
     text = f"{value:.9g}" if isinstance(value, float) else str(value)
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
 def join_truncated(items: Iterable[object], limit: int = 5, separator: str = ", ") -> str:
+    """The first items, and how many more there are."""
     listed = [str(item) for item in items]
     more = f" and {len(listed) - limit:,} more" if len(listed) > limit else ""
     return separator.join(listed[:limit]) + more
 
 
 def count(number: int, noun: str) -> str:
+    """A number with its noun, in the plural if need be."""
     plural = "es" if noun.endswith("tch") else "s"
     return f"{number:,} {noun}{'' if number == 1 else plural}"
 
 
 def size(number: float) -> str:
+    """A number of bytes, in decimal units."""
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if number >= scale:
             return f"{number / scale:.1f} {unit}"
@@ -42,4 +47,5 @@ def size(number: float) -> str:
 
 
 def moment(seconds: float) -> str:
+    """A Unix time in UTC, to the second."""
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
