@@ -7,15 +7,17 @@ import math
 import re
 import zlib
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from replay.errors import InputError
+from replay.jsonshape import ShapeGuard
 from replay.wording import brief, size
 
 MAX_DOCUMENT_BYTES = 128 * 2**20
 MAX_BATCH_BYTES = 2**30
-MAX_DEPTH = 64
+BLOCK_BYTES = 2**20
 MAX_ERROR_BYTES = 4096
 """An API's error object is shorter than this, and the start of any other page shows what it is."""
 
@@ -23,56 +25,77 @@ _GZIP_MARK = b"\x1f\x8b"
 _BLANK = b"\xef\xbb\xbf\xff\xfe \t\r\n"
 """White space, and the bytes of each byte-order mark."""
 _DOCUMENT_START = re.compile(rb"""\{|\[\s*+(?:$|[\[\]{"]|(?:[-\d][-+.\deE]*+|true|false|null|NaN)\s*+(?:,|\]?\s*$))""")
+_PAGE_START = re.compile(rb"<(!doctype|!--|\?xml|(html|head|body|title|meta|script|h1|div|center|pre|p|error)\b)")
 _COMPLAINT_KEY = re.compile(r"err(or)?s?(_?[a-z]+)?|messages?|msg|details?|fault|exception|title|code|status_?code")
 _ERROR_PART_KEY = re.compile(r"data|result|meta(data)?|headers|context|info|links|extensions")
 _DOCUMENT_KEYS = frozenset(("schema", "version", "epoch"))
 
 
 def too_large(name: str, limit: int) -> InputError:
+    """The error for a file of more than `limit` bytes."""
     return InputError(f"{name}: larger than the limit of {size(limit)} for this kind of file; check that it is one")
 
 
 def read_file(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> bytes:
+    """The bytes of a file or a pipe, refused if there are more than `limit`."""
     try:
         if path.stat().st_size > limit:
             raise too_large(str(path), limit)
         with path.open("rb") as file:
-            return _read_bounded(file, str(path), limit)
+            return _joined(_blocks(file, str(path), limit))
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}); check the path") from error
 
 
-def _read_bounded(file: io.BufferedIOBase, name: str, limit: int) -> bytes:
-    raw = bytearray()
-    while block := file.read(2**20):
-        raw += block
-        if len(raw) > limit:
-            raise too_large(name, limit)
-    return bytes(raw)
-
-
 def gunzip(raw: bytes, name: str, limit: int = MAX_DOCUMENT_BYTES) -> bytes:
     """The content of a gzip file, or the bytes as they are if they are not one."""
+    return _joined(_content_blocks(raw, name, limit)) if raw.startswith(_GZIP_MARK) else raw
+
+
+def _content_blocks(raw: bytes, name: str, limit: int) -> Iterator[bytes]:
     if not raw.startswith(_GZIP_MARK):
-        return raw
+        yield from _blocks(io.BytesIO(raw), name, len(raw))
+        return
     try:
-        return _read_bounded(gzip.GzipFile(fileobj=io.BytesIO(raw)), name, limit)
+        yield from _blocks(gzip.GzipFile(fileobj=io.BytesIO(raw)), name, limit)
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{name}: a damaged gzip file ({error}); fetch it again") from error
 
 
+def _blocks(file: io.BufferedIOBase, name: str, limit: int) -> Iterator[bytes]:
+    total = 0
+    while block := file.read(BLOCK_BYTES):
+        total += len(block)
+        if total > limit:
+            raise too_large(name, limit)
+        yield block
+
+
+def _joined(blocks: Iterable[bytes]) -> bytes:
+    """Unlike bytes.join, it never holds the whole twice."""
+    whole = io.BytesIO()
+    whole.writelines(blocks)
+    return whole.getvalue()
+
+
 def decode_text(raw: bytes, name: str, limit: int = MAX_DOCUMENT_BYTES) -> str:
+    """A text file in UTF-8, UTF-16 or UTF-32, gzipped or not. No other encoding is guessed at."""
     raw = gunzip(raw, name, limit)
     try:
+        # json's own rule, which is exact. A statistical guess misreads UTF-16 that has no byte-order mark.
         return raw.decode(json.detect_encoding(raw)).lstrip("\ufeff")
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{name}: line {line} is not UTF-8 text; save the file as UTF-8") from error
+        raise InputError(f"{name}: {_why_invalid(error, raw)}") from error
 
 
-def looks_like_html(start: bytes) -> bool:
-    text = start[:256].replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").lower()
-    return text.startswith((b"<!doctype", b"<html", b"<head", b"<body", b"<?xml", b"<!--", b"<h1", b"<title"))
+def looks_like_html(raw: bytes) -> bool:
+    """Whether it opens as a web page or an XML error does."""
+    return _PAGE_START.match(_first_words(raw).lower()) is not None
+
+
+def _first_words(raw: bytes) -> bytes:
+    """Without its zero bytes, the ASCII of UTF-16 and UTF-32 reads as ASCII."""
+    return raw.lstrip(_BLANK + b"\0")[:MAX_ERROR_BYTES].replace(b"\0", b"")
 
 
 def is_error_page(raw: bytes) -> bool:
@@ -82,12 +105,10 @@ def is_error_page(raw: bytes) -> bool:
     """
     if raw.startswith(_GZIP_MARK):
         try:
-            raw = gzip.GzipFile(fileobj=io.BytesIO(raw)).read(2**20)
+            raw = gzip.GzipFile(fileobj=io.BytesIO(raw)).read(BLOCK_BYTES)
         except (OSError, EOFError, zlib.error):
             return False
-    # Without its zero bytes, the ASCII of UTF-16 and UTF-32 reads as ASCII.
-    start = raw.lstrip(_BLANK + b"\0")[:MAX_ERROR_BYTES].replace(b"\0", b"")
-    return not _DOCUMENT_START.match(start) or is_error_object(raw)
+    return not _DOCUMENT_START.match(_first_words(raw)) or is_error_object(raw)
 
 
 def is_error_object(raw: bytes) -> bool:
@@ -114,55 +135,85 @@ def _complains(key: str, member: Any) -> bool:
 
 def parse(raw: bytes, name: str, limit: int = MAX_DOCUMENT_BYTES, *, last_key_wins: bool = False) -> Any:
     """The value of a JSON file. A duplicate key is refused, unless `last_key_wins`, which is how Python reads it."""
-    return parse_text(decode_text(raw, name, limit), name, last_key_wins=last_key_wins)
+    guard = ShapeGuard(name)
+    for block in _content_blocks(raw, name, limit):
+        guard.feed(block)
+    raw = gunzip(raw, name, limit)
+    hooks = _Hooks(name)
+    try:
+        value = json.loads(
+            raw,
+            cls=_MarkSkippingDecoder,
+            object_pairs_hook=None if last_key_wins else hooks.unique_keys,
+            parse_constant=hooks.number,
+            parse_float=hooks.number,
+        )
+    except ValueError as error:
+        raise InputError(f"{name}: {_why_invalid(error, raw)}") from error
+    if hooks.met_non_finite:
+        _refuse_non_finite(value, name, ())
+    return value
 
 
 def load(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> Any:
+    """The value of the JSON file at a path."""
     return parse(read_file(path, limit), str(path), limit)
 
 
 def parse_text(text: str, name: str, *, last_key_wins: bool = False) -> Any:
-    if text.lstrip().startswith("<"):
-        raise InputError(f"{name}: an HTML page, not JSON (an error or login page?); fetch the file again")
-    if not text.strip():
-        raise InputError(f"{name}: the file is empty; fetch it again")
-
-    def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        members = dict(pairs)
-        if len(members) < len(pairs):
-            key = Counter(key for key, _ in pairs).most_common(1)[0][0]
-            raise InputError(f"{name}: duplicate key {brief(key)!r}, so its value is ambiguous; get an unedited copy")
-        return members
-
-    try:
-        value = json.loads(text, object_pairs_hook=None if last_key_wins else unique_keys)
-    except RecursionError:
-        raise _too_deep(name) from None
-    except json.JSONDecodeError as error:
-        where = f"line {error.lineno}, column {error.colno}"
-        raise InputError(f"{name}: not valid JSON at {where} ({error.msg}); fetch it again") from error
-    except ValueError as error:
-        raise InputError(f"{name}: holds an integer of thousands of digits; get an unedited copy") from error
-    _refuse_deep_or_infinite({"": value}, name, ())
-    return value
+    """As `parse`, for text that is already decoded, such as one line of JSON Lines."""
+    return parse(text.encode("utf-8", "surrogatepass"), name, last_key_wins=last_key_wins)
 
 
 def field_path(parts: Any) -> str:
+    """Keys and indexes as a message shows them: `groups[3].reward`."""
     path = "".join(f"[{part}]" if isinstance(part, int) else f".{brief(part)}" for part in parts)
     return path.lstrip(".") or "the top level"
 
 
-def _too_deep(name: str) -> InputError:
-    return InputError(f"{name}: nested deeper than the limit of {MAX_DEPTH} levels; check that it is the right file")
+class _MarkSkippingDecoder(json.JSONDecoder):
+    """A file that two tools have saved can have two byte-order marks, of which json.loads drops one."""
+
+    def decode(self, s: str, *rest: Any) -> Any:
+        return super().decode(s.lstrip("\ufeff"), *rest)
 
 
-def _refuse_deep_or_infinite(container: Any, name: str, path: tuple[str | int, ...]) -> None:
-    if len(path) > MAX_DEPTH:
-        raise _too_deep(name)
-    for key, value in container.items() if type(container) is dict else enumerate(container):
-        kind = type(value)
-        if kind is dict or kind is list:
-            _refuse_deep_or_infinite(value, name, (*path, key))
-        elif kind is float and not math.isfinite(value):
-            found = json.dumps(value)
-            raise InputError(f"{name}: {field_path((*path, key))} is {found}, which JSON forbids; get an unedited copy")
+class _Hooks:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self.met_non_finite = False
+
+    def unique_keys(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        members = dict(pairs)
+        if len(members) < len(pairs):
+            key = brief(Counter(key for key, _ in pairs).most_common(1)[0][0])
+            raise InputError(f"{self._name}: duplicate key {key!r}, so its value is ambiguous; get an unedited copy")
+        return members
+
+    def number(self, text: str) -> float:
+        """A hook is not told its field, so the refusal waits until the field can be looked up."""
+        value = float(text)
+        if not math.isfinite(value):
+            self.met_non_finite = True
+        return value
+
+
+def _why_invalid(error: ValueError, raw: bytes) -> str:
+    if looks_like_html(raw):
+        return "an HTML page, not JSON (an error or login page?); fetch the file again"
+    if not _first_words(raw):
+        return "the file is empty; fetch it again"
+    if isinstance(error, UnicodeDecodeError):
+        line = raw.count(b"\n", 0, error.start) + 1
+        return f"line {line} is not UTF-8 text; save the file as UTF-8"
+    if isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}); fetch it again"
+    return "holds an integer of thousands of digits; get an unedited copy"
+
+
+def _refuse_non_finite(value: Any, name: str, path: tuple[str | int, ...]) -> None:
+    if isinstance(value, float) and not math.isfinite(value):
+        raise InputError(f"{name}: {field_path(path)} is {json.dumps(value)}, which JSON forbids; get an unedited copy")
+    if isinstance(value, dict | list):
+        for key, member in value.items() if isinstance(value, dict) else enumerate(value):
+            _refuse_non_finite(member, name, (*path, key))
