@@ -1,5 +1,6 @@
 """Every error that a user can meet. Each message is one line: the file, the field and the remedy."""
 
+import errno
 import importlib.util
 
 
@@ -31,6 +32,10 @@ class RefusedError(NotFoundError):
     """HTTP 401 or 403: what a bucket says both of an expired link and of a file that it lacks."""
 
 
+class BadRequestError(SourceError):
+    """HTTP 400: what S3 says of a link whose credentials have run out. It says nothing of the file."""
+
+
 class HashMismatchError(ReplayError):
     """A fresh copy from the source does not have the hash that the source published for it."""
 
@@ -38,6 +43,20 @@ class HashMismatchError(ReplayError):
         super().__init__(f"{name}: SHA-256 expected {expected}, found {found}")
 
 
+def explain(error: BaseException) -> str:
+    """Any exception as one of our lines."""
+    if isinstance(error, ReplayError):
+        return str(error)
+    if isinstance(error, MemoryError) or "can't allocate memory" in str(error) or "out of memory" in str(error):
+        return "out of memory; give a smaller --max-memory and run the same command again"
+    if isinstance(error, OSError):
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        remedy = "free some disk and run the same command again" if full else "check the path and its permissions"
+        return f"{error.filename or 'a file'}: {error.strerror or error}; {remedy}"
+    return f"a fault in grpo-replay ({type(error).__name__}: {error}); set REPLAY_DEBUG=1 for details, and report it"
+
+
 def require_extra(module: str, extra: str) -> None:
+    """Raises InputError, naming the extra to install, if the module is missing."""
     if importlib.util.find_spec(module) is None:
         raise InputError(f"{module} is not installed; run: pip install 'grpo-replay[{extra}]'")

@@ -58,10 +58,11 @@ def cli(capsys):
 
 @pytest.fixture
 def serve(monkeypatch):
-    from replay.sources import http
+    from replay.sources import http, retries
 
-    quick = http.RetryPolicy(attempts=3, timeout=0.5, backoff=0.01)
+    quick = retries.RetryPolicy(attempts=3, timeout=5, backoff=0.001)
     monkeypatch.setattr(http, "RetryPolicy", lambda: quick)
+    retries.hosts.clear()
     servers = []
 
     def start(folder):

@@ -5,23 +5,29 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from replay import jsontext
-from replay.errors import HashMismatchError, InputError, RefusedError, SourceError
+from replay.errors import BadRequestError, HashMismatchError, InputError, RefusedError, SourceError
+from replay.hashing import sha256
 from replay.progress import Progress
-from replay.sources.http import Http, TransientError, declared_length, range_start, total_length
+from replay.sources.http import Http
 from replay.sources.links import public_name
+from replay.sources.replies import Reply
+from replay.sources.retries import ErrorPageError, TransientError, retrying
 from replay.store.store import Store
 
 MAX_SHARD_BYTES = 128 * 2**30
 MAX_SIDE_FILE_BYTES = 256 * 2**20
-MAX_SHARD_HEADER_BYTES = 100_000_000
 PARALLEL_DOWNLOADS = 4
 MAX_REFRESHES = 3
+MAX_COPIES = 3
 PROGRESS_BYTES = 2**16
 """An attempt that got this far is not counted against the retries."""
+
+_EXPIRED = (RefusedError, BadRequestError)
+_LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
@@ -35,10 +41,26 @@ class Remote:
 
 
 def size_limit(name: str) -> int:
+    """The most bytes that a checkpoint's file of this name may have."""
     return MAX_SHARD_BYTES if name.endswith(".safetensors") else MAX_SIDE_FILE_BYTES
 
 
+def probed(remote: Remote, http: Http) -> Remote:
+    """The remote with a link that answers, renewed if it had expired, and with the size that the server gives."""
+    url = remote.url
+    try:
+        size = http.size(url)
+    except _EXPIRED:
+        if remote.refresh is None or (url := remote.refresh()) == remote.url:
+            raise
+        size = http.size(url)
+    if (size or 0) > size_limit(remote.name):
+        raise jsontext.too_large(public_name(url), size_limit(remote.name))
+    return replace(remote, url=url, size=size)
+
+
 def download_all(remotes: Sequence[Remote], http: Http, store: Store, progress: Progress) -> None:
+    """Put each file in the store. Raises HashMismatchError only for wrong bytes that a fresh copy has too."""
     stop = threading.Event()
     with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
         try:
@@ -49,12 +71,22 @@ def download_all(remotes: Sequence[Remote], http: Http, store: Store, progress: 
 
 class _Download:
     def __init__(self, remote: Remote, http: Http, store: Store, progress: Progress, stop: threading.Event) -> None:
-        self.remote, self.http, self.store, self.progress, self.stop = remote, http, store, progress, stop
+        self.remote = remote
+        self.http = http
+        self.store = store
+        self.progress = progress
+        self.stop = stop
         self.url = remote.url
         self.part = store.folder("partial") / store.whole_path(remote.sha256).name
         self.hasher = hashlib.sha256()
         self.length = 0
         self.furthest = 0
+        self.past_caches = False
+        self.may_be_cut = False
+
+    @property
+    def is_right(self) -> bool:
+        return self.hasher.hexdigest() == self.remote.sha256
 
     def run(self) -> None:
         with self.store.lock(self.part.name):
@@ -71,95 +103,98 @@ class _Download:
             self.store.adopt(self.part, self.remote.sha256)
 
     def _until_right(self) -> None:
-        """Wrong bytes are the publisher's only if two whole copies are wrong in the same way."""
+        """Wrong bytes are the publisher's only if a whole copy from past any cache is wrong in the same way."""
         wrong: list[str] = []
-        for _ in range(3):
+        for _ in range(MAX_COPIES):
             self._until_complete()
-            found = self.hasher.hexdigest()
-            if found == self.remote.sha256:
+            if self.is_right:
                 return
-            if found in wrong:
-                self._refuse_substitutes()
+            found = self.hasher.hexdigest()
+            if found in wrong and not self.may_be_cut:
                 raise HashMismatchError(public_name(self.url), self.remote.sha256, found)
             wrong.append(found)
             self._restart()
-        raise SourceError(f"{public_name(self.url)}: each download gave other bytes; check the network and try again")
+            self.furthest = 0
+            self.past_caches = True
+        reason = "it came with no length, and never whole" if self.may_be_cut else "each download gave other bytes"
+        raise SourceError(f"{public_name(self.url)}: {reason}; check the network and try again")
 
     def _until_complete(self) -> None:
-        refusals, refused_at = 0, self.length
+        refusals = 0
+        refused_at = self.length
         while True:
             try:
-                return self.http.retrying(self.url, self._attempt)
-            except RefusedError:
-                refusals, refused_at = (1 if self.length > refused_at else refusals + 1), self.length
+                return retrying(self.url, self._attempt, self.http.patience)
+            except _EXPIRED:
+                refusals = 1 if self.length > refused_at else refusals + 1
+                refused_at = self.length
                 if self.remote.refresh is None or refusals > MAX_REFRESHES:
                     raise
                 self.url = self.remote.refresh()
 
     def _attempt(self) -> None:
-        if self.hasher.hexdigest() == self.remote.sha256:
+        if self.stop.is_set():
+            raise SourceError("the download was stopped")
+        if self.is_right:
             return
         try:
-            self._transfer()
+            with self.http.get(self.url, f"bytes={self.length}-", fresh=self.past_caches) as reply:
+                if reply.status != 416:
+                    self._append(reply)
+            self._refuse_substitute()
+        except ErrorPageError:
+            self.past_caches = True
+            raise
         except TransientError as error:
             error.progressed = self.length >= self.furthest + PROGRESS_BYTES
             self.furthest = max(self.furthest, self.length)
             raise
 
-    def _transfer(self) -> None:
-        with self.http.get(self.url, f"bytes={self.length}-") as response:
-            if response.status_code == 416:
-                return
-            start, total = range_start(response), total_length(response)
-            if start is None:
-                sent = declared_length(response)
-                only_the_range = sent is not None and self.length + sent == self.remote.size
-                start = self.length if only_the_range else 0
-                total = None if sent is None else start + sent
-            if start != self.length:
-                self._restart()
-                if start:
-                    raise TransientError("the server sent a range that was not asked for")
-            limit = size_limit(self.remote.name)
-            if (total or 0) > limit:
-                raise jsontext.too_large(public_name(self.url), limit)
-            expected = total or self.remote.size
-            with self.part.open("ab", buffering=0) as file:
-                for block in self.http.body(response):
-                    if self.stop.is_set():
-                        raise SourceError("the download was stopped")
-                    view = memoryview(block)
-                    while view:
-                        view = view[file.write(view) :]
-                    self._count(block)
-                    expected = expected or self._shard_size()
-                    if self.length > min(expected or limit, limit):
-                        raise InputError(
-                            f"{public_name(self.url)}: the body runs past the file's end; check the source"
-                        )
-            if self.length < (expected or 0):
-                raise TransientError("the connection was cut")
+    def _append(self, reply: Reply) -> None:
+        name = public_name(self.url)
+        limit = size_limit(self.remote.name)
+        expected = self._line_up(reply) or self.remote.size
+        if (expected or 0) > limit:
+            raise jsontext.too_large(name, limit)
+        self.may_be_cut = expected is None and not reply.shows_its_end
+        with self.part.open("ab", buffering=0) as file:
+            for block in reply.blocks():
+                if self.stop.is_set():
+                    raise SourceError("the download was stopped")
+                view = memoryview(block)
+                while view:
+                    view = view[file.write(view) :]
+                self._count(block)
+                if self.length > (expected or limit):
+                    raise InputError(f"{name}: the body runs past the file's end; check the source")
+        if self.length < (expected or 0):
+            raise TransientError("the connection was cut")
 
-    def _shard_size(self) -> int | None:
-        """A safetensors header says where the file ends, which bounds a body that declares no length."""
-        if not self.remote.name.endswith(".safetensors") or self.length < 8:
-            return None
-        with self.part.open("rb") as file:
-            header_bytes = int.from_bytes(file.read(8), "little")
-            if header_bytes <= MAX_SHARD_HEADER_BYTES:
-                if self.length < 8 + header_bytes:
-                    return None
-                header = jsontext.parse(file.read(header_bytes), public_name(self.url))
-                try:
-                    ends = [int(entry["data_offsets"][1]) for key, entry in header.items() if key != "__metadata__"]
-                    return 8 + header_bytes + max(ends, default=0)
-                except (AttributeError, LookupError, TypeError, ValueError):
-                    pass
-        self._refuse_substitutes()
-        raise InputError(f"{public_name(self.url)}: not a safetensors file; check the source")
+    def _line_up(self, reply: Reply) -> int | None:
+        """Make the part end where the body starts. Returns the file's length, if the reply gives it."""
+        if not self.length and not reply.range_start:
+            return reply.file_length
+        if reply.range_start == self.length and not reply.is_encoded:
+            return reply.file_length
+        if reply.range_start:
+            self._restart()
+            raise TransientError("the server sent a range that cannot be joined to what we have")
+        if reply.range_start is None and reply.body_length and self.length + reply.body_length == self.remote.size:
+            return self.remote.size
+        # An error page must not cost the gigabytes that we have.
+        if _is_error_page(reply.peek(), self.remote.name) and sha256(reply.peek()) != self.remote.sha256:
+            raise ErrorPageError
+        self._restart()
+        return reply.file_length
 
-    def _refuse_substitutes(self) -> None:
-        refuse_placeholder(self.part, public_name(self.url))
+    def _refuse_substitute(self) -> None:
+        if self.is_right:
+            return
+        start = _start_of(self.part)
+        _refuse_lfs_pointer(start, public_name(self.url))
+        if _is_error_page(start, self.remote.name):
+            self._restart()
+            raise ErrorPageError
 
     def _load_part(self) -> None:
         self.part.touch()
@@ -175,14 +210,36 @@ class _Download:
     def _restart(self) -> None:
         self.progress.advance(-self.length)
         self.part.write_bytes(b"")
-        self.hasher, self.length = hashlib.sha256(), 0
+        self.hasher = hashlib.sha256()
+        self.length = 0
 
 
 def refuse_placeholder(path: Path, name: str) -> None:
     """An error page or a Git LFS pointer in a file's place is a fault of the copy, not a lie."""
-    with path.open("rb") as file:
-        start = file.read(256)
+    start = _start_of(path)
+    _refuse_lfs_pointer(start, name)
     if jsontext.looks_like_html(start):
         raise InputError(f"{name}: an HTML page (an error or login page?), not the file; fetch it again")
-    if start.startswith(b"version https://git-lfs"):
+    if jsontext.is_error_object(start):
+        raise InputError(f"{name}: a server's error message, not the file; fetch it again")
+
+
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(jsontext.MAX_ERROR_BYTES + 1)
+
+
+def _refuse_lfs_pointer(start: bytes, name: str) -> None:
+    if start.startswith(_LFS_POINTER):
         raise InputError(f"{name}: a Git LFS pointer, not the file; run `git lfs pull`")
+
+
+def _is_error_page(start: bytes, file_name: str) -> bool:
+    """Whether bytes that are not the file's are a server's complaint."""
+    if file_name.endswith(".json"):
+        return jsontext.is_error_page(start)
+    if file_name.endswith(".safetensors"):
+        # The length that opens a shard has zero bytes, and text has none.
+        return b"\0" not in start
+    is_one_short_line = len(start) <= jsontext.MAX_ERROR_BYTES and b"\n" not in start.strip()
+    return is_one_short_line or jsontext.looks_like_html(start) or jsontext.is_error_object(start)

@@ -1,46 +1,27 @@
-"""HTTP GET for unreliable servers: timeouts, backoff, Retry-After, and only ever http or https."""
+"""HTTP GET for unreliable servers: a deadline, retries, a way past caches, and only ever http or https."""
 
+import io
 import ipaddress
 import secrets
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from email.utils import parsedate_to_datetime
-from typing import Any, TypeVar
+import socket
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 from urllib.parse import urljoin, urlsplit
 
 import requests
-import urllib3
 
-from replay.errors import NotFoundError, RefusedError, SourceError
-from replay.jsontext import is_error_page, too_large
+from replay.errors import SourceError
+from replay.jsontext import is_error_object, is_error_page, looks_like_html, too_large
+from replay.sources.deadline import Deadline, DeadlineAdapter
 from replay.sources.links import is_url, public_name
+from replay.sources.replies import Reply
+from replay.sources.retries import AddressError, ErrorPageError, RetryPolicy, TransientError, retrying
 from replay.version import __version__
 
 USER_AGENT = f"grpo-replay/{__version__}"
 MAX_REDIRECTS = 10
-
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class RetryPolicy:
-    attempts: int = 5
-    timeout: float = 30.0
-    backoff: float = 0.5
-    longest_wait: float = 120.0
-    slowest_rate: float = 1024.0
-    """Bytes a second. Anything slower for a whole timeout counts as a stall."""
-
-
-class TransientError(SourceError):
-    """A fault that another attempt may not meet."""
-
-    def __init__(self, reason: str, retry_after: float | None = None, *, progressed: bool = False) -> None:
-        super().__init__(reason)
-        self.retry_after = retry_after
-        self.progressed = progressed
 
 
 def is_local(url: str) -> bool:
@@ -56,63 +37,57 @@ class Http:
     def __init__(self, patience: RetryPolicy | None = None, *, allow_local: bool = True) -> None:
         self.patience = patience or RetryPolicy()
         self._allow_local = allow_local
+        # A session only reads the proxy and certificate settings. It would add .netrc's passwords to the publisher's
+        # links if it prepared a request, and read a redirect's whole body, however long, if it sent one.
         self._session = requests.Session()
-        self._session.headers["User-Agent"] = USER_AGENT
+        self._adapter = DeadlineAdapter()
 
     def read(self, url: str, limit: int, *, fresh: bool = False) -> bytes:
         """A JSON document, and never an error page. With `fresh`, it is fetched past any cache."""
+        past_caches = fresh
 
         def attempt() -> bytes:
-            with self.get(url, fresh=fresh) as response:
-                if (declared_length(response) or 0) > limit:
-                    raise too_large(public_name(url), limit)
-                raw = bytearray()
-                for block in self.body(response):
-                    raw += block
-                    if len(raw) > limit:
-                        raise too_large(public_name(url), limit)
-            document = bytes(raw)
+            nonlocal past_caches
+            with self.get(url, fresh=past_caches) as reply:
+                document = _whole_body(reply, public_name(url), limit)
             if is_error_page(document):
-                raise TransientError("the server sent an error page, not the file")
+                past_caches = True
+                raise ErrorPageError
             return document
 
-        return self.retrying(url, attempt)
+        return retrying(url, attempt, self.patience)
 
     def size(self, url: str) -> int | None:
         """Prove that a file can be had, and learn its size. A presigned link allows GET but not HEAD."""
 
         def attempt() -> int | None:
-            with self.get(url, "bytes=0-0") as response:
-                return total_length(response) if "Content-Range" in response.headers else declared_length(response)
+            with self.get(url, "bytes=0-0") as reply:
+                may_be_a_page = reply.status == 200 and (looks_like_html(reply.peek()) or is_error_object(reply.peek()))
+                return None if may_be_a_page else reply.file_length
 
-        return self.retrying(url, attempt)
-
-    def retrying(self, url: str, attempt: Callable[[], T]) -> T:
-        failures = 0
-        while True:
-            try:
-                return attempt()
-            except TransientError as error:
-                failures = 1 if error.progressed else failures + 1
-                wait = error.retry_after or self.patience.backoff * 2 ** (failures - 1)
-                if failures >= self.patience.attempts or wait > self.patience.longest_wait:
-                    raise SourceError(f"{public_name(url)}: {error}; check the address and try again later") from None
-                time.sleep(wait)
+        return retrying(url, attempt, self.patience)
 
     @contextmanager
-    def get(self, url: str, byte_range: str | None = None, *, fresh: bool = False) -> Iterator[requests.Response]:
-        headers = {"Range": byte_range, "Accept-Encoding": "identity"} if byte_range else {}
-        location = url
+    def get(self, url: str, byte_range: str | None = None, *, fresh: bool = False) -> Iterator[Reply]:
+        """One attempt: the reply at the end of any redirects, if its status is good."""
+        headers = {"User-Agent": USER_AGENT, "Accept": "*/*", "Accept-Encoding": "gzip, deflate"}
+        if byte_range:
+            headers |= {"Range": byte_range, "Accept-Encoding": "identity"}
         if fresh:
             headers |= {"Cache-Control": "no-cache", "Pragma": "no-cache"}
-            # A CDN ignores those headers. A link that has a query may be signed, and so must stay as it is.
-            if "?" not in url:
-                location = f"{url.partition('#')[0]}?fresh={secrets.token_hex(8)}"
-        for _ in range(MAX_REDIRECTS + 1):
-            with self._send(location, headers) as response:
+        deadline = Deadline(self.patience.timeout, self.patience.slowest_rate)
+        visited: list[str] = []
+        location = url
+        while len(visited) <= MAX_REDIRECTS:
+            # A server may redirect only to drop our query, and must then be asked without it.
+            asked = _unseen_by_caches(location) if fresh and location not in visited else location
+            visited.append(location)
+            with self._send(asked, headers, deadline) as response:
                 if not response.is_redirect:
-                    _raise_for_status(response, public_name(url), ranged=byte_range is not None)
-                    yield response
+                    deadline.renew()
+                    reply = Reply(response, deadline)
+                    reply.raise_for_status(public_name(url), ranged=byte_range is not None)
+                    yield reply
                     return
                 try:
                     location = urljoin(location, response.headers["Location"])
@@ -120,74 +95,58 @@ class Http:
                     location = response.headers["Location"]
         raise SourceError(f"{public_name(url)}: a redirect loop (over {MAX_REDIRECTS} redirects); check the address")
 
-    def _send(self, url: str, headers: dict[str, str]) -> requests.Response:
+    def _send(self, url: str, headers: dict[str, str], deadline: Deadline) -> requests.Response:
         if not is_url(url):
             raise SourceError(f"{public_name(url)}: refused, since only http and https links are followed")
         if not self._allow_local and is_local(url):
             raise SourceError(f"{public_name(url)}: refused, since a public site may not link to a private address")
         try:
-            # The adapter is called directly because a session reads a redirect's whole body, however long.
-            request = self._session.prepare_request(requests.Request("GET", url, headers=headers))
+            request = requests.Request("GET", url, headers=headers).prepare()
             settings: Any = self._session.merge_environment_settings(url, {}, True, None, None)
-            return self._session.get_adapter(url).send(request, timeout=self.patience.timeout, **settings)
-        except requests.Timeout:
-            raise TransientError("the server did not answer in time") from None
-        except requests.exceptions.SSLError:
-            raise SourceError(f"{public_name(url)}: the TLS certificate was not accepted; check the address") from None
-        except requests.ConnectionError:
-            raise TransientError("could not connect") from None
-        except (requests.RequestException, ValueError):
-            raise SourceError(f"{public_name(url)}: not a usable URL; check the address") from None
-
-    def body(self, response: requests.Response) -> Iterator[bytes]:
-        since, received = time.monotonic(), 0
-        try:
-            while block := response.raw.read1(2**20, decode_content=True):
-                yield block
-                received += len(block)
-                if (elapsed := time.monotonic() - since) > self.patience.timeout:
-                    if received < elapsed * self.patience.slowest_rate:
-                        raise TransientError("the transfer stalled")
-                    since, received = time.monotonic(), 0
-        except urllib3.exceptions.TimeoutError:
-            raise TransientError("the transfer stalled") from None
-        except urllib3.exceptions.HTTPError:
-            raise TransientError("the connection was cut") from None
+            return self._adapter.send_by(deadline, request, **settings)
+        except (requests.RequestException, TimeoutError, ValueError) as error:
+            raise _why_unanswered(error, public_name(url)) from None
 
 
-def declared_length(response: requests.Response) -> int | None:
-    return None if "Content-Encoding" in response.headers else _whole(response.headers.get("Content-Length", ""))
+def _unseen_by_caches(url: str) -> str:
+    """A CDN ignores no-cache, but not a new query. A link that has a query may be signed, and must stay as it is."""
+    address = url.partition("#")[0]
+    return url if "?" in address else f"{address}?fresh={secrets.token_hex(8)}"
 
 
-def total_length(response: requests.Response) -> int | None:
-    return _whole(response.headers.get("Content-Range", "").rpartition("/")[2])
+def _whole_body(reply: Reply, name: str, limit: int) -> bytes:
+    if (reply.body_length or 0) > limit:
+        raise too_large(name, limit)
+    body = io.BytesIO()
+    for block in reply.blocks():
+        body.write(block)
+        if body.tell() > limit:
+            raise too_large(name, limit)
+    return body.getvalue()
 
 
-def range_start(response: requests.Response) -> int | None:
-    return _whole(response.headers.get("Content-Range", "").removeprefix("bytes ").partition("-")[0])
+def _why_unanswered(error: Exception, name: str) -> SourceError:
+    cause = _first_cause(error)
+    if isinstance(error, requests.Timeout | TimeoutError):
+        return TransientError("the server did not answer in time")
+    if isinstance(cause, ssl.SSLCertVerificationError):
+        return SourceError(f"{name}: the TLS certificate was not accepted; check the address")
+    if isinstance(error, requests.exceptions.ProxyError):
+        return TransientError("could not connect through the proxy")
+    if isinstance(cause, ssl.SSLEOFError | ssl.SSLZeroReturnError):
+        return TransientError("the connection was cut during the TLS handshake")
+    if isinstance(error, requests.exceptions.SSLError):
+        return AddressError("the TLS handshake failed")
+    if isinstance(cause, socket.gaierror):
+        return AddressError("the host name was not found")
+    if isinstance(error, requests.ConnectionError):
+        return TransientError("could not connect")
+    if isinstance(error, requests.exceptions.InvalidSchema):
+        return SourceError(f"{name}: the SOCKS proxy that is set needs PySocks; run: pip install 'requests[socks]'")
+    return SourceError(f"{name}: not a usable URL; check the address, and the proxy's if one is set")
 
 
-def _whole(text: str) -> int | None:
-    return int(text) if text.isdecimal() and len(text) < 20 else None
-
-
-def _raise_for_status(response: requests.Response, name: str, *, ranged: bool) -> None:
-    status = response.status_code
-    if status == 200 or (ranged and status in (206, 416)):
-        return
-    if status in (404, 410):
-        raise NotFoundError(f"{name}: not found (HTTP {status})")
-    if status in (401, 403):
-        if "cf-mitigated" in response.headers or "html" in response.headers.get("Content-Type", ""):
-            raise TransientError(f"the server answered with a challenge page (HTTP {status})")
-        raise RefusedError(f"{name}: refused (HTTP {status}); the link may have expired")
-    if status in (408, 425, 429) or status >= 500:
-        raise TransientError(f"the server answered HTTP {status}", _retry_after(response))
-    raise SourceError(f"{name}: the server answered HTTP {status}; check the address")
-
-
-def _retry_after(response: requests.Response) -> float | None:
-    value = response.headers.get("Retry-After", "")
-    with suppress(ValueError, OverflowError):
-        return float(value) if value.isdecimal() else max(0.0, parsedate_to_datetime(value).timestamp() - time.time())
-    return None
+def _first_cause(error: BaseException) -> BaseException:
+    """requests and urllib3 each wrap an error, either as the cause of theirs or as its argument."""
+    wrapped = [each for each in (error.__cause__, *error.args) if isinstance(each, BaseException)]
+    return _first_cause(wrapped[0]) if wrapped else error
