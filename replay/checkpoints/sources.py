@@ -12,9 +12,8 @@ from replay.checkpoints.folders import is_model_file, open_folder, open_publishe
 from replay.errors import HashMismatchError, NotFoundError
 from replay.hashing import sha256
 from replay.progress import Progress
-from replay.sources.download import MAX_SIDE_FILE_BYTES, Remote, download_all, size_limit
+from replay.sources.download import MAX_SIDE_FILE_BYTES, Remote, download_all, probed
 from replay.sources.hub import HubRepository
-from replay.sources.links import public_name
 from replay.sources.site import Site
 from replay.store.store import DamagedObjectError, Store
 
@@ -85,11 +84,8 @@ def from_links(
         if isinstance(place, Path):
             raise NotFoundError(f"{place}: the files of one checkpoint must lie in one folder, under their own names")
         if not site.store.has(files[name]):
-            length = site.http.size(place)
-            if (length or 0) > size_limit(name):
-                raise jsontext.too_large(public_name(place), size_limit(name))
             renew = partial(lambda name: str(site.locate(refresh(name))), name) if refresh else None
-            remotes[name] = Remote(name, files[name], place, length, renew)
+            remotes[name] = probed(Remote(name, files[name], place, refresh=renew), site.http)
     total = sum(remote.size or 0 for remote in remotes.values())
 
     def open_all(stack: ExitStack, progress: Progress) -> Checkpoint:
