@@ -1,17 +1,31 @@
 """The public functions. Each imports its audit when called, so that `import replay` stays quick."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from replay.errors import require_extra
+from replay.errors import ReplayError, explain, require_extra
 from replay.progress import Progress
 from replay.report import Report
+from replay.wording import redact
 
 Place = str | os.PathLike[str]
 
 
+@contextmanager
+def _only_replay_errors() -> Iterator[None]:
+    """Whatever makes a command exit with 2 is a ReplayError here, with the first error as its cause."""
+    try:
+        yield
+    except ReplayError:
+        raise
+    except Exception as error:
+        raise ReplayError(redact(explain(error))) from error
+
+
+@_only_replay_errors()
 def audit_turn(
     epoch: int | str,
     source: Place | None = None,
@@ -58,6 +72,7 @@ def audit_turn(
     return finished(audit.audit_step(step, options, Progress()), require)
 
 
+@_only_replay_errors()
 def verify_gate(
     epoch: int | Place,
     source: Place | None = None,
@@ -76,6 +91,7 @@ def verify_gate(
     return finished(audit_target(target, Source(source, authority, offline), block_hash), require)
 
 
+@_only_replay_errors()
 def record_trl(trainer: Any, folder: Place, steps: Iterable[int] | int | None = None) -> None:
     """Have TRL's GRPOTrainer write each chosen optimizer step, by default all, to folder/1, folder/2 and so on.
 
@@ -89,6 +105,7 @@ def record_trl(trainer: Any, folder: Place, steps: Iterable[int] | int | None = 
     attach(trainer, Path(folder).expanduser(), steps)
 
 
+@_only_replay_errors()
 def audit_step(
     path: Place,
     against: Place | None = None,

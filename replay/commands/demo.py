@@ -1,12 +1,13 @@
 """`replay demo`."""
 
+import importlib
 from dataclasses import replace
 
-import typer
 from rich.console import Console
 
 from replay.commands import shared
 from replay.commands.shared import Output
+from replay.errors import ReplayError
 from replay.resources import resource
 
 _STORY = {
@@ -17,13 +18,16 @@ _STORY = {
 
 def demo(as_json: shared.JsonFlag = False, html: shared.HtmlFlag = None, verbose: shared.VerboseFlag = False) -> None:
     """Audit the embedded run, offline: an honest turn, then a tampered one."""
-    from replay.audit.fixtures import audit_fixture
-    from replay.audit.reporting import finished
-    from replay.engine.settings import Settings
-    from replay.publishers.affine.turn.fixture import read_turn
-    from replay.rendering.progress import TerminalProgress
+    from replay.rendering.progress import TerminalProgress, working
 
     output = Output(False, html, None, verbose)
+    with working("Loading PyTorch, which can take a minute the first time..."):
+        importlib.import_module("torch")
+        from replay.audit.fixtures import audit_fixture
+        from replay.audit.reporting import finished
+        from replay.engine.settings import Settings
+        from replay.publishers.affine.turn.fixture import read_turn
+
     reports = []
     for name, story in _STORY.items():
         if not as_json:
@@ -33,7 +37,9 @@ def demo(as_json: shared.JsonFlag = False, html: shared.HtmlFlag = None, verbose
         reports.append(report)
         if not as_json:
             replace(output, html=None).show(reports[-1])
+    if [report.exit_code for report in reports] != [0, 1]:
+        found = " and ".join(report.verdict for report in reports)
+        raise ReplayError(f"the demo's verdicts are {found}, not a pass and a mismatch; install again, or report it")
     output.write_page(finished(reports[-1]))
     if as_json:
         shared.print_json({"schema": "replay-demo-v1", "reports": [finished(report).to_dict() for report in reports]})
-    raise typer.Exit(0 if [report.exit_code for report in reports] == [0, 1] else 1)

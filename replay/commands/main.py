@@ -1,7 +1,5 @@
 """The `replay` and `verify` programs. Each command imports its audit when it runs, so that none waits for torch."""
 
-import errno
-import io
 import os
 import sys
 from collections.abc import Sequence
@@ -9,10 +7,13 @@ from collections.abc import Sequence
 import typer
 
 from replay.commands import archive, checkpoints, demo, fixture, gate, sql, step, store, turn
-from replay.errors import ReplayError
+from replay.commands.streams import forgiving_streams
+from replay.errors import ReplayError, explain
 from replay.trust import EXIT_NO_REPORT
 from replay.version import __version__
 from replay.wording import printable, redact
+
+EXIT_INTERRUPTED = 130
 
 
 def _group(text: str) -> typer.Typer:
@@ -54,41 +55,47 @@ for name, app in (("fixture", fixture_app), ("store", store_app), ("verify", ver
     replay_app.add_typer(app, name=name)
 
 
-def _explain(error: BaseException) -> str:
-    if isinstance(error, ReplayError):
-        return str(error)
-    if isinstance(error, MemoryError) or "can't allocate memory" in str(error) or "out of memory" in str(error):
-        return "out of memory; give a smaller --max-memory and run the same command again"
-    if isinstance(error, OSError):
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        remedy = "free some disk and run the same command again" if full else "check the path and its permissions"
-        return f"{error.filename or 'a file'}: {error.strerror or error}; {remedy}"
-    return f"a fault in grpo-replay ({type(error).__name__}: {error}); set REPLAY_DEBUG=1 for details, and report it"
+def _exit_code(app: typer.Typer, name: str, arguments: Sequence[str] | None) -> int:
+    """Only a command chooses a verdict's code. typer, rich and others also exit, with 1, when they meet trouble."""
+    try:
+        app(args=arguments, prog_name=name)
+    except SystemExit as stop:
+        reason = stop.__context__
+        if isinstance(reason, typer.Exit):
+            return reason.exit_code
+        if stop.code == EXIT_NO_REPORT:
+            return EXIT_NO_REPORT
+        if isinstance(reason, typer.Abort):
+            raise ReplayError("stopped, because an input ended too soon; check it and run the command again") from stop
+        raise (reason or stop) from None
+    return 0
 
 
 def run(app: typer.Typer, name: str, arguments: Sequence[str] | None = None) -> int:
     """Whatever goes wrong ends in one line and exit 2. Python's own exit 1 would read as a mismatch."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        app(args=arguments, prog_name=name)
-    except SystemExit as stop:
-        if stop.code == 130:
-            print("Interrupted. The same command goes on from what was finished.", file=sys.stderr)
-        return int(stop.code or 0)
-    except Exception as error:
-        if os.environ.get("REPLAY_DEBUG"):
-            import traceback
+    with forgiving_streams():
+        try:
+            code = _exit_code(app, name, arguments)
+            sys.stdout.flush()
+        except KeyboardInterrupt:
+            code = EXIT_INTERRUPTED
+        except BaseException as error:
+            if os.environ.get("REPLAY_DEBUG"):
+                import traceback
 
-            traceback.print_exc()
-        print(f"error: {printable(redact(_explain(error)))}", file=sys.stderr)
-        return EXIT_NO_REPORT
-    return 0
+                traceback.print_exc()
+            print(f"error: {printable(redact(explain(error)))}", file=sys.stderr, flush=True)
+            return EXIT_NO_REPORT
+        if code == EXIT_INTERRUPTED:
+            print("Interrupted. The same command goes on from what was finished.", file=sys.stderr, flush=True)
+        return code
 
 
 def replay() -> None:
+    """The `replay` program."""
     sys.exit(run(replay_app, "replay"))
 
 
 def verify() -> None:
+    """The `verify` program."""
     sys.exit(run(verify_app, "verify"))

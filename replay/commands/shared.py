@@ -1,6 +1,7 @@
 """Options that several commands take, and how a report leaves the program."""
 
 import json
+import os
 import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -13,7 +14,7 @@ from rich.console import Console
 from replay.errors import InputError
 from replay.rendering import terminal
 from replay.report import Report
-from replay.store.files import write_bytes
+from replay.store.files import nearest_existing, write_bytes
 from replay.wording import brief
 
 _SOURCE, _OUTPUT = "Source", "Output"
@@ -69,8 +70,13 @@ def print_json(value: Any) -> None:
 
 def require_writable(file: Path | None, flag: str) -> None:
     """Refuse a place for a result before the work is done, and not after."""
-    if file and (file.is_dir() or any(parent.is_file() for parent in file.parents)):
+    if file is None:
+        return
+    folder = nearest_existing(file.parent)
+    if file.is_dir() or not folder.is_dir():
         raise InputError(f"{file}: a file cannot be written there; give {flag} a file name")
+    if not os.access(folder, os.W_OK):
+        raise InputError(f"{file}: no permission to write in {folder}; give {flag} another place")
 
 
 @dataclass(frozen=True)
@@ -84,28 +90,38 @@ class Output:
         require_writable(self.html, "--html")
 
     def show(self, report: Report) -> Report:
+        """Print the report and write its page. Returns it with --require applied."""
         from replay.audit.reporting import finished
 
         return self._print(finished(report, self.require or ()))
 
     def _print(self, report: Report) -> Report:
-        if self.as_json:
-            print_json(report.to_dict())
-        else:
-            terminal.show(Console(), report, verbose=self.verbose)
-        self.write_page(report)
+        try:
+            if self.as_json:
+                print_json(report.to_dict())
+            else:
+                terminal.show(Console(), report, verbose=self.verbose)
+        finally:
+            self.write_page(report)
         return report
 
     def write_page(self, report: Report) -> None:
-        if self.html:
-            from replay.rendering.page import render_page
+        """Write the --html page, if one was asked for."""
+        if self.html is None:
+            return
+        from replay.rendering.page import render_page
 
-            write_bytes(self.html, render_page(report).encode("utf-8", "backslashreplace"))
+        page = render_page(report).encode("utf-8", "backslashreplace")
+        try:
+            write_bytes(self.html, page)
+        except OSError as error:
+            raise InputError(f"{self.html}: cannot be written ({error.strerror}); give --html another place") from error
 
     def emit_finished(self, report: Report) -> NoReturn:
         """For a report that already says what was required and what was not checked."""
         raise typer.Exit(self._print(report).exit_code)
 
     def emit(self, report: Report, exit_code: int | None = None) -> NoReturn:
+        """Show the report, and end the command with its exit code or the one given."""
         report = self.show(report)
         raise typer.Exit(report.exit_code if exit_code is None else exit_code)

@@ -2,6 +2,8 @@
 
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Self
 
@@ -13,6 +15,18 @@ from replay.rendering.terminal import plain
 from replay.wording import printable
 
 LOG_SECONDS = 30.0
+
+
+@contextmanager
+def working(text: str) -> Iterator[None]:
+    """Show work that cannot count its progress: a spinner on a terminal, and one line in a log."""
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        console.print(plain(text), soft_wrap=True)
+        yield
+        return
+    with console.status(plain(text)):
+        yield
 
 
 class TerminalProgress(Progress):
