@@ -1,6 +1,7 @@
 """Real runs of TRL's GRPOTrainer on a small random model. It needs nothing of the product but `record_trl`.
 
 `python -m simulator.grpo FOLDER MODEL RUN_AS_JSON` trains and records one, in whichever environment runs it.
+The three arguments may be repeated, for several runs.
 """
 
 import json
@@ -120,4 +121,5 @@ def record(
 
 
 if __name__ == "__main__":
-    record(Path(sys.argv[2]), Path(sys.argv[1]), GrpoRun(**json.loads(sys.argv[3])))
+    for target, model, settings in zip(sys.argv[1::3], sys.argv[2::3], sys.argv[3::3], strict=True):
+        record(Path(model), Path(target), GrpoRun(**json.loads(settings)))

@@ -1,9 +1,11 @@
 """The package as users get it."""
 
+import importlib.metadata
 import json
 import os
 import shutil
 import subprocess
+import venv
 
 import pytest
 
@@ -21,15 +23,29 @@ def project(tmp_path):
     return folder
 
 
-@pytest.fixture
-def fresh_environment(project, tmp_path):
-    """The README's install from a wheel, with whatever pip resolves today. It can hold several GB of CUDA."""
+def lend_torch(environment):
+    """Link this environment's torch into another, where pip then finds it installed. PyPI's is 6 GB on Linux."""
+    (packages,) = environment.glob("lib/*/site-packages")
+    torch = importlib.metadata.distribution("torch")
+    # A CUDA build looks for its libraries beside itself.
+    lent = [torch, *(each for each in importlib.metadata.distributions() if each.name.startswith(("nvidia", "triton")))]
+    for name in {file.parts[0] for each in lent for file in each.files} - {"..", "__pycache__"}:
+        (packages / name).symlink_to(torch.locate_file(name))
+
+
+@pytest.fixture(params=["this torch", pytest.param("the newest torch", marks=pytest.mark.latest_torch)])
+def fresh_environment(request, project, tmp_path, monkeypatch):
+    """The README's install from a wheel, with whatever pip resolves today."""
+    for name in ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE"):
+        monkeypatch.delenv(name, raising=False)
     assert python("-m", "build", "--no-isolation", "--outdir", tmp_path, project).returncode == 0
     wheel = next(tmp_path.glob("*.whl"))
     folder = tmp_path / "environment"
-    assert python("-m", "venv", folder).returncode == 0
-    install = [folder / "bin/pip", "install", "--no-compile", f"{wheel}[grades,bundle]"]
-    ran = subprocess.run(install, capture_output=True, text=True, timeout=1500)
+    venv.create(folder, symlinks=True)
+    if request.param == "this torch":
+        lend_torch(folder)
+    pip = ["-m", "pip", "--python", folder / "bin/python"]
+    ran = python(*pip, "install", "--no-compile", f"{wheel}[grades,bundle]", cwd=tmp_path, timeout=1500)
     assert ran.returncode == 0, ran.stderr
     yield folder
     shutil.rmtree(folder)

@@ -83,14 +83,13 @@ def test_trl_0_25_1_passes_and_differs_from_the_newest_by_dapos_divisor(record, 
     ran = python("-m", "pip", "install", "--no-deps", "--no-compile", "--target", tmp_path / "pins", *FINERS_PINS)
     assert ran.returncode == 0, ran.stderr
 
-    def record_with_old_trl(name, run):
-        pinned = os.environ | {"PYTHONPATH": str(tmp_path / "pins")}
-        ran = python("-m", "simulator.grpo", tmp_path / name, trl_model, json.dumps(asdict(run)), env=pinned)
-        assert ran.returncode == 0, ran.stderr
-        return tmp_path / name
-
+    finer = tmp_path / "finer"
+    old = tmp_path / "old"
     windowed = GrpoRun({"steps_per_generation": 4, "bf16": False})
-    finer, old, new = record_with_old_trl("finer", FINER), record_with_old_trl("old", windowed), record(windowed)
+    runs = [finer, trl_model, json.dumps(asdict(FINER)), old, trl_model, json.dumps(asdict(windowed))]
+    ran = python("-m", "simulator.grpo", *runs, env=os.environ | {"PYTHONPATH": str(tmp_path / "pins")})
+    assert ran.returncode == 0, ran.stderr
+    new = record(windowed)
     assert [troubles(replay.audit_step(each)) for each in (finer, old, new)] == [[], [], []]
     report = replay.audit_step(new, old)
     assert (report.exit_code, first_difference(report)) == (1, "loss")

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import cache
 from xml.etree import ElementTree
 
 import pytest
@@ -164,18 +165,21 @@ def test_the_least_that_another_trainer_must_write(folder):
     assert replay.audit_step(folder / "2").verdict == "consistent"
 
 
+@cache
+def index_paths():
+    """Every field of a step.json, but for the settings that the schema does not name."""
+    index = load(SHIPPED / "2/step.json")
+    schema = json.dumps(load(ROOT / "schemas/step.schema.json"))
+    used = [("settings", key) for key in index["settings"] if key in schema]
+    return [path for path, _ in fields(index | {"settings": {}})] + used
+
+
 @settings(max_examples=150)
 @given(st.data())
 def test_no_value_in_an_index_gives_a_traceback(cli, folder, data):
     index = load(SHIPPED / "2/step.json")
-    used = {
-        key: value
-        for key, value in index["settings"].items()
-        if key in json.dumps(load(ROOT / "schemas/step.schema.json"))
-    }
-    paths = [path for path, _ in fields(index | {"settings": {}})] + [("settings", key) for key in used]
     value = data.draw(st.sampled_from([DELETE, None, 0, -1, 1e99, 2**40, "", "x", [], [[]], {}, {"a": 1}, True]))
-    change(index, list(data.draw(st.sampled_from(paths))), value)
+    change(index, list(data.draw(st.sampled_from(index_paths()))), value)
     (folder / "2/step.json").write_text(json.dumps(index))
     ran = cli("step", folder / "2", "--json", "--depth", data.draw(st.sampled_from(["weights", "weights", "full"])))
     assert "a fault in grpo-replay" not in ran.err
