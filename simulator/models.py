@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 FAMILIES = ("qwen3_5", "qwen3_5_text", "llama", "qwen2", "qwen3")
@@ -98,9 +99,6 @@ def load_with_transformers(folder: Path, dtype: torch.dtype) -> tuple[Any, dict[
     """The model, and its trained parameters under their names in the checkpoint."""
     import transformers
 
-    from replay.checkpoints.checkpoint import Checkpoint
-    from replay.models.layout import model_tensors
-
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     multimodal = transformers.AutoConfig.from_pretrained(folder).model_type == "qwen3_5"
@@ -109,6 +107,18 @@ def load_with_transformers(folder: Path, dtype: torch.dtype) -> tuple[Any, dict[
     for module in model.modules():
         if isinstance(module, torch.nn.Linear) and dtype == torch.bfloat16:
             module.forward = partial(_widened_linear, module)  # type: ignore[method-assign]
-    parameters = dict(model.named_parameters())
-    names = model_tensors(Checkpoint(folder, {path.name: "" for path in folder.iterdir()}))
-    return model, {name: parameters[name if multimodal else name.replace(".language_model", "")] for name in names}
+    return model, _trained_parameters(model, folder)
+
+
+def _trained_parameters(model: Any, folder: Path) -> dict[str, Any]:
+    """Whatever a backward pass from text can reach, which is all but the vision tower."""
+    stored: set[str] = set()
+    for shard in folder.glob("*.safetensors"):
+        with safe_open(shard, "pt") as file:
+            stored.update(file.keys())
+    trained = {}
+    for name, parameter in model.named_parameters():
+        if not name.startswith("model.visual."):
+            # transformers saves a Qwen3.5 text model under the names that it has in the multimodal one.
+            trained[name if name in stored else name.replace("model.", "model.language_model.", 1)] = parameter
+    return trained
