@@ -6,11 +6,24 @@ from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 
-from replay.engine.settings import Settings
+from replay.engine.settings import Settings, local_ranks
+from replay.errors import InputError
 from replay.progress import Progress
 
 PATIENCE = timedelta(days=30)
 """Ranks wait while rank 0 downloads, and while another rank works through a wave."""
+
+
+def rank_settings(settings: Settings) -> Settings:
+    """Each rank of a machine takes its own GPU, since NCCL refuses two on one."""
+    if settings.device == "cuda":
+        return replace(settings, device=f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
+    if settings.on_gpu and local_ranks() > 1:
+        raise InputError(
+            f"--device: {settings.device} would put {local_ranks()} ranks on one GPU; "
+            "use --device cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES"
+        )
+    return settings
 
 
 @contextmanager
@@ -25,8 +38,7 @@ def leading(settings: Settings) -> Iterator[Settings | None]:
     from replay.engine import machine, team
     from replay.engine.loading import LoadedWeights
 
-    if settings.device == "cuda":
-        settings = replace(settings, device=f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
+    settings = rank_settings(settings)
     device = machine.prototype(settings).device
     if settings.on_gpu:
         torch.cuda.set_device(device)

@@ -4,12 +4,13 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 from torch import Tensor
 
+from replay.engine import limits
 from replay.engine.settings import Settings, local_ranks
 from replay.errors import InputError
 from replay.models import fused
@@ -29,16 +30,20 @@ def thread_count(settings: Settings) -> int:
     return 1 if settings.on_gpu else settings.cpu_threads
 
 
+def held_bytes(settings: Settings) -> int:
+    """What this process holds of the memory that the replay runs in: the GPU's, or the host's."""
+    if settings.on_gpu:
+        return torch.cuda.memory_allocated(settings.device)
+    return psutil.Process().memory_info().rss
+
+
 def free_bytes(settings: Settings, reusable: int = 0) -> int:
     """What this process may still take. --max-memory counts what it already holds, less what the caller can reuse."""
+    held = held_bytes(settings)
     if settings.on_gpu:
-        held = torch.cuda.memory_allocated(settings.device)
         available = torch.cuda.mem_get_info(settings.device)[0] + torch.cuda.memory_reserved(settings.device) - held
     else:
-        held, available = psutil.Process().memory_info().rss, psutil.virtual_memory().available
-        with suppress(OSError, ValueError):  # A container's limit, which psutil does not see.
-            available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()) - held)
-        available //= local_ranks()
+        available = limits.free_memory() // local_ranks()
     if settings.max_memory:
         return max(0, settings.max_memory - held + reusable)
     return max(0, int((available + reusable) * DEFAULT_MEMORY_SHARE))
@@ -67,17 +72,38 @@ def prepare_thread() -> None:
 @contextmanager
 def repeatable(settings: Settings) -> Iterator[None]:
     """One thread for each kernel, full fp32 products (no TF32) and, on a GPU, deterministic algorithms."""
-    threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
+    threads = torch.get_num_threads()
     deterministic = torch.are_deterministic_algorithms_enabled()
     torch.set_num_threads(1)
-    torch.set_float32_matmul_precision("highest")
     if settings.on_gpu:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     try:
-        yield
+        with _full_products():
+            yield
     finally:
         torch.set_num_threads(threads)
-        torch.set_float32_matmul_precision(precision)
         if settings.on_gpu:
             torch.use_deterministic_algorithms(deterministic)
+
+
+@contextmanager
+def _full_products() -> Iterator[None]:
+    """torch has an old switch and a new one for each backend, and refuses to read the old one if they disagree."""
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    precisions = [backend.fp32_precision for backend in backends]
+    for backend in backends:
+        backend.fp32_precision = "ieee"
+    old_switch = "highest"
+    with suppress(RuntimeError):
+        old_switch = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(old_switch)
+        for backend, precision in zip(backends, precisions, strict=True):
+            # A backend that only followed torch.backends.fp32_precision must go on following it.
+            backend.fp32_precision = "none"
+            if backend.fp32_precision != precision:
+                backend.fp32_precision = precision

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 
+from replay.engine import limits
 from replay.errors import InputError
 
 PRECISIONS = ("fp32", "fp64", "bf16")
@@ -45,10 +46,13 @@ class Settings:
     @property
     def cpu_threads(self) -> int:
         """By default the physical cores that this process may use, shared between the machine's ranks."""
+        if self.threads:
+            return self.threads
         import psutil
 
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        return self.threads or max(1, min(cores, psutil.cpu_count(logical=False) or cores) // local_ranks())
+        cores = min(cores, psutil.cpu_count(logical=False) or cores, limits.cpu_quota() or cores)
+        return max(1, cores // local_ranks())
 
     @property
     def on_gpu(self) -> bool:
