@@ -1,4 +1,7 @@
-"""bfloat16 for numpy, which has none: values travel as their 16 bits, so that no torch is needed."""
+"""bfloat16 for numpy, which has none: values travel as their 16 bits, so that no torch is needed.
+
+ml_dtypes gives the same bits, but its casts are slower than these shifts, and it takes over a second to import.
+"""
 
 from typing import Any
 
@@ -9,6 +12,7 @@ Array = NDArray[Any]
 
 
 def widen(bits: Array) -> Array:
+    """The fp32 values of bf16 bits."""
     return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
 
 

@@ -1,36 +1,73 @@
-"""Two checkpoints, tensor by tensor."""
+"""Two checkpoints, tensor by tensor and file by file."""
 
-from collections.abc import Callable
+import filecmp
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from replay.checkpoints.checkpoint import INDEX_FILE, SHARD_SUFFIX, Checkpoint, layout_differences
+from replay.checkpoints.checkpoint import Checkpoint, tensor_kind
+from replay.checkpoints.gaps import Gaps, Number
 from replay.checkpoints.sources import CheckpointSource
 from replay.checkpoints.tally import Tally
-from replay.checkpoints.tensors import StoredTensor, spans
+from replay.checkpoints.tensors import StoredTensor
 from replay.errors import InputError
-from replay.findings import contrast
+from replay.findings import Findings, check, contrast
+from replay.models.layout import OUTPUT, is_never_loaded, tied_matrix
 from replay.progress import Progress
 from replay.report import Report
-from replay.trust import Check
-from replay.wording import count, join_truncated
+from replay.trust import Basis
+from replay.wording import brief, count, join_truncated
 
 
 @dataclass
-class TensorDiff:
-    name: str
-    differing: int = 0
-    largest_gap: float = 0.0
-    example: str | None = None
-    tally: Tally | None = None
-    """Of the two updates, if their common head is known."""
+class Comparison:
+    """What is known of two checkpoints' tensors."""
 
-    def to_dict(self) -> dict[str, Any]:
-        row = {"name": self.name, "differing": self.differing, "largest_gap": self.largest_gap, "example": self.example}
-        return row | self.tally.figures() | {"differing": self.differing} if self.tally else row
+    pairs: dict[str, tuple[StoredTensor, StoredTensor]] = field(default_factory=dict)
+    misfits: list[str] = field(default_factory=list)
+    """A sentence for each tensor that is missing, extra or of another shape."""
+    spare: list[str] = field(default_factory=list)
+    """Tensors that only one side stores, and that its model would not miss."""
+    gaps: dict[str, Gaps] = field(default_factory=dict)
+
+    @property
+    def changed(self) -> list[str]:
+        """The tensors whose values differ. Those with NaN or an infinity come first, then the most changed."""
+        names = (name for name, gaps in self.gaps.items() if gaps.differing)
+        return sorted(names, key=lambda name: (not self.gaps[name].not_finite, -self.gaps[name].differing))
+
+    @property
+    def retyped(self) -> list[str]:
+        return [name for name, (first, second) in self.pairs.items() if first.dtype != second.dtype]
+
+    @property
+    def differing(self) -> int:
+        return sum(gaps.differing for gaps in self.gaps.values())
+
+    @property
+    def has_equal_values(self) -> bool:
+        return not self.misfits and not self.differing
+
+    @property
+    def has_equal_bits(self) -> bool:
+        has_other_bits = any(gaps.other_bits for gaps in self.gaps.values())
+        return self.has_equal_values and not (self.retyped or self.spare or has_other_bits)
+
+    def example(self, name: str) -> str | None:
+        """One pair of values that differ."""
+        example = self.gaps[name].example
+        if example is None:
+            return None
+        at, first, second = example
+        return _contrast(f"{brief(name, 120)}{self.pairs[name][0].index(at)}", first, second)
+
+
+@dataclass(frozen=True)
+class Files:
+    differing: list[str]
+    unseen: list[str]
+    """On both sides, but not downloaded."""
 
 
 def compare(
@@ -38,97 +75,190 @@ def compare(
 ) -> Report:
     """`find` turns what the user typed into a checkpoint."""
     with ExitStack() as stack:
-
-        def opened(place: str) -> Checkpoint:
-            checkpoint = find(place).open(stack, progress)
-            _require_whole(checkpoint, place)
-            return checkpoint
-
-        a = opened(first)
-        b = opened(second)
-        head = opened(base) if base else None
-        if head and (strangers := layout_differences(a, head)):
-            names = join_truncated(strangers, 2)
-            raise InputError(f"{base}: its tensors are not A's ({names}); give --base their common head")
-        misfits = layout_differences(a, b)
-        progress.start("Comparing", len(a.tensors))
-        diffs = []
-        for name, tensor in a.tensors.items():
-            if name not in misfits:
-                diffs.append(_diff(tensor, b.tensors[name], head.tensors[name] if head else None))
+        a = find(first).open(stack, progress)
+        b = find(second).open(stack, progress)
+        sides = {"A": a, "B": b}
+        comparison = _paired(a, b)
+        starts = {}
+        if base:
+            sides["the base"] = find(base).open(stack, progress)
+            starts = _starts(a, sides["the base"], base)
+        progress.start("Comparing", len(comparison.pairs))
+        for name, pair in comparison.pairs.items():
+            comparison.gaps[name] = Gaps.between(*pair, starts.get(pair[0].name))
             progress.advance(1)
-    return _report(a, b, diffs, misfits, has_base=head is not None)
+        return _report(sides, comparison, _compare_files(a, b), has_base=bool(base))
 
 
-def _require_whole(checkpoint: Checkpoint, place: str) -> None:
-    listed = checkpoint.json(INDEX_FILE).get("weight_map") if INDEX_FILE in checkpoint.files else None
-    absent = set(map(str, listed.values())) - set(checkpoint.files) if isinstance(listed, dict) else set()
-    if absent:
-        names = join_truncated(sorted(absent), 2)
-        raise InputError(f"{place}: its index names {names}, which it lacks; give the whole checkpoint")
+def _paired(a: Checkpoint, b: Checkpoint) -> Comparison:
+    """Each tensor with its counterpart in the model that transformers would load."""
+    comparison = Comparison()
+    first = dict(a.tensors)
+    second = dict(b.tensors)
+    if first.keys() != second.keys() and (tied_a := tied_matrix(a)) and (tied_b := tied_matrix(b)):
+        # One matrix on each side, stored under either name or both.
+        embedding = tied_b.name if tied_a.name == OUTPUT else tied_a.name
+        if OUTPUT in first.keys() ^ second.keys() or (tied_a.name == OUTPUT) != (tied_b.name == OUTPUT):
+            comparison.spare.append(OUTPUT)
+            for tensors, matrix in ((first, tied_a), (second, tied_b)):
+                tensors.pop(OUTPUT, None)
+                tensors[embedding if matrix.name == OUTPUT else matrix.name] = matrix
+    for name in first | second:
+        old = first.get(name)
+        new = second.get(name)
+        if old and new and old.shape == new.shape:
+            comparison.pairs[name] = old, new
+        elif not (old and new) and is_never_loaded(name):
+            comparison.spare.append(name)
+        else:
+            comparison.misfits.append(contrast(brief(name, 120), tensor_kind(old), tensor_kind(new)))
+    return comparison
 
 
-def _diff(first: StoredTensor, second: StoredTensor, base: StoredTensor | None) -> TensorDiff:
-    diff = TensorDiff(first.name, tally=Tally() if base else None)
-    for start, stop in spans(first.size):
-        a = first.bits(start, stop)
-        b = second.bits(start, stop)
-        at = np.flatnonzero(a != b)
-        if len(at):
-            with np.errstate(all="ignore"):
-                a_values, b_values = (first.decode(bits[at]).astype(np.float64) for bits in (a, b))
-                diff.largest_gap = max(diff.largest_gap, float(np.nan_to_num(np.abs(a_values - b_values)).max()))
-            diff.differing += len(at)
-            where = f"{first.name}{first.index(start + at[0])}"
-            diff.example = diff.example or contrast(where, float(a_values[0]), float(b_values[0]))
-        if base and diff.tally:
-            diff.tally += Tally.of(base.values(start, stop), first.decode(a), second.decode(b))
-    return diff
+def _starts(a: Checkpoint, head: Checkpoint, place: str) -> dict[str, StoredTensor]:
+    """The head's tensors, under A's names."""
+    paired = _paired(a, head)
+    if paired.misfits:
+        raise InputError(f"{place}: its tensors are not A's ({paired.misfits[0]}); give --base their common head")
+    starts = {own.name: start for own, start in paired.pairs.values()}
+    if OUTPUT in paired.spare and (matrix := tied_matrix(head)):
+        starts[OUTPUT] = matrix
+    return starts
 
 
-def _report(
-    a: Checkpoint, b: Checkpoint, diffs: list[TensorDiff], misfits: dict[str, tuple[str, str]], *, has_base: bool
-) -> Report:
-    changed = sorted((diff for diff in diffs if diff.differing), key=lambda diff: -diff.differing)
-    files = sorted(name for name in a.files.keys() | b.files.keys() if a.files.get(name) != b.files.get(name))
-    others = [name for name in files if not name.endswith(SHARD_SUFFIX)]
-    differing = sum(diff.differing for diff in changed)
-    faults = [contrast(name, *kinds) for name, kinds in misfits.items()] + [str(diff.example) for diff in changed]
+def _compare_files(a: Checkpoint, b: Checkpoint) -> Files:
+    """Strays count too: folders are not identical if only their READMEs differ."""
+    in_a = {*a.files, *a.strays}
+    in_b = {*b.files, *b.strays}
+    differing = in_a ^ in_b
+    unseen = []
+    for name in sorted(in_a & in_b):
+        if name in a.files and name in b.files:
+            is_same = a.files[name] == b.files[name]
+        else:
+            try:
+                is_same = filecmp.cmp(a.folder / name, b.folder / name, shallow=False)
+            except OSError:
+                unseen.append(name)
+                continue
+        if not is_same:
+            differing.add(name)
+    return Files(sorted(differing), unseen)
 
-    if faults:
-        tensors_check = Check("diff.tensors", "fail", join_truncated(faults, 3, "; "))
-        headline = f"{count(differing, 'value')} differ in {count(len(changed), 'tensor')}"
-        headline += f", and {len(misfits):,} tensors are missing, extra or of another shape." if misfits else "."
-    else:
-        tensors_check = Check("diff.tensors", "pass", f"{len(diffs):,} are equal")
-        headline = f"Files differ, tensors equal ({join_truncated(files)})." if files else "The files are identical."
-    files_check = Check("diff.files", "pass", "equal")
-    if others:
-        files_check = Check("diff.files", "warn", f"other files differ: {join_truncated(others)}")
 
-    summary = [headline]
+def _contrast(where: str, first: Number, second: Number) -> str:
+    """With every digit, if nine do not tell the two apart."""
+    shown = [brief(first), brief(second)]
+    if shown[0] == shown[1]:
+        shown = [repr(first), repr(second)]
+    return f"{where} expected {shown[0]}, found {shown[1]}"
+
+
+def _some(names: Collection[str]) -> str:
+    return join_truncated((brief(name, 120) for name in names), 3)
+
+
+@check("diff.tensors")
+def _tensors(found: Findings, comparison: Comparison) -> str:
+    found.note(Basis.RECORD, *comparison.misfits)
+    found.note(Basis.RECORD, *(str(comparison.example(name)) for name in comparison.changed))
+    if not comparison.pairs and not comparison.misfits:
+        found.note(Basis.UNREAD, "they have no tensor in common")
+    return f"{len(comparison.pairs):,} have equal values"
+
+
+@check("diff.storage", advice=True)
+def _storage(found: Findings, comparison: Comparison) -> str:
+    if retyped := comparison.retyped:
+        first, second = comparison.pairs[retyped[0]]
+        types = f"{brief(retyped[0], 120)} is {first.dtype} in A and {second.dtype} in B"
+        found.note(Basis.ODDITY, f"another type in {count(len(retyped), 'tensor')}: {types}")
+    if names := [name for name, gaps in comparison.gaps.items() if gaps.other_bits]:
+        found.note(Basis.ODDITY, f"equal values in other bits (-0 against 0, or another NaN) in {_some(names)}")
+    if names := [name for name, gaps in comparison.gaps.items() if gaps.shared_not_finite]:
+        found.note(Basis.ODDITY, f"both hold NaN or an infinity at the same places in {_some(names)}")
+    if comparison.spare:
+        found.note(
+            Basis.ODDITY, f"stored on one side only, and transformers does not miss it: {_some(comparison.spare)}"
+        )
+    return "equal values are finite, and have the same type and bits"
+
+
+@check("diff.files", advice=True)
+def _files(found: Findings, sides: dict[str, Checkpoint], files: Files) -> str:
+    shards = {*sides["A"].selection.shards, *sides["B"].selection.shards}
+    if others := [name for name in files.differing if name not in shards]:
+        found.note(Basis.ODDITY, f"other files differ: {join_truncated(others)}")
+    if files.unseen:
+        found.note(Basis.ODDITY, f"not downloaded or not readable, so not compared: {join_truncated(files.unseen)}")
+    for side, checkpoint in sides.items():
+        found.note(Basis.ODDITY, *(f"in {side}, {note}" for note in checkpoint.oddities))
+    return "the files besides the weights are equal"
+
+
+def _headline(comparison: Comparison, files: Files) -> str:
+    if not comparison.has_equal_values:
+        text = f"{count(comparison.differing, 'value')} differ in {count(len(comparison.changed), 'tensor')}"
+        if not_finite := sum(gaps.not_finite for gaps in comparison.gaps.values()):
+            text += f", {not_finite:,} of them by NaN or an infinity"
+        if comparison.misfits:
+            text += f", and {len(comparison.misfits):,} tensors are missing, extra or of another shape"
+        return f"{text}."
+    if not comparison.has_equal_bits:
+        return f"The values are equal, but not how they are stored ({join_truncated(files.differing)})."
+    if files.differing:
+        return f"Files differ, tensors equal ({join_truncated(files.differing)})."
+    if files.unseen:
+        return f"Tensors equal, but some files were not compared ({join_truncated(files.unseen)})."
+    return "The files are identical."
+
+
+def _update_figures(gaps: Collection[Gaps]) -> dict[str, Any]:
+    """An update that is not finite has no direction."""
+    figures = sum((each.tally for each in gaps if each.tally), Tally()).figures()
+    if any(each.not_finite_updates for each in gaps):
+        figures |= {"update_cosine": None, "unexplained": None}
+    return figures
+
+
+def _row(comparison: Comparison, name: str) -> dict[str, Any]:
+    gaps = comparison.gaps[name]
+    row = {
+        "name": name,
+        "differing": gaps.differing,
+        "largest_gap": None if gaps.not_finite else gaps.largest,
+        "not_finite": gaps.not_finite,
+        "example": comparison.example(name),
+        "types": [tensor.dtype for tensor in comparison.pairs[name]],
+    }
+    return row | _update_figures([gaps]) if gaps.tally else row
+
+
+def _report(sides: dict[str, Checkpoint], comparison: Comparison, files: Files, *, has_base: bool) -> Report:
+    summary = [_headline(comparison, files)]
     sections: dict[str, Any] = {
         "diff": {
-            "a": a.id,
-            "b": b.id,
-            "tensors_equal": not faults,
-            "files": files,
-            "differing": differing,
-            "tensors": [diff.to_dict() for diff in changed],
+            "a": sides["A"].id,
+            "b": sides["B"].id,
+            "tensors_equal": comparison.has_equal_values,
+            "bits_equal": comparison.has_equal_bits,
+            "files": files.differing,
+            "differing": comparison.differing,
+            "retyped": comparison.retyped,
+            "tensors": [_row(comparison, name) for name in comparison.changed],
         }
     }
     if has_base:
-        tallies = {diff.name: diff.tally for diff in diffs if diff.tally}
-        total = sum(tallies.values(), Tally())
-        sections["weights"] = total.figures() | {"tensors": {name: each.figures() for name, each in tallies.items()}}
-        summary.append(
-            f"{total.agreement:.2%} of {total.moved:,} moved weights agree; the cosine is {total.cosine:.4f}."
-        )
+        total = _update_figures(comparison.gaps.values())
+        by_tensor = {name: _update_figures([gaps]) for name, gaps in comparison.gaps.items() if gaps.tally}
+        sections["weights"] = total | {"tensors": by_tensor}
+        cosine = "not a number" if total["update_cosine"] is None else f"{total['update_cosine']:.4f}"
+        summary.append(f"{total['agreement']:.2%} of {total['moved']:,} moved weights agree; the cosine is {cosine}.")
     return Report(
-        subject=f"{a.id[:12]} against {b.id[:12]}",
+        subject=f"{sides['A'].id[:12]} against {sides['B'].id[:12]}",
         scope="a comparison of two checkpoints, which accuses nobody",
-        checks=(tensors_check, files_check),
+        checks=(_tensors(comparison), _storage(comparison), _files(sides, files)),
         summary=tuple(summary),
         sections=sections,
-        reproduced=a.id == b.id,
+        reproduced=comparison.has_equal_bits and not files.differing and not files.unseen,
     )

@@ -1,8 +1,9 @@
 """The disk that an audit will take, known before any of it is spent."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +31,16 @@ class Disk:
     """Heads that the store keeps as patches, made whole for the audit."""
     scratch: int = 0
     out: int = 0
+    elsewhere: Mapping[Path, int] = field(default_factory=dict)
+    """The part of the download that goes to the Hub's cache, by folder."""
+
+    @property
+    def total(self) -> int:
+        return self.download + self.rebuilt + self.scratch
 
     @property
     def in_store(self) -> int:
-        return self.download + self.rebuilt + self.scratch
+        return self.total - sum(self.elsewhere.values())
 
 
 def head_config(checkpoints: StepCheckpoints) -> tuple[dict[str, Any], Architecture] | None:
@@ -58,18 +65,28 @@ def scratch_bytes(model: Architecture, lengths: Sequence[int], settings: Setting
 
 
 def disk_needed(outcome: Outcome, checkpoints: StepCheckpoints, roles: list[Role], options: Options) -> Disk:
+    """What the audit of these roles will download and write."""
     sources = [checkpoints.sources[role]() for role in roles]
     download = sum(source.download_bytes for source in sources)
     rebuilt = sum(source.rebuild_bytes for source in sources)
+    elsewhere: Counter[Path] = Counter()
+    for source in sources:
+        if source.download_folder and source.download_bytes:
+            elsewhere[source.download_folder] += source.download_bytes
     will_replay = roles and options.replays and not outcome.row_lengths.error
     config = head_config(checkpoints) if will_replay else None
     if config is None:
-        return Disk(download, rebuilt)
+        return Disk(download, rebuilt, elsewhere=elsewhere)
     _, model = config
     # Weights that are compared may need a second gradient, to measure the noise.
     gradients = 2 if Role.CANDIDATE in roles else 1
     scratch = scratch_bytes(model, outcome.row_lengths(), options.settings, gradients)
-    return Disk(download, rebuilt, scratch, out=BF16_BYTES * parameters(model) if options.out else 0)
+    out = BF16_BYTES * parameters(model) if options.out else 0
+    return Disk(download, rebuilt, scratch, out, elsewhere)
+
+
+def _share_a_disk(first: Path, second: Path) -> bool:
+    return nearest_existing(first).stat().st_dev == nearest_existing(second).stat().st_dev
 
 
 def disk_shortfall(disk: Disk, store: Store, out: Path | None) -> str | None:
@@ -77,12 +94,22 @@ def disk_shortfall(disk: Disk, store: Store, out: Path | None) -> str | None:
     root = store.root
     left_over = [path for area in ("scratch", "partial") for path in (root / area).rglob("*") if path.is_file()]
     free = free_disk(root) + sum(path.stat().st_size for path in left_over if path.exists())
-    needed = disk.in_store
-    if out and nearest_existing(out).stat().st_dev == nearest_existing(root).stat().st_dev:
-        needed += disk.out
+    writes = [(root, disk.in_store), *disk.elsewhere.items()]
+    if out:
+        writes.append((out, disk.out))
+
+    def needed_beside(path: Path) -> int:
+        return sum(amount for place, amount in writes if _share_a_disk(place, path))
+
+    for folder, amount in disk.elsewhere.items():
+        if amount > free_disk(folder):
+            needs = f"the download from the Hub needs {size(amount)} and {size(free_disk(folder))} is free"
+            return f"{folder}: {needs}; free some disk, or set HF_HOME to a larger one"
+    needed = needed_beside(root)
     if needed > free:
         remedy = "free some disk, set REPLAY_CACHE to a larger one, or use --sample or --depth weights"
         return f"{root}: this audit needs {size(needed)} and {size(free)} is free; {remedy}"
-    if out and disk.out > free_disk(out):
-        return f"{out}: the checkpoint needs {size(disk.out)} and {size(free_disk(out))} is free; choose another --out"
+    if out and not _share_a_disk(out, root) and needed_beside(out) > free_disk(out):
+        needs = f"the checkpoint needs {size(needed_beside(out))} and {size(free_disk(out))} is free"
+        return f"{out}: {needs}; choose another --out"
     return None

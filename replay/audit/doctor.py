@@ -5,17 +5,17 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 
-import psutil
-
 from replay.audit.disk import disk_needed, disk_shortfall, head_config, parameters
 from replay.audit.inputs import StepCheckpoints
 from replay.audit.options import Options
 from replay.audit.step import Outcome, PublishedStep, Role
+from replay.engine import limits
+from replay.findings import Findings, check
 from replay.progress import Progress
 from replay.report import Report
 from replay.store.files import free_disk
 from replay.store.store import Store
-from replay.trust import Check, skipped
+from replay.trust import Basis, Check, skipped
 from replay.wording import size
 
 SCOPE = "an estimate from a quick measurement; nothing was audited"
@@ -39,7 +39,7 @@ def describe_machine(options: Options) -> Report:
     """What there is to spend, for a user who names no step."""
     root = Store().root
     threads = options.settings.cpu_threads
-    memory = psutil.virtual_memory().available
+    memory = limits.free_memory()
     disk = free_disk(root)
     text = f"{threads} threads, {size(memory)} of free memory, and {size(disk)} of free disk under {root}"
     return Report(
@@ -66,26 +66,38 @@ def examine(step: PublishedStep[Outcome], options: Options) -> Report:
         cost = _cost(step, checkpoints, roles, options)
     free = free_disk(step.store.root)
     shortfall = disk_shortfall(disk, step.store, options.out)
-    checks.append(_enough("doctor.disk", shortfall or "there is enough", is_short=bool(shortfall)))
+    checks.append(_disk(shortfall))
     summary = [
         f"Download: {size(disk.download)}" + (f" for the {', '.join(roles)}." if roles else "."),
         f"Disk: at most {size(disk.in_store)}, of which {size(disk.scratch)} is scratch; {size(free)} is free.",
     ]
+    for folder, amount in disk.elsewhere.items():
+        summary.append(f"The Hub's cache: {size(amount)} more under {folder}; {size(free_disk(folder))} is free.")
     if cost and cost.least_memory_bytes and cost.memory_budget_bytes:
         memory = f"Memory: at least {size(cost.least_memory_bytes)}; the budget is {size(cost.memory_budget_bytes)}."
         summary.append(memory)
-        checks.append(_enough("doctor.memory", memory, is_short=cost.least_memory_bytes > cost.memory_budget_bytes))
+        checks.append(_memory(memory, is_short=cost.least_memory_bytes > cost.memory_budget_bytes))
     figures = {}
     if cost:
         summary.append(_time(cost))
         figures = {name: value for name, value in asdict(cost).items() if value is not None}
-    figures |= {"download_bytes": disk.download, "disk_bytes": disk.in_store, "free_disk_bytes": free}
+    figures |= {"download_bytes": disk.download, "disk_bytes": disk.total, "free_disk_bytes": free}
     report = Report(f"needs of {step.subject}", SCOPE, tuple(checks), tuple(summary), sections={"doctor": figures})
     return step.with_source(report)
 
 
-def _enough(check_id: str, detail: str, *, is_short: bool) -> Check:
-    return Check(check_id, "warn" if is_short else "pass", detail, undecided=is_short)
+@check("doctor.disk")
+def _disk(found: Findings, shortfall: str | None) -> str:
+    if shortfall:
+        found.note(Basis.INFERENCE, shortfall)
+    return "there is enough"
+
+
+@check("doctor.memory")
+def _memory(found: Findings, figures: str, *, is_short: bool) -> str:
+    if is_short:
+        found.note(Basis.INFERENCE, figures)
+    return figures
 
 
 def _duration(seconds: float) -> str:
@@ -148,7 +160,7 @@ def _cost(
         passes += COMPARING_PASSES * weights / speeds.step
         seconds += 2 * weights / speeds.hashing
     plan = estimate.memory_plan(model, lengths, settings, training=options.replays)
-    held = psutil.Process().memory_info().rss
+    held = machine.held_bytes(settings)
     return Cost(
         seconds=seconds + passes,
         seconds_with_noise=seconds + (1 + NOISE_PASS_COST) * passes,

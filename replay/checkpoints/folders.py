@@ -1,40 +1,37 @@
 """Hashing a folder, and telling a checkpoint's own files from strays such as a README."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from itertools import combinations
 from pathlib import Path
 
-from replay.checkpoints.checkpoint import INDEX_FILE, SHARD_SUFFIX, Checkpoint
+from replay.checkpoints.checkpoint import Checkpoint
+from replay.checkpoints.damage import RESAVED, damage, sha256_before_resaving
+from replay.checkpoints.guesses import is_side_file, likely_lists
+from replay.checkpoints.selection import JsonReader, is_hidden, loose_json, select_weights, visible_shards
+from replay.checkpoints.tensors import shard_fault
 from replay.errors import HashMismatchError, InputError, NotFoundError
 from replay.hashing import digest, file_sha256
 from replay.progress import Progress
 from replay.sources.download import refuse_placeholder
+from replay.wording import brief, join_truncated
 
-SIDE_FILES = frozenset(
-    {
-        INDEX_FILE,
-        "added_tokens.json",
-        "chat_template.jinja",
-        "config.json",
-        "generation_config.json",
-        "merges.txt",
-        "special_tokens_map.json",
-        "tokenizer.json",
-        "tokenizer.model",
-        "tokenizer_config.json",
-        "vocab.json",
-    }
-)
-MAX_STRAYS_SEARCHED = 14
+FileList = Mapping[str, str]
+"""File name to SHA-256."""
+LookUp = Callable[[], FileList | None]
+"""Asks the source for a checkpoint's file list."""
 
 
-def is_model_file(name: str) -> bool:
-    return name in SIDE_FILES or name.endswith(SHARD_SUFFIX)
+class DamagedFileError(HashMismatchError):
+    """A file fails its hash, and shows why."""
+
+    def __init__(self, name: str, expected: str, found: str, cause: str) -> None:
+        super().__init__(name, expected, found)
+        self.args = (f"{self.args[0]}: {cause}",)
 
 
 def hash_files(folder: Path, names: Iterable[str], progress: Progress) -> dict[str, str]:
+    """The SHA-256 of some files of a folder."""
     sizes = {name: (folder / name).stat().st_size for name in names}
     progress.start(f"Hashing {folder.name[:12]}", sum(sizes.values()))
 
@@ -47,43 +44,143 @@ def hash_files(folder: Path, names: Iterable[str], progress: Progress) -> dict[s
         return dict(zip(sizes, pool.map(hashed, sizes), strict=True))
 
 
-def open_published(folder: Path, files: Mapping[str, str], progress: Progress) -> Checkpoint:
+def open_published(folder: Path, files: FileList, progress: Progress) -> Checkpoint:
     """A folder of the source, whose files must have the hashes that the source gives."""
     for name in files:
         if not (folder / name).is_file():
             raise NotFoundError(f"{folder / name}: not found")
     for name, found in hash_files(folder, files, progress).items():
         if found != files[name]:
-            refuse_placeholder(folder / name, str(folder / name))
-            raise HashMismatchError(str(folder / name), files[name], found)
+            path = folder / name
+            refuse_placeholder(path, str(path))
+            if cause := damage(path, files[name]):
+                raise DamagedFileError(str(path), files[name], found, cause)
+            raise HashMismatchError(str(path), files[name], found)
     return Checkpoint(folder, files)
 
 
-def open_folder(folder: Path, progress: Progress, wanted_id: str | None = None) -> Checkpoint:
-    """A user's folder. With an id, the files that have that id; without one, the model's files."""
+def model_files(origin: str, names: Collection[str], read: JsonReader) -> list[str]:
+    """The weights that transformers would load, and the usual side files."""
+    return sorted({*select_weights(origin, names, read).shards, *filter(is_side_file, names)})
+
+
+def master_shards(names: Collection[str], listed: Collection[str] = ()) -> list[str]:
+    """A master's files, if they can be told by name. It may lie in its model's folder, and has no index."""
+    if listed and all(name in names for name in listed):
+        return sorted(listed)
+    return [name for name in visible_shards(names) if "master" in name.lower()]
+
+
+def require_folder(folder: Path) -> None:
+    """Raises InputError if what the user named is not a folder."""
     if not folder.is_dir():
         raise InputError(f"{folder}: no such folder; give a checkpoint folder, a URL or hf://repo@revision")
-    names = sorted(path.name for path in folder.iterdir() if path.is_file())
-    hashes = hash_files(folder, names if wanted_id else filter(is_model_file, names), progress)
-    usual = {name: sha for name, sha in hashes.items() if is_model_file(name)}
-    if wanted_id is None or digest(usual) == wanted_id:
-        return Checkpoint(folder, usual)
-    if files := _subset_with_id(hashes, wanted_id):
-        return Checkpoint(folder, files)
-    for name in usual:
-        refuse_placeholder(folder / name, str(folder / name))
-    raise InputError(f"{folder}: checkpoint id expected {wanted_id}, found {digest(usual)}; give the right checkpoint")
 
 
-def _subset_with_id(hashes: dict[str, str], wanted_id: str) -> dict[str, str] | None:
-    """An id does not list its files, so try leaving out each set of those that are not weights."""
-    if digest(hashes) == wanted_id:
-        return hashes
-    optional = sorted((name for name in hashes if not name.endswith(SHARD_SUFFIX)), key=is_model_file, reverse=True)
-    searched, ignored = optional[:MAX_STRAYS_SEARCHED], optional[MAX_STRAYS_SEARCHED:]
-    for number in range(len(searched) + 1):
-        for strays in combinations(searched, number):
-            files = {name: sha for name, sha in hashes.items() if name not in strays and name not in ignored}
-            if digest(files) == wanted_id:
-                return files
-    return None
+def open_folder(
+    folder: Path,
+    progress: Progress,
+    wanted_id: str | None = None,
+    listed: FileList | None = None,
+    look_up: LookUp | None = None,
+    names: Collection[str] = (),
+) -> Checkpoint:
+    """A user's folder. With an id, the files that have that id; without one, the model's files.
+
+    `listed` is the id's file list, if that is at hand, and `names` is that list without its hashes. Otherwise it is
+    guessed and, failing that, looked up.
+    """
+    copy = _UsersFolder(folder, progress)
+    if wanted_id is None:
+        return copy.checkpoint(model_files(str(folder), copy.names, lambda name: loose_json(folder / name)))
+    if names and copy.names.issuperset(names) and digest(copy.hashes(names)) == wanted_id:
+        return copy.checkpoint(names)
+    if listed is None or digest(dict(listed)) != wanted_id:
+        if guessed := copy.guess(wanted_id):
+            return copy.checkpoint(guessed)
+        listed = look_up() if look_up else None
+    if listed is None:
+        raise copy.unlisted_fault(wanted_id)
+    if copy.hashes(name for name in listed if name in copy.names) != listed:
+        raise copy.listed_fault(wanted_id, listed)
+    return copy.checkpoint(listed)
+
+
+def open_master(folder: Path, progress: Progress, listed: Collection[str] = ()) -> Checkpoint:
+    """A user's fp32 master. Its digest is over tensors, so its files may have been renamed or saved again."""
+    copy = _UsersFolder(folder, progress)
+    shards = master_shards(copy.names, listed)
+    return copy.checkpoint(shards) if shards else open_folder(folder, progress)
+
+
+class _UsersFolder:
+    """Hashes a file once, and only when it is needed: a stray can be as large as the model."""
+
+    def __init__(self, folder: Path, progress: Progress) -> None:
+        require_folder(folder)
+        self.folder = folder
+        self.names = frozenset(path.name for path in folder.iterdir() if path.is_file())
+        self._progress = progress
+        self._hashes: dict[str, str] = {}
+
+    def hashes(self, names: Iterable[str]) -> dict[str, str]:
+        wanted = sorted(names)
+        if new := [name for name in wanted if name not in self._hashes]:
+            self._hashes |= hash_files(self.folder, new, self._progress)
+        return {name: self._hashes[name] for name in wanted}
+
+    def checkpoint(self, names: Collection[str]) -> Checkpoint:
+        strays = sorted(self.names.difference(names)) + self._nested()
+        return Checkpoint(self.folder, self.hashes(names), tuple(strays))
+
+    def _nested(self) -> list[str]:
+        """The files of subfolders, except hidden ones such as .git."""
+        found = []
+        for parent, folders, names in os.walk(self.folder):
+            folders[:] = [name for name in folders if not is_hidden(name)]
+            if Path(parent) != self.folder:
+                found += [Path(parent, name).relative_to(self.folder).as_posix() for name in names]
+        return sorted(found)
+
+    def guess(self, wanted_id: str, instead: FileList | None = None) -> frozenset[str] | None:
+        """The files with that id, if some files had other hashes `instead`."""
+        for names in likely_lists(self.folder, self.names):
+            hashes = self.hashes(names)
+            hashes |= {name: sha for name, sha in (instead or {}).items() if name in names}
+            if digest(hashes) == wanted_id:
+                return names
+        return None
+
+    def listed_fault(self, wanted_id: str, listed: FileList) -> InputError:
+        """Which files are not the listed ones, and why."""
+        held = self.hashes(name for name in listed if name in self.names)
+        changed = [name for name in held if held[name] != listed[name]]
+        for name in changed:
+            path = self.folder / name
+            refuse_placeholder(path, str(path))
+            if cause := damage(path, listed[name]):
+                return InputError(f"{path}: {cause}; fetch the file again")
+        faults = [f"{brief(name)} is missing" for name in listed if name not in held]
+        faults += [f"{brief(name)} has another SHA-256" for name in changed]
+        return self._wrong_id(wanted_id, digest(held), f" ({join_truncated(faults, 3)})")
+
+    def unlisted_fault(self, wanted_id: str) -> InputError:
+        """The same, as far as the folder alone can show it."""
+        resaved = {name: sha for name in self.names if (sha := sha256_before_resaving(self.folder / name))}
+        # All of them, as git does it, or one, as an editor does.
+        for instead in [resaved, *({name: resaved[name]} for name in filter(is_side_file, resaved))]:
+            if instead and (names := self.guess(wanted_id, instead)):
+                paths = join_truncated((self.folder / name for name in sorted(names & instead.keys())), 3)
+                return InputError(f"{paths}: {RESAVED}; fetch the file again")
+        usual = model_files(str(self.folder), self.names, lambda name: loose_json(self.folder / name))
+        for name in usual:
+            refuse_placeholder(self.folder / name, str(self.folder / name))
+        for name in visible_shards(usual):
+            if cause := shard_fault(self.folder / name):
+                return InputError(f"{self.folder / name}: {cause}; fetch the file again")
+        return self._wrong_id(wanted_id, digest(self.hashes(usual)))
+
+    def _wrong_id(self, wanted_id: str, found: str, why: str = "") -> InputError:
+        return InputError(
+            f"{self.folder}: checkpoint id expected {wanted_id}, found {found}{why}; give the right checkpoint"
+        )

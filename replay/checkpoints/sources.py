@@ -1,21 +1,34 @@
 """A checkpoint that is known to be obtainable, and what getting it will cost. Nothing large is fetched until `open`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from replay import jsontext
 from replay.checkpoints.checkpoint import Checkpoint
-from replay.checkpoints.folders import is_model_file, open_folder, open_published
+from replay.checkpoints.folders import (
+    FileList,
+    LookUp,
+    master_shards,
+    model_files,
+    open_folder,
+    open_master,
+    open_published,
+    require_folder,
+)
+from replay.checkpoints.selection import loose_json
 from replay.errors import HashMismatchError, NotFoundError
 from replay.hashing import sha256
 from replay.progress import Progress
 from replay.sources.download import MAX_SIDE_FILE_BYTES, Remote, download_all, probed
-from replay.sources.hub import HubRepository
+from replay.sources.hub import HubRepository, cache_folder
 from replay.sources.site import Site
 from replay.store.store import DamagedObjectError, Store
+
+TEXT_SUFFIXES = ("", ".jinja", ".json", ".md", ".py", ".txt", ".yaml")
+"""Of the small files that are fetched from the Hub beside a model, when nothing lists its files."""
 
 
 @dataclass(frozen=True)
@@ -28,27 +41,67 @@ class CheckpointSource:
     download_bytes: int = 0
     rebuild_bytes: int = 0
     is_stored: bool = False
+    download_folder: Path | None = None
+    """Where the download goes, if not to the store."""
 
 
-def from_folder(folder: Path, wanted_id: str | None) -> CheckpointSource:
-    if not folder.is_dir():
-        open_folder(folder, Progress())
+@dataclass(frozen=True)
+class Wanted:
+    """What is known of the checkpoint that a user's folder or repository should hold."""
+
+    id: str | None = None
+    files: FileList | None = None
+    names: Collection[str] = ()
+    """Its files, where their hashes are not known."""
+    look_up: LookUp | None = None
+    is_master: bool = False
+
+    def open(self, folder: Path, progress: Progress) -> Checkpoint:
+        """Pick it out of a folder."""
+        if self.is_master:
+            return open_master(folder, progress, self.files or ())
+        return open_folder(folder, progress, self.id, self.files, self.look_up, self.names)
+
+
+def from_folder(folder: Path, wanted: Wanted | None = None) -> CheckpointSource:
+    """A folder that the user named."""
+    require_folder(folder)
     return CheckpointSource(
         "the folder given",
-        lambda _, progress: open_folder(folder, progress, wanted_id),
+        lambda _, progress: (wanted or Wanted()).open(folder, progress),
         lambda name: _side_file(folder / name),
     )
 
 
-def from_hub(repository: HubRepository, wanted_id: str | None, names: Sequence[str] = ()) -> CheckpointSource:
+def from_hub(repository: HubRepository, wanted: Wanted | None = None) -> CheckpointSource:
+    """A Hub repository. Weights that are no part of the model are not downloaded."""
+    wanted = wanted or Wanted()
     sizes = repository.sizes()
-    wanted = [name for name in sizes if name in names or (not names and is_model_file(name))]
+    names = _names_to_fetch(repository, [name for name in sizes if "/" not in name], wanted)
+
+    def open_all(_: ExitStack, progress: Progress) -> Checkpoint:
+        checkpoint = wanted.open(repository.fetch(names), progress)
+        strays = {*checkpoint.strays, *sizes} - checkpoint.files.keys()
+        return replace(checkpoint, strays=tuple(sorted(strays)))
+
     return CheckpointSource(
         str(repository),
-        lambda _, progress: open_folder(repository.fetch(wanted), progress, wanted_id),
+        open_all,
         lambda name: _side_file(repository.fetch([name]) / name),
-        sum(sizes[name] for name in wanted),
+        download_bytes=sum(sizes[name] for name in names),
+        download_folder=cache_folder(),
     )
+
+
+def _names_to_fetch(repository: HubRepository, names: list[str], wanted: Wanted) -> list[str]:
+    if wanted.is_master:
+        known = master_shards(names, wanted.files or ())
+    else:
+        known = [name for name in names if name in (wanted.names or wanted.files or ())]
+    if known:
+        return known
+    model = model_files(str(repository), names, lambda name: loose_json(repository.fetch([name]) / name))
+    return sorted({*model, *(name for name in names if Path(name).suffix in TEXT_SUFFIXES)})
 
 
 def from_store(store: Store, files: Mapping[str, str]) -> CheckpointSource:

@@ -10,7 +10,9 @@ from safetensors import SafetensorError, safe_open
 
 from replay import bf16, jsontext
 from replay.bf16 import Array
+from replay.checkpoints import numbers
 from replay.errors import InputError
+from replay.sources.download import refuse_placeholder
 from replay.wording import brief
 
 CHUNK = 2**18
@@ -19,8 +21,8 @@ WEIGHT_TYPES = ("BF16", "F16", "F32")
 UNIT_ROUNDOFF = {"BF16": 2.0**-8, "F16": 2.0**-11, "F32": 2.0**-24, "F64": 2.0**-53}
 """The largest share of a value that rounding to each type can change."""
 
-_FLOATS = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
-_INTEGERS = {"BOOL": "u1", "U8": "u1", "I32": "<i4", "I64": "<i8"}
+_CUT_SHORT = ("incomplete", "headertoosmall", "invalidheaderlength")
+"""In what the safetensors library says of a file whose length is not the one in its header."""
 
 
 def spans(length: int, step: int = CHUNK) -> Iterator[tuple[int, int]]:
@@ -33,19 +35,14 @@ def encode(values: Array, dtype: str) -> Array:
     """The bits of fp32 values, rounded to one of the weight types."""
     if dtype == "BF16":
         return bf16.narrow(values)
-    narrowed = values.astype(_FLOATS[dtype], copy=False)
+    narrowed = values.astype(numbers.NATIVE_TYPES[dtype], copy=False)
     return narrowed.view(f"<u{narrowed.itemsize}")
 
 
 def decode(bits: Array, dtype: str) -> Array:
-    """The numbers that some bits stand for. Floats come in at least fp32."""
-    if dtype == "BF16":
-        return bf16.widen(bits)
-    if dtype == "F16":
-        return bits.view(_FLOATS[dtype]).astype(np.float32)
-    if dtype in _FLOATS:
-        return bits.view(_FLOATS[dtype])
-    return bits.astype(np.float64)
+    """The numbers that some bits stand for. Floats come in at least fp32, and integers as doubles."""
+    values = numbers.exact(bits, dtype)
+    return values.astype(np.float64) if values.dtype.kind in "iu" else values
 
 
 def rounded(values: Array, dtype: str) -> Array:
@@ -77,9 +74,17 @@ class StoredTensor:
 
     def bits(self, start: int = 0, stop: int | None = None) -> Array:
         """Flat elements as unsigned integers of their own width."""
-        out = np.empty((self.size if stop is None else stop) - start, f"<u{self.width}")
+        length = (self.size if stop is None else stop) - start
+        if packed := numbers.PACKED_BITS.get(self.dtype):
+            first, skip = divmod(start * packed, 8)
+            raw = self._read(first, math.ceil((skip + length * packed) / 8), "u1")
+            return numbers.unpack(raw, packed, skip, length)
+        return self._read(start * self.width, length, f"<u{self.width}")
+
+    def _read(self, first_byte: int, length: int, dtype: str) -> Array:
+        out = np.empty(length, dtype)
         with self.path.open("rb") as file:
-            file.seek(self.offset + start * self.width)
+            file.seek(self.offset + first_byte)
             if file.readinto(out.data) != out.nbytes:
                 raise InputError(f"{self.path}: {self.name} is cut short; fetch the file again")
         return out
@@ -110,8 +115,7 @@ class StoredTensor:
 
     def whole(self) -> Array:
         """All of a small tensor, in its own shape. Integers stay integers."""
-        bits = self.bits()
-        values = bits.view(_INTEGERS[self.dtype]) if self.dtype in _INTEGERS else self.decode(bits)
+        values = numbers.exact(self.bits(), self.dtype) if self.held_as is None else self.values()
         return values.reshape(self.shape)
 
     def index(self, flat: int) -> list[int]:
@@ -132,13 +136,22 @@ def first_difference(first: StoredTensor, second: StoredTensor) -> int | None:
     return None
 
 
-def read_tensors(path: Path, file_sha256: str) -> dict[str, StoredTensor]:
-    """The tensors of one file, in the order of their bytes. Only the header is read."""
+def shard_fault(path: Path) -> str | None:
+    """Why a file is not a safetensors file, if it is not."""
     try:
         with safe_open(path, "numpy"):
-            pass
+            return None
     except SafetensorError as error:
-        raise InputError(f"{path}: not a valid safetensors file ({brief(error, 120)}); fetch it again") from error
+        is_cut = any(words in str(error).lower().replace(" ", "") for words in _CUT_SHORT)
+        cause = f"cut short or padded, at {path.stat().st_size:,} bytes" if is_cut else brief(error, 120)
+        return f"not a valid safetensors file ({cause})"
+
+
+def read_tensors(path: Path, file_sha256: str) -> dict[str, StoredTensor]:
+    """The tensors of one file, in the order of their bytes. Only the header is read."""
+    if fault := shard_fault(path):
+        refuse_placeholder(path, str(path))
+        raise InputError(f"{path}: {fault}; fetch it again")
     with path.open("rb") as file:
         header_bytes = int.from_bytes(file.read(8), "little")
         header = jsontext.parse(file.read(header_bytes), str(path))
@@ -155,8 +168,8 @@ def read_tensors(path: Path, file_sha256: str) -> dict[str, StoredTensor]:
             nbytes=end - begin,
             file_sha256=file_sha256,
         )
-        if tensor.nbytes < tensor.size:
-            raise InputError(f"{path}: {brief(name)} is {tensor.dtype}; packed number formats are not supported")
+        if tensor.dtype not in numbers.KNOWN_TYPES:
+            raise InputError(f"{path}: {brief(name)} is {tensor.dtype}, an unknown type; upgrade grpo-replay")
         tensors.append(tensor)
     tensors.sort(key=lambda tensor: (tensor.offset, tensor.nbytes))
     return {tensor.name: tensor for tensor in tensors}

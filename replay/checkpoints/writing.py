@@ -13,13 +13,14 @@ from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 from replay.bf16 import Array
-from replay.checkpoints.checkpoint import SHARD_SUFFIX, Checkpoint
+from replay.checkpoints.checkpoint import Checkpoint
 from replay.checkpoints.tensors import StoredTensor, Tensors, read_tensors, spans
 from replay.hashing import file_sha256
 from replay.store.files import atomic
 
 DRAFT = ".partial"
 """Files wait in this folder until all are written, so that a stopped run can be run again."""
+COPY_BYTES = 2**22
 
 Replacement = Callable[[StoredTensor], Iterable[Array] | None]
 """The new bits of a tensor in consecutive pieces, or None to keep it."""
@@ -70,10 +71,20 @@ def rewrite(template: Checkpoint, replacement: Replacement, out: Path | None = N
 
 
 def _pieces(template: Checkpoint, name: str, replacement: Replacement) -> Iterator[bytes | memoryview]:
-    tensors = [tensor for tensor in template.tensors.values() if tensor.path.name == name]
-    with (template.folder / name).open("rb") as file:
-        yield file.read(tensors[0].offset if tensors and name.endswith(SHARD_SUFFIX) else -1)
-    for tensor in tensors:
-        pieces = replacement(tensor)
-        for bits in (tensor.bits(*span) for span in spans(tensor.size)) if pieces is None else pieces:
-            yield bits.data
+    """One file's new bytes. All that the model does not load, or that is not replaced, stays as it is."""
+    path = template.folder / name
+    done = 0
+    for tensor in template.stored.get(name, {}).values():
+        pieces = replacement(tensor) if template.tensors[tensor.name] is tensor else None
+        if pieces is not None:
+            yield from _copied(path, done, tensor.offset)
+            yield from (bits.data for bits in pieces)
+            done = tensor.offset + tensor.nbytes
+    yield from _copied(path, done, path.stat().st_size)
+
+
+def _copied(path: Path, start: int, stop: int) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        file.seek(start)
+        for first, last in spans(stop - start, COPY_BYTES):
+            yield file.read(last - first)

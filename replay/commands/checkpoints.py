@@ -19,7 +19,7 @@ def diff(
     html: shared.HtmlFlag = None,
     verbose: shared.VerboseFlag = False,
 ) -> None:
-    """Compare two checkpoints tensor by tensor. Exit 0 if every tensor is equal, else 1."""
+    """Compare two checkpoints tensor by tensor. Exit 0 if every value is equal, else 1."""
     from replay.audit.diff import compare
     from replay.publishers.affine.locate import named_checkpoint
     from replay.publishers.affine.source import Source

@@ -1,15 +1,22 @@
 """config.json read into the few numbers that our layers need. A setting that we do not implement is refused."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from replay.errors import InputError
-from replay.wording import brief
+from msgspec import Meta, Struct
+
+from replay.models.fields import Section
 
 FAMILIES = ("qwen3_5", "qwen3_5_text", "llama", "qwen2", "qwen3")
 MAX_LAYERS = 4096
 MAX_HEAD_SIZE = 2**16
+
+Whole = Annotated[int, Meta(ge=1, le=2**31, description=f"a whole number from 1 to {2**31}")]
+Depth = Annotated[int, Meta(ge=1, le=MAX_LAYERS, description=f"a whole number from 1 to {MAX_LAYERS}")]
+HeadSize = Annotated[int, Meta(ge=1, le=MAX_HEAD_SIZE, description=f"a whole number from 1 to {MAX_HEAD_SIZE}")]
+Positive = Annotated[float, Meta(gt=0, lt=1e30, description="a positive number")]
 
 
 @dataclass(frozen=True)
@@ -64,137 +71,189 @@ class Architecture:
     """Its row of the embedding gets no gradient from the lookup, though it does as a tied output."""
 
 
-class _Fields:
-    def __init__(self, values: Any, file: str, prefix: str = "") -> None:
-        if not isinstance(values, dict):
-            raise InputError(f"{file}: {prefix.rstrip('.')} is not an object; give an unedited checkpoint")
-        self.values, self.file, self.prefix = values, file, prefix
+class _Text(Struct):
+    """The language model's settings. A default of 0 stands for one that depends on the rest."""
 
-    def get(self, key: str, default: Any = None) -> Any:
-        return default if self.values.get(key) is None else self.values[key]
-
-    def inner(self, key: str) -> "_Fields":
-        return _Fields(self.get(key, {}), self.file, f"{self.prefix}{key}.")
-
-    def refuse(self, key: str, wanted: str) -> InputError:
-        found = brief(repr(self.values[key])) if key in self.values else "missing"
-        return InputError(f"{self.file}: {self.prefix}{key} is {found}; this release needs {wanted}")
-
-    def whole(self, key: str, default: int | None = None, most: int = 2**31) -> int:
-        value = self.get(key, default)
-        if type(value) is not int or not 0 < value <= most:
-            raise self.refuse(key, f"a whole number from 1 to {most}")
-        return value
-
-    def number(self, key: str, default: float | None = None) -> float:
-        value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 < value < 1e30:
-            raise self.refuse(key, "a positive number")
-        return float(value)
-
-    def only(self, key: str, allowed: Any) -> None:
-        if self.get(key, allowed) != allowed:
-            raise self.refuse(key, repr(allowed))
+    vocab_size: Whole
+    hidden_size: Whole
+    intermediate_size: Whole
+    num_hidden_layers: Depth
+    num_attention_heads: Whole
+    num_key_value_heads: Whole = 0
+    head_dim: HeadSize = 0
+    hidden_act: Annotated[Literal["silu"], Meta(description="'silu'")] = "silu"
+    rms_norm_eps: Positive = 1e-6
+    rope_theta: Positive = 1e4
+    partial_rotary_factor: Positive = 0
+    layer_types: Any = None
+    attn_output_gate: Any = None
+    attention_bias: Any = False
+    mlp_bias: Any = False
+    pad_token_id: Any = None
 
 
-def is_tied(config: dict[str, Any]) -> bool:
-    """Whether the output matrix is the embedding. It needs no architecture that we know."""
+class _Hybrid(Struct):
+    full_attention_interval: Whole = 4
+
+
+class _Window(Struct):
+    max_window_layers: Annotated[int, Meta(description="a whole number")] = 28
+
+
+class _Delta(Struct):
+    linear_num_key_heads: Whole
+    linear_num_value_heads: Whole
+    linear_key_head_dim: Whole
+    linear_value_head_dim: Whole
+    linear_conv_kernel_dim: Whole
+
+
+class _Rope(Struct):
+    rope_theta: Positive = 0
+    partial_rotary_factor: Positive = 0
+
+
+class _LinearRope(Struct):
+    factor: Positive
+
+
+class _Llama3Rope(Struct):
+    factor: Positive
+    low_freq_factor: Positive
+    high_freq_factor: Positive
+    original_max_position_embeddings: Positive
+
+
+def is_tied(config: Mapping[str, Any]) -> bool:
+    """Whether the output matrix is the embedding. transformers asks the top level only."""
+    return bool(config.get("tie_word_embeddings"))
+
+
+def may_be_tied(config: Mapping[str, Any]) -> bool:
+    """Whether one stored matrix can serve as both. Loaded as a text model, a checkpoint is tied by its text_config."""
     text = config.get("text_config")
-    stated = config.get("tie_word_embeddings")
-    if stated is None and isinstance(text, dict):
-        stated = text.get("tie_word_embeddings")
-    return bool(stated)
+    if config.get("tie_word_embeddings") is None and isinstance(text, dict):
+        return is_tied(text)
+    return is_tied(config)
 
 
 def read_architecture(config: dict[str, Any], file: str) -> Architecture:
-    top = _Fields(config, file)
+    """Raises InputError, naming the field, for a model that our layers do not implement."""
+    top = Section(config, file)
     family = top.get("model_type")
     if family not in FAMILIES:
         raise top.refuse("model_type", "one of the architectures " + ", ".join(FAMILIES))
-    text = top.inner("text_config") if family == "qwen3_5" else top
+    section = top.inner("text_config") if family == "qwen3_5" else top
+    text = section.read(_Text)
     hybrid = family.startswith("qwen3_5")
-    text.only("hidden_act", "silu")
-    text.only("use_sliding_window", False)
-    text.only("attn_output_gate", hybrid)
-    is_linear = _layer_kinds(text, hybrid)
+    if text.attn_output_gate not in (None, hybrid):
+        raise section.refuse("attn_output_gate", repr(hybrid))
+    if family in ("qwen2", "qwen3"):
+        _refuse_sliding(section, text)
+    is_linear = _layer_kinds(section, text, hybrid)
     return Architecture(
-        vocabulary=text.whole("vocab_size"),
-        hidden=text.whole("hidden_size"),
-        mlp=text.whole("intermediate_size"),
-        mlp_bias=family == "llama" and bool(text.get("mlp_bias")),
-        eps=text.number("rms_norm_eps", 1e-6),
+        vocabulary=text.vocab_size,
+        hidden=text.hidden_size,
+        mlp=text.intermediate_size,
+        mlp_bias=family == "llama" and bool(text.mlp_bias),
+        eps=text.rms_norm_eps,
         zero_centred_norm=hybrid,
-        tied=is_tied(config),
+        tied=may_be_tied(config),
         is_linear=is_linear,
-        attention=_attention(text, family, hybrid),
-        delta=_delta(text) if any(is_linear) else None,
+        attention=_attention(section, text, family, hybrid),
+        delta=_delta(section) if any(is_linear) else None,
         pad_token=_pad_token(text),
     )
 
 
-def _pad_token(text: _Fields) -> int | None:
+def _pad_token(text: _Text) -> int | None:
     """A negative id counts from the end, as in torch's Embedding."""
-    vocabulary = text.whole("vocab_size")
-    token = text.get("pad_token_id")
-    return token % vocabulary if type(token) is int and -vocabulary <= token < vocabulary else None
+    token = text.pad_token_id
+    return token % text.vocab_size if type(token) is int and -text.vocab_size <= token < text.vocab_size else None
 
 
-def _layer_kinds(text: _Fields, hybrid: bool) -> tuple[bool, ...]:
-    depth = text.whole("num_hidden_layers", most=MAX_LAYERS)
-    kinds = text.get("layer_types")
+def _refuse_sliding(section: Section, text: _Text) -> None:
+    """Only the layers from max_window_layers on slide, and none if the window is null or layer_types decides."""
+    has_window = section.get("use_sliding_window") and section.values.get("sliding_window", True) is not None
+    if has_window and text.layer_types is None and section.read(_Window).max_window_layers < text.num_hidden_layers:
+        raise section.refuse("use_sliding_window", "False, or no layer that slides")
+
+
+def _layer_kinds(section: Section, text: _Text, hybrid: bool) -> tuple[bool, ...]:
+    depth = text.num_hidden_layers
+    kinds = text.layer_types
     if kinds is None:
-        interval = text.whole("full_attention_interval", 4) if hybrid else 1
+        interval = section.read(_Hybrid).full_attention_interval if hybrid else 1
         return tuple((layer + 1) % interval != 0 for layer in range(depth))
     allowed = ["full_attention", "linear_attention"] if hybrid else ["full_attention"]
     if not isinstance(kinds, list) or len(kinds) != depth or any(kind not in allowed for kind in kinds):
-        raise text.refuse("layer_types", f"{depth} entries, each {' or '.join(allowed)}")
+        raise section.refuse("layer_types", f"{depth} entries, each {' or '.join(allowed)}")
     return tuple(kind == "linear_attention" for kind in kinds)
 
 
-def _attention(text: _Fields, family: str, hybrid: bool) -> AttentionShape:
-    heads = text.whole("num_attention_heads")
-    kv_heads = text.whole("num_key_value_heads", heads)
+def _attention(section: Section, text: _Text, family: str, hybrid: bool) -> AttentionShape:
+    heads = text.num_attention_heads
+    kv_heads = text.num_key_value_heads or heads
     if heads % kv_heads:
-        raise text.refuse("num_key_value_heads", f"a divisor of {heads}")
-    usual = 256 if hybrid else 128 if family == "qwen3" else text.whole("hidden_size") // heads
-    head_size = text.whole("head_dim", usual, MAX_HEAD_SIZE)
-    bias = family != "qwen2" and bool(text.get("attention_bias"))
-    frequencies = _frequencies(text, head_size, hybrid)
-    qk_norm = hybrid or family == "qwen3"
-    return AttentionShape(heads, kv_heads, head_size, frequencies, hybrid, qk_norm, bias or family == "qwen2", bias)
+        raise section.refuse("num_key_value_heads", f"a divisor of {heads}")
+    usual = 256 if hybrid else 128 if family == "qwen3" else text.hidden_size // heads
+    head_size = text.head_dim or usual
+    if not 0 < head_size <= MAX_HEAD_SIZE:
+        raise section.refuse("head_dim", f"a whole number from 1 to {MAX_HEAD_SIZE}")
+    bias = family != "qwen2" and bool(text.attention_bias)
+    return AttentionShape(
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        frequencies=_frequencies(section, text, head_size, hybrid),
+        gated=hybrid,
+        qk_norm=hybrid or family == "qwen3",
+        qkv_bias=bias or family == "qwen2",
+        out_bias=bias,
+    )
 
 
-def _frequencies(text: _Fields, head_size: int, hybrid: bool) -> tuple[float, ...]:
+def _frequencies(section: Section, text: _Text, head_size: int, hybrid: bool) -> tuple[float, ...]:
     """Multimodal rotary sections need no handling: for text, all three position axes are equal."""
-    rope = text.inner("rope_scaling" if text.get("rope_scaling") else "rope_parameters")
-    theta = rope.number("rope_theta", text.number("rope_theta", 1e4))
-    share = rope.number("partial_rotary_factor", text.number("partial_rotary_factor", 0.25 if hybrid else 1.0))
+    scaling = section.inner("rope_scaling" if section.get("rope_scaling") else "rope_parameters")
+    rope = scaling.read(_Rope)
+    theta = rope.rope_theta or text.rope_theta
+    share = rope.partial_rotary_factor or text.partial_rotary_factor or (0.25 if hybrid else 1.0)
     rotated = int(head_size * share)
     if rotated > head_size or rotated % 2 or (share != 1 and not hybrid):
-        raise text.refuse("partial_rotary_factor", "an even part of each head, and all of it outside Qwen3.5")
+        stated = scaling if rope.partial_rotary_factor else section
+        raise stated.refuse("partial_rotary_factor", "an even part of each head, and all of it outside Qwen3.5")
     plain = [theta ** (-index / rotated) for index in range(0, rotated, 2)]
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind == "default":
+    key = "type" if scaling.get("rope_type") is None else "rope_type"
+    kind = scaling.get(key)
+    if kind in (None, "default"):
         return tuple(plain)
     if kind == "linear":
-        return tuple(frequency / rope.number("factor") for frequency in plain)
-    if kind == "llama3":
-        return tuple(_llama3_frequency(frequency, rope) for frequency in plain)
-    raise rope.refuse("rope_type", "default, linear or llama3")
+        factor = scaling.read(_LinearRope).factor
+        return tuple(frequency / factor for frequency in plain)
+    if kind != "llama3":
+        raise scaling.refuse(key, "default, linear or llama3")
+    llama3 = scaling.read(_Llama3Rope)
+    if llama3.high_freq_factor <= llama3.low_freq_factor:
+        raise scaling.refuse("high_freq_factor", "more than low_freq_factor")
+    return tuple(_llama3_frequency(frequency, llama3) for frequency in plain)
 
 
-def _llama3_frequency(frequency: float, rope: _Fields) -> float:
-    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-    if high <= low:
-        raise rope.refuse("high_freq_factor", "more than low_freq_factor")
-    turns = rope.number("original_max_position_embeddings") * frequency / (2 * math.pi)
-    unscaled = min(max((turns - low) / (high - low), 0.0), 1.0)
-    return frequency * (unscaled + (1 - unscaled) / rope.number("factor"))
+def _llama3_frequency(frequency: float, rope: _Llama3Rope) -> float:
+    turns = rope.original_max_position_embeddings * frequency / (2 * math.pi)
+    between = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
+    unscaled = min(max(between, 0.0), 1.0)
+    return frequency * (unscaled + (1 - unscaled) / rope.factor)
 
 
-def _delta(text: _Fields) -> DeltaShape:
-    keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
-    shape = DeltaShape(*(text.whole(f"linear_{key}") for key in keys))
-    if shape.value_heads % shape.key_heads:
-        raise text.refuse("linear_num_value_heads", f"a multiple of {shape.key_heads}")
-    return shape
+def _delta(section: Section) -> DeltaShape:
+    stated = section.read(_Delta)
+    if stated.linear_num_value_heads % stated.linear_num_key_heads:
+        raise section.refuse("linear_num_value_heads", f"a multiple of {stated.linear_num_key_heads}")
+    return DeltaShape(
+        key_heads=stated.linear_num_key_heads,
+        value_heads=stated.linear_num_value_heads,
+        key_size=stated.linear_key_head_dim,
+        value_size=stated.linear_value_head_dim,
+        kernel=stated.linear_conv_kernel_dim,
+    )

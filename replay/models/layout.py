@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from replay.checkpoints.checkpoint import Checkpoint
+from replay.checkpoints.selection import CONFIG_FILE, loose_json
 from replay.checkpoints.tensors import WEIGHT_TYPES, StoredTensor, Tensors, spans
 from replay.errors import InputError
-from replay.models.config import Architecture, is_tied
+from replay.models.config import Architecture, is_tied, may_be_tied
 from replay.wording import brief, join_truncated
 
 MULTIMODAL_PREFIX = "model.language_model."
@@ -28,19 +29,28 @@ def is_unused(name: str) -> bool:
     return is_never_loaded(name) or name.startswith(VISION_PREFIX)
 
 
-def tied_original(checkpoint: Checkpoint) -> str | None:
-    """The embedding's name, if the checkpoint is tied and yet stores the same values as its output matrix too."""
+def tied_matrix(checkpoint: Checkpoint) -> StoredTensor | None:
+    """The matrix that is both embedding and output, if transformers ties them. It leaves two that differ untied."""
+    if CONFIG_FILE not in checkpoint.files:
+        return None
+    config = loose_json(checkpoint.folder / CONFIG_FILE)
     tensors = checkpoint.tensors
     embedding = next(
         (tensor for name, tensor in tensors.items() if name.endswith(EMBEDDING) and not is_unused(name)), None
     )
     output = tensors.get(OUTPUT)
-    if embedding is None or output is None or embedding.shape != output.shape or "config.json" not in checkpoint.files:
-        return None
-    if not is_tied(checkpoint.json("config.json")):
+    if embedding is None or output is None:
+        return (embedding or output) if may_be_tied(config) else None
+    if not is_tied(config) or embedding.shape != output.shape:
         return None
     is_copy = all(np.array_equal(embedding.values(*span), output.values(*span)) for span in spans(output.size))
-    return embedding.name if is_copy else None
+    return embedding if is_copy else None
+
+
+def tied_original(checkpoint: Checkpoint) -> str | None:
+    """The embedding's name, if the checkpoint is tied and yet stores the same values as its output matrix too."""
+    matrix = tied_matrix(checkpoint) if OUTPUT in checkpoint.tensors else None
+    return matrix.name if matrix and matrix.name != OUTPUT else None
 
 
 def model_tensors(checkpoint: Checkpoint) -> dict[str, StoredTensor]:

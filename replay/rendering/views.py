@@ -74,14 +74,18 @@ def _stage_grid(sections: dict[str, Any]) -> Iterator[Grid]:
         yield Grid("Stages", ["step", *steps[0]["stages"]], rows)
 
 
+def _diff_grid(rows: Sequence[dict[str, Any]]) -> Iterator[Grid]:
+    """JSON has no NaN, so a gap that is not finite is null there, and is spelt out here."""
+    shown = [row | {"largest_gap": "NaN or infinite"} if row.get("not_finite") else row for row in rows]
+    yield from _grid("Tensors that differ", shown, "name differing largest_gap moved agreement update_cosine")
+
+
 def grids(report: Report) -> Iterator[Grid]:
     sections = report.sections
     sql, diff = sections.get("sql") or {}, sections.get("diff") or {}
     yield from _grid("Turns", sections.get("turns", ()), "epoch verdict decision note", True)
     yield from _stage_grid(sections)
     yield from _grid("Timeline", sections.get("timeline", ()), "epoch uid decision z cap head candidate note", True)
-    yield from _grid(
-        "Tensors that differ", diff.get("tensors", ()), "name differing largest_gap moved agreement update_cosine"
-    )
+    yield from _diff_grid(diff.get("tensors", ()))
     yield from _grid("By difficulty", sql.get("by_difficulty", ()), "difficulty questions correct accuracy soft_f1")
     yield from _grid("Systems", sql.get("systems", ()), "file correct accuracy soft_f1")

@@ -7,13 +7,16 @@ fetches none of its weights.
 
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from replay.archive.mirror import mirror_link
 from replay.checkpoints import sources
-from replay.checkpoints.sources import CheckpointSource
+from replay.checkpoints.folders import LookUp
+from replay.checkpoints.sources import CheckpointSource, Wanted
 from replay.document import Document
-from replay.errors import InputError, MissingFieldError, NotFoundError, RefusedError, SourceError
+from replay.errors import InputError, MissingFieldError, NotFoundError, RefusedError, ReplayError, SourceError
 from replay.hashing import digest, is_sha256
 from replay.publishers.affine import real_run
 from replay.publishers.affine.publisher import AffinePublisher
@@ -46,18 +49,24 @@ def listed_files(document: Document, path: str, checkpoint_id: str | None) -> di
 
 
 def given_checkpoint(
-    site: Site, place: str, checkpoint_id: str | None, files: Mapping[str, str] | None = None
+    site: Site,
+    place: str,
+    checkpoint_id: str | None,
+    files: Mapping[str, str] | None = None,
+    *,
+    look_up: LookUp | None = None,
+    is_master: bool = False,
 ) -> CheckpointSource:
     """The checkpoint at a folder, URL or Hub repository that the user named.
 
     If it is not the one wanted, that is their slip and not the publisher's lie.
     """
+    names = REFERENCE_FILES if checkpoint_id == real_run.REFERENCE_ID else ()
+    wanted = Wanted(checkpoint_id, files, names, look_up, is_master)
     if place.startswith(hub.SCHEME):
-        repository = hub.HubRepository.parse(place, offline=site.offline)
-        names = REFERENCE_FILES if checkpoint_id == real_run.REFERENCE_ID else list(files or ())
-        return sources.from_hub(repository, checkpoint_id, names)
+        return sources.from_hub(hub.HubRepository.parse(place, offline=site.offline), wanted)
     if not is_url(place):
-        return sources.from_folder(Path(place).expanduser(), checkpoint_id)
+        return sources.from_folder(Path(place).expanduser(), wanted)
     base = place.partition("?")[0].rstrip("/")
     host = Site(base, site.store, offline=site.offline)
     if files is None:
@@ -82,7 +91,9 @@ def find_checkpoint(
     site = publisher.site
     files = files or site.store.bundle(checkpoint_id)
     if given:
-        return given_checkpoint(site, given, checkpoint_id, files)
+        return given_checkpoint(
+            site, given, checkpoint_id, files, look_up=partial(_file_list, publisher, checkpoint_id)
+        )
 
     def from_store() -> CheckpointSource:
         if files is None:
@@ -114,6 +125,15 @@ def find_checkpoint(
             errors.append(error)
     reasons = "; ".join(dict.fromkeys(str(error) for error in errors))
     raise _overall_error(errors)(f"{checkpoint_id[:12]} cannot be had ({reasons})")
+
+
+def _file_list(publisher: AffinePublisher, checkpoint_id: str) -> dict[str, str] | None:
+    """A checkpoint's files, if the source lists them. The id vouches for the list, wherever it comes from."""
+    with suppress(ReplayError):
+        return listed_files(publisher.read("checkpoint", mirror_link(checkpoint_id)), "files", checkpoint_id)
+    with suppress(ReplayError):
+        return listed_files(publisher.opening, "payload.checkpoint.files", checkpoint_id)
+    return None
 
 
 def _overall_error(errors: list[SourceError | MissingFieldError]) -> type[SourceError]:
