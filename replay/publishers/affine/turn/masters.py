@@ -37,10 +37,10 @@ def find_master(publisher: AffinePublisher, checkpoint_id: str, given: str | Non
     except SourceError:
         if not given:
             raise
-        return given_checkpoint(site, given, None)
+        return given_checkpoint(site, given, None, is_master=True)
     files = master_files(listing)
     if given:
-        return given_checkpoint(site, given, None, files)
+        return given_checkpoint(site, given, None, files, is_master=True)
     with suppress(NotFoundError):
         return sources.from_store(site.store, files)
 
