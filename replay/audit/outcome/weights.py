@@ -13,6 +13,7 @@ from replay.audit.step import Outcome, Role
 from replay.bf16 import Array
 from replay.checkpoints.checkpoint import INDEX_FILE, SHARD_SUFFIX, Checkpoint, layout_differences
 from replay.checkpoints.tensors import StoredTensor, first_difference
+from replay.checkpoints.unread import unread_weights
 from replay.findings import Attempt, Findings, check, contrast
 from replay.models.layout import OUTPUT, is_never_loaded, model_tensors, tied_original
 from replay.progress import Progress
@@ -130,6 +131,9 @@ def _files(found: Findings, weights: PublishedWeights) -> str:
             found.note(Basis.ODDITY, f"{name} was saved again, with the same settings")
         else:
             found.equal(f"the candidate's {name}: SHA-256", old or "no such file", new or "none")
+    unread = unread_weights(head, candidate)
+    found.note(Basis.UNEXPLAINED, *unread.unchecked)
+    found.note(Basis.ODDITY, *unread.harmless)
     return f"{count(len(names), 'file')} besides the weights are the head's"
 
 
