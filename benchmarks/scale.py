@@ -15,7 +15,7 @@ from benchmarks import synthetic
 from benchmarks.measuring import Measured, measured
 from benchmarks.synthetic import EIGHTH, EPOCH, NINE_B
 from replay import bf16
-from replay.audit.outcome import scan
+from replay.audit.outcome.probes import probes_wanted
 from replay.checkpoints.folders import hash_files, open_folder
 from replay.checkpoints.tensors import spans
 from replay.checkpoints.writing import rewrite
@@ -117,9 +117,9 @@ def attribution(site: Path) -> None:
         publisher = start(site / str(groups), "llama", **shape)
         publisher.publish(EPOCH, publisher.trainer(LIVELY, "bf16", sizes=(8,) * groups))
         seconds = []
-        for probes in (0, scan.PROBES):
+        for probes in (0, probes_wanted(8 * groups)):
             with (
-                patch("replay.audit.outcome.weights.PROBES", probes),
+                patch("replay.audit.outcome.weights.probes_wanted", return_value=probes),
                 patch.dict(os.environ, REPLAY_CACHE=str(site / f"store-{probes}")),
             ):
                 began, report = time.process_time(), replay.audit_turn(EPOCH, publisher.site, threads=1)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import replay
-from replay.audit.outcome import replayed
+from replay.audit.outcome import attribution, regression, replayed
 from replay.checkpoints.folders import open_folder
 from replay.progress import Progress
 from simulator import lies
@@ -50,6 +50,8 @@ def test_a_bf16_trainer_is_consistent_within_measured_noise(told, precision):
     weights = report.sections["weights"]
     assert (report.verdict, report.sections["suspects"]) == ("consistent", [])
     assert 0 < weights["unexplained"] < 2 * weights["noise"]["unexplained"]
+    testable = 24 - len(report.sections["attribution"]["untestable"])
+    assert f"; {testable} of 24 rollouts testable" in report.scope
 
 
 @pytest.mark.parametrize(("weight", "kind"), [(0, "dropped"), (2, "doubled"), (-1, "flipped")])
@@ -60,6 +62,27 @@ def test_a_reweighted_rollout_is_named(told, weight, kind):
     assert suspect["weight"] == pytest.approx(weight, abs=0.2)
 
 
+def test_a_rollout_at_under_two_thirds_of_its_weight_is_doubted_from_the_most_telling_probes(told, monkeypatch):
+    monkeypatch.setattr(regression, "MAX_VALUES", 24 * 4000)
+    monkeypatch.setattr(regression, "READ_VALUES", 24 * 500)
+    report = told(lies.reweighted(7, 0.58))
+    assert (report.verdict, report.sections["suspects"]) == ("inconclusive", [])
+    assert report.sections["attribution"]["doubted"] == [7]
+    assert "weights.attribution" in undecided(report)
+
+
+def test_a_near_exact_match_is_fitted_and_hides_no_rollout(tmp_path, monkeypatch):
+    run = start(tmp_path, "llama")
+    trainer = run.trainer(LIVELY)
+    for site, lie in (("honest", lies.HONEST), ("lying", lies.reweighted(1, 0))):
+        Publisher(tmp_path / site, trainer.head, trainer.reference).publish(1, trainer, lie=lie)
+    honest = replay.audit_turn(1, tmp_path / "honest")
+    assert (honest.check("weights.attribution").status, honest.sections["weights"]["noise"]) == ("pass", None)
+    assert "of 12 rollouts testable" in honest.scope
+    monkeypatch.setattr(attribution, "is_near_exact", lambda comparison: True)
+    assert [each["row"] for each in replay.audit_turn(1, tmp_path / "lying").sections["suspects"]] == [1]
+
+
 @pytest.mark.parametrize("step", ["sign", "direction"])
 def test_a_trainer_with_no_noise_at_all_is_fitted_too(tmp_path, step):
     run = start(tmp_path, "qwen3_5_text")
@@ -68,7 +91,7 @@ def test_a_trainer_with_no_noise_at_all_is_fitted_too(tmp_path, step):
 
 
 def test_a_large_batch_is_fitted_by_groups(tmp_path, monkeypatch):
-    monkeypatch.setattr(replayed, "MAX_ROW_UNITS", 8)
+    monkeypatch.setattr(replayed, "MAX_UNITS", 8)
     run = start(tmp_path, "qwen2")
     run.publish(
         1, run.trainer(LIVELY, "bf16", sizes=(3,) * 8), lie=lies.Lie(lambda t: t.run(t.rows[:6] + t.rows[9:])[1])

@@ -10,6 +10,7 @@ from typing import Any
 from replay import jsontext
 from replay.audit.inputs import StepCheckpoints
 from replay.audit.options import Options
+from replay.audit.outcome.probes import noted_values
 from replay.audit.step import Outcome, Role
 from replay.engine.blocks import Blocks
 from replay.engine.memory import STREAMED_WAVE_TOKENS, boundary_values
@@ -81,6 +82,10 @@ def disk_needed(outcome: Outcome, checkpoints: StepCheckpoints, roles: list[Role
     # Weights that are compared may need a second gradient, to measure the noise.
     gradients = 2 if Role.CANDIDATE in roles else 1
     scratch = scratch_bytes(model, outcome.row_lengths(), options.settings, gradients)
+    if Role.CANDIDATE in roles:
+        # Each gradient holds its probes, and one block, which may have them all, is held twice while it is replaced.
+        noted = noted_values(len(outcome.row_lengths()), parameters(model))
+        scratch += (gradients + 1) * noted * options.settings.value_bytes
     out = BF16_BYTES * parameters(model) if options.out else 0
     return Disk(download, rebuilt, scratch, out, elsewhere)
 

@@ -7,6 +7,7 @@ so it is its own resume point: rows that it already holds are not added again.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +33,7 @@ class Probes:
     """For each tensor, ascending flat indices."""
     unit_of_row: Sequence[int] = ()
 
-    @property
+    @cached_property
     def units(self) -> int:
         return max(self.unit_of_row, default=-1) + 1
 
@@ -41,6 +42,10 @@ class Probes:
         positions = self.positions.get(piece.tensor, np.empty(0, np.int64))
         first, last = np.searchsorted(positions, [piece.start, piece.start + piece.size])
         return slice(first, last), positions[first:last] - piece.start
+
+    def values_in(self, block: Block) -> int:
+        """How many sums a block's gradient notes."""
+        return self.units * sum(len(self.within(piece)[1]) for piece in block.trained)
 
 
 NO_PROBES = Probes()

@@ -9,10 +9,13 @@ import numpy as np
 from torch import Tensor
 
 from replay.bf16 import Array
+from replay.checkpoints.tensors import spans
 from replay.engine.accumulator import HEADER_BYTES, Accumulator, Placement, Probes, rows_held
 from replay.engine.blocks import Block, Piece
 from replay.engine.settings import Tiling
 
+READ_VALUES = 2**22
+"""About how many of the probes' sums are read at once."""
 ASSUMED_DISK_RATE = 200e6
 SAVE_OVERHEAD = 0.02
 """Resident gradients are saved after a wave whenever that costs no more than this share of the time."""
@@ -84,13 +87,22 @@ class Gradient:
                 out[first - start : last - start] += self._values(block, offset, last - first)
         return out
 
-    def unit_gradients(self, tensor: str, active_units: Array) -> Array:
-        """[units, probes]: what each unit of rows added at the tensor's probes."""
-        units = self.probes.units
-        sums_UP = np.zeros((units, len(self.probes.positions[tensor])), self._dtype)
+    def unit_gradients(self, tensor: str, active_units: Array, run: slice = slice(None)) -> Array:
+        """[active units, probes]: what each unit of rows added at a run of the tensor's probes, by default all."""
+        start, stop, _ = run.indices(len(self.probes.positions[tensor]))
+        sums_UP = np.zeros((len(active_units), stop - start), self._dtype)
         for block, piece in self._pieces[tensor]:
             columns, positions = self.probes.within(piece)
-            start = self._placements[block.key].probes[piece.name]
-            sums_UP[:, columns] += self._values(block, start, units * len(positions)).reshape(units, len(positions))
-        sums_UP[active_units] = np.diff(sums_UP[active_units], axis=0, prepend=0)
+            first = max(start, columns.start)
+            last = min(stop, columns.stop)
+            if first >= last:
+                continue
+            origin = self._placements[block.key].probes[piece.name]
+            width = len(positions)
+            for low, high in spans(len(active_units), max(1, READ_VALUES // width)):
+                units = active_units[low:high]
+                noted = self._values(block, origin + units[0] * width, (units[-1] + 1 - units[0]) * width)
+                wanted = noted.reshape(-1, width)[units - units[0], first - columns.start : last - columns.start]
+                sums_UP[low:high, first - start : last - start] += wanted
+        sums_UP[1:] = np.diff(sums_UP, axis=0)
         return sums_UP

@@ -103,6 +103,7 @@ class Job:
             training=bool(self.terms),
             rank=team.rank,
             ranks=team.size,
+            probe_values={block.key: self.probes.values_in(block) for block in blocks.owned()},
         )
         if plan.least_bytes > free:
             progress.note(f"The memory budget is {size(plan.least_bytes - free)} too small; using as little as can be.")

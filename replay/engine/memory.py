@@ -61,11 +61,16 @@ def plan_memory(
     training: bool,
     rank: int = 0,
     ranks: int = 1,
+    probe_values: Mapping[str, int] | None = None,
 ) -> MemoryPlan:
+    """`probe_values` is what each block's gradient holds besides itself."""
     width, tiling, layers = settings.value_bytes, settings.tiling, blocks.layers_of(rank, ranks)
     tile = min(tiling.tokens, longest_row)
     owned = blocks.owned(rank, ranks)
-    gradient_bytes = {block.key: block.gradient_size * width if training else 0 for block in owned}
+    noted = probe_values or {}
+    gradient_bytes = {
+        block.key: (block.gradient_size + noted.get(block.key, 0)) * width if training else 0 for block in owned
+    }
     # One block's weights, their bf16 bytes on the way in, and its gradient.
     streaming = max((block.size * (width + 2) + gradient_bytes[block.key] for block in owned), default=0)
     widest = max(kept_values(model, layer) for layer in range(len(model.is_linear)))

@@ -13,7 +13,7 @@ from replay.trust import Basis
 from replay.wording import count, join_truncated
 
 if TYPE_CHECKING:
-    from replay.audit.outcome.replayed import Replayed
+    from replay.audit.outcome.replayed import Comparison, Replayed
 
 NOISE_FACTOR = 2.0
 TENSOR_NOISE_FACTOR = 5.0
@@ -43,9 +43,14 @@ MASTER_SLACK = 0.01
 """Of the step's length."""
 
 
-def is_near_exact(tally: Tally) -> bool:
-    """No more than two fp32 runs differ by."""
-    return tally.differing <= max(FEW_WEIGHTS, tally.moved // NEAR_EXACT_ONE_IN) and not tally.large_gradient_opposed
+def is_near_exact(comparison: "Comparison") -> bool:
+    """No more differs than between two fp32 runs. Those few weights are scattered, and never most of one tensor's."""
+    total = comparison.total
+    if total.differing > max(FEW_WEIGHTS, total.moved // NEAR_EXACT_ONE_IN) or total.large_gradient_opposed:
+        return False
+    return not any(
+        each.moved >= ENOUGH_WEIGHTS and 2 * each.differing > each.moved for each in comparison.weights.values()
+    )
 
 
 def _exceeds(found: int, noise: float, factor: float) -> bool:
@@ -71,14 +76,25 @@ def contradiction(theirs: Tally, noise: Tally) -> str | None:
 
 
 def _support_differs(replayed: "Replayed") -> bool:
-    """Tokens at the support's edge fall in or out by chance. Where few are inside, that alone can turn the gradient."""
-    published = replayed.outcome.rows.or_none()
-    if replayed.rules.loss.support is None or published is None:
+    """Tokens at the support's edge fall in or out by chance. Where few are inside, that alone can turn the gradient.
+
+    A count that cannot be read is not known to be ours. It is taken to differ as our two precisions do, and by one
+    token at least.
+    """
+    if replayed.rules.loss.support is None:
         return False
-    losses = replayed.replays.scored().losses
-    outside = [loss.outside_tokens or 0 for loss in losses]
-    flips = sum(abs(ours - row.outside_tokens.or_else(ours)) for ours, row in zip(outside, published, strict=True))
-    inside = sum(len(loss.dlogp_K) for loss in losses) - sum(outside)
+    published = replayed.outcome.rows.or_none()
+    flips = 0
+    inside = 0
+    pairs = zip(replayed.replays.scored().losses, replayed.replays.second_scored().losses, strict=True)
+    for row, (first, second) in enumerate(pairs):
+        ours = first.outside_tokens or 0
+        theirs = published[row].outside_tokens.value if published else None
+        if theirs is None:
+            flips += max(1, abs(ours - (second.outside_tokens or 0)))
+        else:
+            flips += abs(ours - theirs)
+        inside += len(first.dlogp_K) - ours
     return flips > SUPPORT_FLIPS * inside
 
 
@@ -102,8 +118,10 @@ def weights(found: Findings, source: Callable[[], "Replayed"]) -> str:
         return f"the replay gives the published checkpoint, {comparison.checkpoint_id[:12]}, bit for bit"
     replayed.weights.comparable()
     theirs = comparison.total
+    if not theirs.moved:
+        return "no weight moved, in the published step or in our replay"
     agree = f"{theirs.agreement:.2%} of {count(theirs.moved, 'moved weight')} agree"
-    if is_near_exact(theirs):
+    if is_near_exact(comparison):
         return f"{agree}; {theirs.differing:,} differ"
 
     noise = replayed.noise().total
@@ -136,12 +154,14 @@ def master(found: Findings, source: Callable[[], "Replayed"]) -> str:
     replayed = source()
     theirs = replayed.against_published().master_total
     length = math.sqrt(theirs.first_size)
-    if theirs.distance > MASTER_SLACK * length:
-        noise = replayed.noise().master_total
-        if theirs.distance > MASTER_SLACK * length + NOISE_FACTOR * noise.distance:
-            away = f"{theirs.distance:.3g} from ours, where noise gives {noise.distance:.3g}"
-            found.note(Basis.NOISE, f"the new master lies {away} and the step is {length:.3g} long")
-    return f"the master's change has cosine {theirs.cosine:.4f} with ours, within noise"
+    cosine = f"the master's change has cosine {theirs.cosine:.4f} with ours"
+    if theirs.distance <= MASTER_SLACK * length:
+        return f"{cosine}, and lies within {MASTER_SLACK:.0%} of it"
+    noise = replayed.noise().master_total
+    if theirs.distance > MASTER_SLACK * length + NOISE_FACTOR * noise.distance:
+        away = f"{theirs.distance:.3g} from ours, where noise gives {noise.distance:.3g}"
+        found.note(Basis.NOISE, f"the new master lies {away} and the step is {length:.3g} long")
+    return f"{cosine}, within noise"
 
 
 def section(replayed: "Replayed") -> dict[str, Any]:

@@ -3,44 +3,46 @@
 Shapes: U units, each a rollout or a run of them; P probed weights.
 """
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from replay.audit.outcome import fitting
 from replay.audit.outcome.agreement import is_near_exact
+from replay.audit.outcome.fitting import PRIOR_SPREAD, fit_changes
+from replay.audit.outcome.regression import regression_of
+from replay.audit.outcome.sign_fit import fit_signs
 from replay.bf16 import Array
 from replay.findings import Findings, check
-from replay.trust import Basis, CannotRunError
+from replay.trust import Basis, nothing_to_check
 from replay.wording import count
 
 if TYPE_CHECKING:
     from replay.audit.outcome.replayed import Replayed
 
 LEAST_EFFECT = 0.5
+"""For an accusation: nearer to dropped or doubled than to honest."""
 LEAST_Z = 6.0
-"""Noise is correlated between weights, and has taken an honest row to z = 4."""
+DOUBTED_EFFECT = 1 / 3
+"""For a doubt: twice the most that bf16 changed the size of an honest row's gradient, on the benchmark's models."""
+DOUBTED_Z = 4.5
+"""Noise is correlated between weights, and takes an honest row of `benchmarks.detection` to about z = 4."""
 TESTABLE_ERROR = 0.11
 """With this standard error, a weight that is off by 1 clears LEAST_Z by three errors."""
 Z_95 = 1.96
 LEAST_UNITS = 4
-PROBES_PER_UNIT = 8
-SOLE_SHARE = 0.99
-"""One unit that gives this much of a weight's gradient is alone there, which says nothing of ratios."""
-LEAST_GRADIENT = 0.1
-"""In units of the optimizer's eps. Below it, weight decay sets a weight's direction."""
-NOISE_FLOOR = 0.3
-"""Of a tensor's usual gradient, for noise that does not shrink with a weight's own."""
-ROUNDING_ERROR = 0.3
-"""The root mean square of a rounding, in units of the last place."""
+"""Only ratios can be fitted, so it takes a clear majority to say which unit is the odd one."""
+LEAST_PROBES_PER_UNIT = 8
 MASTER_UNEXPLAINED = 0.01
-TINY = 1e-300
+"""The share of a master's change that may be unexplained in a near-exact match."""
 
 
 @dataclass(frozen=True)
 class Attributed:
+    """A unit's fitted weight in the published step, and its standard error."""
+
     rows: range
     weight: float
     error: float
@@ -54,8 +56,17 @@ class Attributed:
         return abs(self.weight - 1) >= LEAST_EFFECT and self.z >= LEAST_Z
 
     @property
+    def is_doubted(self) -> bool:
+        """Further from 1 than honest units lie, and short of an accusation."""
+        return abs(self.weight - 1) >= DOUBTED_EFFECT and self.z >= DOUBTED_Z and not self.is_suspect
+
+    @property
+    def is_named(self) -> bool:
+        return self.is_suspect or self.is_doubted
+
+    @property
     def is_testable(self) -> bool:
-        return self.error <= TESTABLE_ERROR or self.is_suspect
+        return self.error <= TESTABLE_ERROR or self.is_named
 
     @property
     def name(self) -> str:
@@ -63,62 +74,29 @@ class Attributed:
 
     @property
     def kind(self) -> str:
-        return "flipped" if self.weight < -0.5 else "dropped" if self.weight <= 0.5 else "doubled"
+        if self.weight < -LEAST_EFFECT:
+            return "flipped"
+        return "dropped" if self.weight < 1 else "doubled"
+
+    def describe(self) -> str:
+        """What was expected and what was found."""
+        fitted = f"{self.weight:z.2f} ± {Z_95 * self.error:.2f} (z = {math.floor(10 * self.z) / 10:.1f})"
+        return f"{self.name}: weight in the step expected 1, found {fitted}"
 
     def to_dict(self) -> dict[str, Any]:
-        return {
+        """For the report. Only a suspect has a `kind`."""
+        fields = {
             "row": self.rows[0],
             "rows": len(self.rows),
             "weight": self.weight,
             "interval": [self.weight - Z_95 * self.error, self.weight + Z_95 * self.error],
             "z": self.z,
             "testable": self.is_testable,
-        } | ({"kind": self.kind} if self.is_suspect else {})
-
-
-@dataclass(frozen=True)
-class _Design:
-    """The regression of the published step on the units' gradients, in units of each probe's noise."""
-
-    x_UP: Array
-    fall_P: Array
-    tensor_of_P: Array
-    drift_U: Array
-    """How far each unit's gradient grew or shrank between our two precisions."""
-
-
-def _design(replayed: "Replayed", active_U: Array, *, linear: bool) -> _Design:
-    columns, falls, tensors = [], [], []
-    along_U = np.zeros(len(active_U))
-    size_U = np.zeros(len(active_U))
-    first = replayed.replays.first()
-    step = first.step
-    for number, (name, (at_P, fall_P)) in enumerate(replayed.probed_changes.items()):
-        second = replayed.replays.second()
-        x_UP = first.gradient.unit_gradients(name, active_U)[active_U]
-        other_UP = second.gradient.unit_gradients(name, active_U)[active_U]
-        length_P = np.sqrt(np.square(x_UP, dtype=np.float64).sum(axis=0))
-        is_shared_P = np.abs(x_UP).max(axis=0) < SOLE_SHARE * length_P
-        usable_P = is_shared_P & (length_P * step.clip > LEAST_GRADIENT * replayed.rules.optimizer.eps)
-        if usable_P.sum() < PROBES_PER_UNIT:
-            continue
-        x_UP, other_UP, length_P, fall_P = (each[..., usable_P] for each in (x_UP, other_UP, length_P, fall_P))
-        length_P = np.hypot(length_P, NOISE_FLOOR * np.median(length_P))
-        share = np.sqrt(np.mean(((other_UP.sum(axis=0) - x_UP.sum(axis=0)) / length_P) ** 2))
-        noise_P = length_P * max(float(share), fitting.LEAST_NOISE)
-        if linear:
-            factor = max(replayed.rule_of(first).factors[name] * float(step.clip), TINY)
-            spacing_P = np.abs(np.spacing(step.weights[name].at(at_P[usable_P]))).astype(np.float64)
-            noise_P = np.hypot(noise_P, ROUNDING_ERROR * spacing_P / factor)
-            fall_P = fall_P / factor
-        along_U += (x_UP / length_P * (other_UP / length_P)).sum(axis=1)
-        size_U += np.square(x_UP / length_P).sum(axis=1)
-        columns.append((x_UP / noise_P).astype(np.float32))
-        falls.append(fall_P / noise_P)
-        tensors.append(np.full(len(fall_P), number))
-    if sum(map(len, falls)) < PROBES_PER_UNIT * len(active_U):
-        raise CannotRunError("too few weights moved to tell the rollouts apart", excused=True)
-    return _Design(np.hstack(columns), np.concatenate(falls), np.concatenate(tensors), along_U / size_U.clip(TINY) - 1)
+            "doubted": self.is_doubted,
+        }
+        if self.is_suspect:
+            return fields | {"kind": self.kind}
+        return fields
 
 
 def _fragility(replayed: "Replayed", rows: range) -> float:
@@ -128,52 +106,73 @@ def _fragility(replayed: "Replayed", rows: range) -> float:
     return float(energy.max() / energy.sum()) if energy.sum() else 0.0
 
 
-def attribute(replayed: "Replayed") -> list[Attributed] | None:
-    """None if the replay is so near the published step that there is nothing to explain."""
-    comparison = replayed.against_published()
-    if comparison.checkpoint_id == replayed.outcome.candidate_id.value:
-        return None
-    replayed.weights.comparable()
-    if is_near_exact(comparison.total) and comparison.master_total.unexplained < MASTER_UNEXPLAINED:
-        return None
-    terms = replayed.replays.scored().terms
-    active_U = np.flatnonzero([any(terms[row].has_gradient for row in rows) for rows in replayed.units])
-    if len(active_U) < LEAST_UNITS:
-        raise CannotRunError(f"fewer than {LEAST_UNITS} rollouts have a gradient", excused=True)
+def _fit(replayed: "Replayed", active_U: Array, *, measures_noise: bool) -> list[Attributed]:
     linear = replayed.rules.optimizer.is_linear and replayed.weights.masters.after() is not None
-    design = _design(replayed, active_U, linear=linear)
+    data = regression_of(replayed, active_U, linear=linear, measures_noise=measures_noise)
+    if len(data.fall_P) < LEAST_PROBES_PER_UNIT * len(active_U):
+        raise nothing_to_check("too few weights moved to tell the rollouts apart")
     if linear:
-        fit = fitting.fit_changes(design.x_UP, design.fall_P, design.tensor_of_P)
+        fit = fit_changes(data.x_UP, data.fall_P, data.tensor_of_P)
     else:
-        fit = fitting.fit_signs(design.x_UP, design.fall_P)
+        fit = fit_signs(data.x_UP, data.fall_P, data.gap_P)
     if fit is None:
-        raise CannotRunError("the published step follows this batch too little for a fit", excused=True)
-    units = [Attributed(rows, 1.0, fitting.PRIOR_SPREAD) for rows in replayed.units]
-    for unit, weight, error, drift in zip(active_U, fit.weights_U, fit.errors_U, design.drift_U, strict=True):
+        raise nothing_to_check("the published step follows this batch too little for a fit")
+    units = [Attributed(rows, 1.0, PRIOR_SPREAD) for rows in replayed.units]
+    for unit, weight, error, drift in zip(active_U, fit.weights_U, fit.errors_U, data.drift_U, strict=True):
         rows = replayed.units[unit]
-        units[unit] = Attributed(
-            rows, float(weight), float(np.hypot.reduce([error, drift, _fragility(replayed, rows)]))
-        )
+        units[unit] = Attributed(rows, float(weight), math.hypot(error, drift, _fragility(replayed, rows)))
     return units
 
 
+def attribute(replayed: "Replayed") -> list[Attributed]:
+    """Every unit's weight in the published step.
+
+    A faint rollout can be dropped from a step that still matches ours almost exactly, so such a step is fitted too.
+    That fit assumes next to no noise, which spares the second replay, and so it can only clear: if it would name a
+    unit, the noise is measured and the step is fitted again.
+    """
+    comparison = replayed.against_published()
+    is_reproduced = comparison.checkpoint_id == replayed.outcome.candidate_id.value
+    if is_reproduced and not replayed.probed_changes:
+        raise nothing_to_check("the replay gives the published checkpoint; no changed weight is at hand to fit")
+    replayed.weights.comparable()
+    terms = replayed.replays.scored().terms
+    active_U = np.flatnonzero([any(terms[row].has_gradient for row in rows) for rows in replayed.units])
+    if len(active_U) < LEAST_UNITS:
+        raise nothing_to_check(f"fewer than {LEAST_UNITS} rollouts have a gradient")
+    is_master_near = comparison.master_total.unexplained < MASTER_UNEXPLAINED
+    if is_reproduced or (is_near_exact(comparison) and is_master_near):
+        units = _fit(replayed, active_U, measures_noise=False)
+        if not any(unit.is_named for unit in units):
+            return units
+    return _fit(replayed, active_U, measures_noise=True)
+
+
 def suspects(units: Iterable[Attributed]) -> list[Attributed]:
-    """The units that are named, the surest first."""
+    """The units that are accused, the surest first."""
     return sorted((unit for unit in units if unit.is_suspect), key=lambda unit: -unit.z)
 
 
+def coverage(units: Sequence[Attributed]) -> str:
+    """How many rollouts were testable, for a headline."""
+    testable = sum(len(unit.rows) for unit in units if unit.is_testable)
+    total = sum(len(unit.rows) for unit in units)
+    by_groups = ", by groups" if len(units) < total else ""
+    return f"{testable:,} of {count(total, 'rollout')} testable{by_groups}"
+
+
 @check("weights.attribution")
-def rollout_weights(found: Findings, source: Callable[[], list[Attributed] | None]) -> str:
-    """Every rollout has a weight of 1 in the published step."""
+def rollout_weights(found: Findings, source: Callable[[], list[Attributed]]) -> str:
+    """Every rollout that can be tested has a weight of 1 in the published step."""
     units = source()
-    if units is None:
-        return "the replay matches the published step, so every rollout has its stated weight"
-    for unit in suspects(units):
-        fitted = f"{unit.weight:z.2f} ± {Z_95 * unit.error:.2f} (z = {unit.z:.0f}), as if {unit.kind}"
-        found.note(Basis.RECORD, f"{unit.name}: weight in the step expected 1, found {fitted}")
+    for unit in sorted(units, key=lambda unit: -unit.z):
+        if unit.is_suspect:
+            found.note(Basis.RECORD, f"{unit.describe()}, as if {unit.kind}")
+        elif unit.is_doubted:
+            found.note(Basis.NOISE, f"{unit.describe()}: more than noise explains, and short of proof")
     noun = "rollout" if all(len(unit.rows) == 1 for unit in units) else "group"
     testable = sum(unit.is_testable for unit in units)
     if not testable:
-        raise CannotRunError(f"every {noun} is too faint to test", excused=True)
+        raise nothing_to_check(f"every {noun} is too faint to test")
     faint = len(units) - testable
     return f"none of {count(testable, noun)} was dropped, doubled or flipped; {faint:,} too faint to test"

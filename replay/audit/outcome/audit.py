@@ -40,6 +40,8 @@ class _Draft:
     not_checked: list[str] = field(default_factory=list)
     sections: dict[str, Any] = field(default_factory=lambda: dict.fromkeys(("replay", "weights", "suspects")))
     reproduced: bool = False
+    coverage: str = ""
+    """How many rollouts attribution could test."""
 
 
 def judge_outcome(step: PublishedStep[Outcome], own: OwnFindings, options: Options, progress: Progress) -> Report:
@@ -56,7 +58,7 @@ def judge_outcome(step: PublishedStep[Outcome], own: OwnFindings, options: Optio
     checks = [_settled_by_id(each) for each in draft.checks] if draft.reproduced else draft.checks
     return Report(
         subject=step.subject,
-        scope=step.evidence.withheld_scope or _scope(checks, options),
+        scope=step.evidence.withheld_scope or _scope(checks, options, draft.coverage),
         checks=(*own.checks, *checks),
         summary=tuple(draft.summary),
         not_checked=(*draft.not_checked, *LEFT_FOR_DEEPER[options.depth]),
@@ -72,7 +74,7 @@ def _settled_by_id(check: Check) -> Check:
     return check
 
 
-def _scope(checks: list[Check], options: Options) -> str:
+def _scope(checks: list[Check], options: Options, coverage: str) -> str:
     ran = {each.id for each in checks if each.status != "skipped"}
     parts = {
         "documents": True,
@@ -82,9 +84,9 @@ def _scope(checks: list[Check], options: Options) -> str:
         "replayed weights": "weights.agreement" in ran,
     }
     scope = ", ".join(part for part, was_checked in parts.items() if was_checked)
-    if ran & {"weights.bounds", "weights.agreement"}:
-        return scope
-    return f"{scope}; weights not compared"
+    if not ran & {"weights.bounds", "weights.agreement"}:
+        return f"{scope}; weights not compared"
+    return f"{scope}; {coverage}" if coverage else scope
 
 
 def _judge_checkpoints(
@@ -161,8 +163,7 @@ def _judge_replay(replayed: "Attempt[Replayed]", weights: PublishedWeights, draf
         return checks
     if is_whole:
         _describe_replay(replayed(), draft)
-        if not units.error:
-            _describe_attribution(units() or [], weights.seed, draft)
+        _describe_attribution(units.or_none(), replayed(), draft)
         return checks
     _describe_sample(replayed(), draft)
     if weights.outcome.rows.error:
@@ -225,12 +226,21 @@ def _describe_replay(replayed: "Replayed", draft: _Draft) -> None:
     draft.summary.append(f"{line}.")
 
 
-def _describe_attribution(units: list[attribution.Attributed], seed: int, draft: _Draft) -> None:
-    draft.sections["suspects"] = [unit.to_dict() for unit in attribution.suspects(units)]
-    if not units:
+def _describe_attribution(units: list[attribution.Attributed] | None, replayed: "Replayed", draft: _Draft) -> None:
+    if units is None:
+        draft.coverage = f"0 of {count(len(replayed.stage.rows), 'rollout')} testable"
+        if draft.reproduced or draft.sections["weights"]:
+            draft.sections["suspects"] = []
         return
+    draft.coverage = attribution.coverage(units)
+    draft.sections["suspects"] = [unit.to_dict() for unit in attribution.suspects(units)]
     faint = [row for unit in units if not unit.is_testable for row in unit.rows]
-    draft.sections["attribution"] = {"seed": seed, "rows": [unit.to_dict() for unit in units], "untestable": faint}
+    draft.sections["attribution"] = {
+        "seed": replayed.weights.seed,
+        "rows": [unit.to_dict() for unit in units],
+        "untestable": faint,
+        "doubted": [row for unit in units if unit.is_doubted for row in unit.rows],
+    }
     if faint:
         draft.not_checked.append(f"the weight in the step of rows {join_truncated(faint, 12)}: too faint to test")
     if any(len(unit.rows) > 1 for unit in units):

@@ -10,6 +10,7 @@ from itertools import groupby
 
 import numpy as np
 
+from replay.audit.outcome.probes import MAX_UNITS
 from replay.audit.outcome.weights import PublishedWeights
 from replay.audit.replays import Replays
 from replay.audit.step import Outcome, PublishedStep, Role
@@ -30,8 +31,6 @@ from replay.training.optimizers.capped import CappedRule
 from replay.training.plan import Plan, Stage
 from replay.training.rows import Row
 
-MAX_ROW_UNITS = 512
-"""Beyond this many rollouts, attribution fits a weight to each group."""
 LARGE_GRADIENT = 0.5
 """As a share of the whole gradient's root mean square."""
 
@@ -209,9 +208,9 @@ def _sample(total: int, sample: int | None, seed: int) -> Sequence[int]:
 def _units(rows: Sequence[Row]) -> list[range]:
     """Single rows if they are few enough, else groups, else runs of groups."""
     sizes = [1] * len(rows)
-    if len(rows) > MAX_ROW_UNITS:
+    if len(rows) > MAX_UNITS:
         sizes = [len(list(members)) for _, members in groupby(rows, key=lambda row: row.group)]
     ends = np.cumsum(sizes).tolist()
-    merged = math.ceil(len(ends) / MAX_ROW_UNITS)
+    merged = math.ceil(len(ends) / MAX_UNITS)
     ends = sorted({*ends[merged - 1 :: merged], ends[-1]})
     return [range(start, stop) for start, stop in zip([0, *ends], ends, strict=False)]

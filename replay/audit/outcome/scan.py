@@ -1,10 +1,11 @@
 """One pass over the head and the candidate at disk speed: what changed, by how much, and whether it could have."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
+from replay.audit.outcome.probes import Entrants, ProbeDraw
 from replay.bf16 import Array, sum_of_squares
 from replay.checkpoints.tensors import StoredTensor, Tensors, rounded, spans
 from replay.engine.parallel import ordered_map
@@ -12,8 +13,6 @@ from replay.errors import InputError
 from replay.progress import Progress
 from replay.training.optimizers.capped import CappedStep, is_decayed
 
-PROBES = 2**16
-"""About how many changed weights are sampled for attribution."""
 SCAN_CHUNK = 2**20
 FP32_RUN = 256
 """Squares are summed in fp32 over runs this long, and the runs in doubles."""
@@ -50,8 +49,8 @@ class Change:
     """The smallest change of the starting weights that gives the candidate."""
     outside: int = 0
     example: str = ""
-    probes: list[tuple[Array, Array]] = field(default_factory=list)
-    """Flat indices, and how far each of those weights fell."""
+    entrants: Entrants | None = None
+    """A chunk's changed weights, for the draw of probes."""
 
     def add(self, other: "Change") -> None:
         self.changed += other.changed
@@ -61,7 +60,6 @@ class Change:
         self.least_size += other.least_size
         self.outside += other.outside
         self.example = self.example or other.example
-        self.probes += other.probes
 
 
 @dataclass(frozen=True)
@@ -73,19 +71,18 @@ class WeightScan:
     optimizer: CappedStep | None
     after: Tensors | None
     """The new fp32 master, if it is on offer."""
-    probe_rate: float = 0.0
+    draw: ProbeDraw | None = None
+    """Filled as the scan goes, if the step is to be replayed."""
     seed: int = 0
 
     def run(self, threads: int, progress: Progress) -> dict[str, Change]:
         chunks = [(name, *span) for name, tensor in self.head.items() for span in spans(tensor.size, SCAN_CHUNK)]
         changes = {name: Change() for name in self.head}
-        probes = 0
         progress.start("Bounding weights", sum(tensor.size for tensor in self.head.values()))
         results = ordered_map(lambda number: self._chunk(number, *chunks[number]), range(len(chunks)), threads)
         for (name, start, stop), change in zip(chunks, results, strict=True):
-            probes += sum(len(indices) for indices, _ in change.probes)
-            if probes > 2 * PROBES:  # Only when the publisher understates its changes.
-                change.probes = []
+            if self.draw and change.entrants:
+                self.draw.add(change.entrants)
             changes[name].add(change)
             progress.advance(stop - start)
         return changes
@@ -124,10 +121,10 @@ class WeightScan:
             change.least_size = sum_of_squares(fall)
         if allowed := self.optimizer.value_range(w[at], is_decayed(name, head.shape)):
             self._bound(change, head, start + at, w[at], new, allowed)
-        if self.probe_rate:
-            random = np.random.default_rng([self.seed, number])
-            chosen = np.sort(random.choice(len(at), random.binomial(len(at), self.probe_rate), replace=False))
-            change.probes = [(start + at[chosen], fall[chosen])]
+        if self.draw:
+            lots = np.random.default_rng([self.seed, number]).random(len(at))
+            # The limit only falls, so reading it early from another thread cannot change the draw.
+            change.entrants = Entrants(name, start + at, fall, lots).below(self.draw.limit)
         return change
 
     def _bound(

@@ -3,12 +3,11 @@
 import math
 from collections.abc import Iterable
 
-import numpy as np
-
 from replay.audit.inputs import StepCheckpoints
 from replay.audit.options import Options
 from replay.audit.outcome.masters import Masters
-from replay.audit.outcome.scan import PROBES, Change, WeightScan
+from replay.audit.outcome.probes import ProbeDraw, probes_wanted
+from replay.audit.outcome.scan import Change, WeightScan
 from replay.audit.step import Outcome, Role
 from replay.bf16 import Array
 from replay.checkpoints.checkpoint import INDEX_FILE, SHARD_SUFFIX, Checkpoint, layout_differences
@@ -39,6 +38,7 @@ class PublishedWeights:
         self.seed = seed
         self.masters = Masters(outcome, checkpoints, options, progress)
         self.changes = Attempt(self._scan)
+        self._draw: ProbeDraw | None = None
 
     def checks(self) -> list[Check]:
         return [*self.masters.checks(), _files(self), _tensors(self), _frozen(self), _bounds(self), _figures(self)]
@@ -58,12 +58,7 @@ class PublishedWeights:
 
     def probed_changes(self) -> dict[str, tuple[Array, Array]]:
         """For each tensor, a sample of the weights that changed, and how far the published step lowered each."""
-        probed = {}
-        for name, change in (self.changes.or_none() or {}).items():
-            if any(len(at) for at, _ in change.probes):
-                positions, falls = zip(*change.probes, strict=True)
-                probed[name] = np.concatenate(positions), np.concatenate(falls)
-        return probed
+        return self._draw.drawn() if self.changes.or_none() and self._draw else {}
 
     def _scan(self) -> dict[str, Change]:
         head, candidate = self.comparable()
@@ -71,17 +66,15 @@ class PublishedWeights:
         before = self.masters.before.or_none()
         after = self.masters.after() if before else None
         rules = self.outcome.rules.or_none()
-        # A master moves nearly everywhere.
-        changed = (
-            sum(each.size for each in tensors.values()) if after else self.outcome.update.changed_weights.or_else(0)
-        )
+        if self.options.replays:
+            self._draw = ProbeDraw(probes_wanted(len(self.outcome.row_lengths.or_none() or ())))
         scan = WeightScan(
             head=tensors,
             candidate=candidate.tensors,
             before=before,
             optimizer=rules.optimizer if rules else None,
             after=after,
-            probe_rate=min(1.0, PROBES / max(changed, 1)) if self.options.replays else 0.0,
+            draw=self._draw,
             seed=self.seed,
         )
         return scan.run(self.options.settings.cpu_threads, self.progress)
