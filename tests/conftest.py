@@ -3,8 +3,10 @@ import json
 import os
 import shutil
 from dataclasses import dataclass, replace
+from functools import cache
 
 import pytest
+import typer
 from hypothesis import HealthCheck, settings
 
 from replay.commands.main import replay_app, run
@@ -54,8 +56,14 @@ class Ran:
         assert all(word in lines[0] for word in words), lines[0]
 
 
+built_once = cache(typer.main.get_command)
+"""Typer builds every command's parser again at each call, which takes longer than many audits do."""
+
+
 @pytest.fixture
-def cli(capsys):
+def cli(capsys, monkeypatch):
+    monkeypatch.setattr(typer.main, "get_command", built_once)
+
     def invoke(*arguments):
         capsys.readouterr()
         code = run(replay_app, "replay", [str(argument) for argument in arguments])
