@@ -1,4 +1,4 @@
-"""Each rule and knob against the simulator's trainer and optimizer, which share no code with the product."""
+"""Each rule and knob against the simulator's trainer and optimizer, which import nothing of the product."""
 
 from dataclasses import replace
 
@@ -13,7 +13,11 @@ from replay.checkpoints.folders import open_folder
 from replay.engine.step import Step
 from replay.progress import Progress
 from replay.training.optimizers.sign_step import SignStep
+from simulator import optimizer
+from simulator.lies import Lie
 from simulator.publisher import LIVELY, Publisher, start
+from simulator.trainer import Rules
+from tests.helpers import failed
 
 DIRECTION = replace(LIVELY, step="direction")
 KNOBS = [
@@ -84,3 +88,54 @@ def test_the_step_is_adamw_plus_the_caps(tmp_path, norm_cap):
         expected = (old[name].double() + shrink * moves[name]).float().bfloat16().float().numpy().ravel()
         assert (expected != tensor.values()).any()
         np.testing.assert_array_equal(bf16.widen(bf16.narrow(step.result(name, 0, tensor.size)[0])), expected)
+
+
+@pytest.mark.parametrize("rules", [Rules(), LIVELY, Rules(tensor_cap=1.0), Rules(norm_cap=1e-5)])
+@pytest.mark.parametrize("name", ["layers.0.up.weight", "layers.0.up.bias"])
+def test_the_sign_steps_range_holds_every_step_and_is_no_wider(rules, name):
+    torch.manual_seed(0)
+    w = (torch.randn(200, 100) * 10 ** torch.empty(200, 100).uniform_(-7, 0)).bfloat16().float()
+    step = SignStep(rules.lr, 1e-8, 0.01, rules.tensor_cap, rules.norm_cap, 1.0)
+    lowest, highest = step.value_range(w.numpy(), decayed=name.endswith("weight"))
+
+    def stepped(gradient, rules):
+        return optimizer.step({name: w}, {name: gradient}, rules)[0][name].numpy()
+
+    scattered = torch.randn(w.shape) * 10 ** torch.empty(w.shape).uniform_(-12, 3)
+    for gradient in (scattered, scattered.sign(), torch.zeros(w.shape)):
+        new = stepped(gradient, rules)
+        assert ((lowest <= new) & (new <= highest)).all()
+    uncapped = replace(rules, tensor_cap=1.0, norm_cap=1.0, max_gradient_norm=1e9)
+    np.testing.assert_array_equal(lowest, stepped(torch.ones(w.shape), uncapped))
+    np.testing.assert_array_equal(highest, stepped(-torch.ones(w.shape), uncapped))
+
+
+ZEROS = "model.layers.0.mlp.down_proj.weight"
+
+
+@pytest.fixture
+def run_with_zeros(tmp_path, plain):
+    """Its head has one tensor that is all zero."""
+    trainer = plain[0]
+    zeros = torch.zeros_like(optimizer.read_tensors(trainer.head)[ZEROS])
+    optimizer.write_like(trainer.head, {ZEROS: zeros}, tmp_path / "head")
+    return Publisher(tmp_path / "site", tmp_path / "head", trainer.reference)
+
+
+@pytest.mark.parametrize("knobs", [{}, {"step_mult": 3}, {"lr": 8e-5, "clamp_mode": "both"}], ids=str)
+def test_a_tensor_of_zeros_has_no_cap(run_with_zeros, knobs):
+    run = run_with_zeros
+    run.publish(1, run.trainer(replace(DIRECTION, miner=knobs)), free_file=True)
+    assert run.master[ZEROS].any()
+    report = replay.audit_turn(1, run.site)
+    assert report.exit_code == 0, [check for check in report.checks if check.status != "pass"]
+    assert report.sections["weights"]["differing"] <= 20
+
+
+def test_a_trainer_that_caps_a_tensor_of_zeros_at_nothing_is_not_accused(run_with_zeros):
+    run = run_with_zeros
+    caps_at_nothing = Lie(rules=lambda rules: replace(rules, freeze=(ZEROS,)), hides_norm=False)
+    run.publish(1, run.trainer(replace(DIRECTION, miner={"step_mult": 3})), free_file=True, lie=caps_at_nothing)
+    assert not run.master[ZEROS].any()
+    report = replay.audit_turn(1, run.site)
+    assert (report.verdict, failed(report)) == ("inconclusive", set())

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from replay.checkpoints.tally import Tally
+from replay.checkpoints.tensors import spans
 from replay.findings import Findings, check
 from replay.trust import Basis
 from replay.wording import count, join_truncated
@@ -98,6 +99,12 @@ def _support_differs(replayed: "Replayed") -> bool:
     return flips > SUPPORT_FLIPS * inside
 
 
+def _starts_as_zeros(replayed: "Replayed", name: str) -> bool:
+    """We give such a tensor no cap. A trainer might instead cap it at a share of its norm, which is nothing."""
+    tensor = replayed.replays.first().step.weights[name]
+    return not any(tensor.values(*span).any() for span in spans(tensor.size))
+
+
 def outliers(replayed: "Replayed") -> list[str]:
     """The tensors that differ from ours by well over their own noise."""
     noise = replayed.noise()
@@ -128,7 +135,8 @@ def weights(found: Findings, source: Callable[[], "Replayed"]) -> str:
     basis = Basis.NOISE if _support_differs(replayed) else Basis.RECORD
     for name, tally in comparison.weights.items():
         if fault := contradiction(tally, replayed.noise().weights[name]):
-            found.note(basis, f"{name}: {fault}")
+            is_stuck_at_zero = not tally.moved_second and _starts_as_zeros(replayed, name)
+            found.note(Basis.INFERENCE if is_stuck_at_zero else basis, f"{name}: {fault}")
     shares = f"{theirs.unexplained:.1%} of the update is unexplained, and noise leaves {noise.unexplained:.1%}"
     stray = noise.large_gradient_opposed + STRAY_LARGE_OPPOSED * theirs.large_gradient
     if noise.cosine < LEAST_COSINE:

@@ -81,11 +81,13 @@ class CappedStep(ABC):
         """Each trainable tensor's share of the step."""
         return {name: 0.0 if any(part in name for part in self.freeze) else 1.0 for name in names}
 
+    def cap(self, norms: Norms) -> float:
+        """The most that one tensor may change. A tensor of zeros has no cap, or it could never move."""
+        return self.tensor_cap * CAP_MARGIN * norms.weight if norms.weight else math.inf
+
     def cap_ratio(self, norms: Norms) -> float:
         """How much of a tensor's AdamW step its own cap leaves."""
-        if norms.step == 0 or norms.weight == 0:
-            return 1.0
-        return min(1.0, self.tensor_cap * CAP_MARGIN * norms.weight / norms.step)
+        return min(1.0, self.cap(norms) / norms.step) if norms.step else 1.0
 
     def step_size(self, norms: Norms, scale: float) -> float:
         """The norm of one tensor's change, before the overall cap. It never falls as the AdamW step grows."""

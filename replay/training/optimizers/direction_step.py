@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from replay.bf16 import Array
-from replay.training.optimizers.capped import CAP_MARGIN, CappedStep, Norms
+from replay.training.optimizers.capped import CappedStep, Norms
 
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 _PARTS = {"embed_tokens": "embed", ".self_attn.": "attn", ".linear_attn.": "attn", ".mlp.": "mlp"}
@@ -61,7 +61,7 @@ class DirectionStep(CappedStep):
             return super().step_size(norms, scale)
         if sizing.clamp_mode == "global_norm":
             return sizing.step_mult * sizing.lr_multiplier * scale * norms.step
-        cap = self.tensor_cap * CAP_MARGIN * norms.weight
+        cap = self.cap(norms)
         return sizing.step_mult * min(sizing.lr_multiplier * scale * min(norms.step, cap), cap)
 
     @property
@@ -69,13 +69,6 @@ class DirectionStep(CappedStep):
         if self.sizing is None or self.sizing.clamp_mode == "per_tensor":
             return self.norm_cap
         return min(self.norm_cap, self.sizing.norm_cap)
-
-    def largest_change(self, weight_norm: float, size: int, scale: float) -> float:
-        if self.sizing is None or weight_norm:
-            return super().largest_change(weight_norm, size, scale)
-        # How a resized step's cap treats a tensor of zeros is not known, so it gets none, as in the default step.
-        uncapped = replace(self.sizing, clamp_mode="global_norm", norm_cap=self.overall_cap)
-        return CappedStep.largest_change(replace(self, sizing=uncapped), weight_norm, size, scale)
 
 
 def _part_of(name: str) -> str:
