@@ -20,10 +20,10 @@ from replay.errors import InputError
 from replay.models.model import Model
 from replay.progress import Progress
 from replay.store.store import Store
-from replay.training.losses.dual_clip import DualClipLoss, Support
+from replay.training.losses.dual_clip import DualClipLoss, DualClipObjective, Support
 from replay.training.optimizers.adamw import AdamW
 from replay.training.plan import Lora, Plan, Stage, Weights
-from replay.training.rows import Readout, Row
+from replay.training.rows import Readout, Row, Scores
 from simulator.models import load_with_transformers, make_checkpoint
 from tests.test_models import SMALL_TILES, random_row
 
@@ -121,6 +121,27 @@ def test_lora_over_two_stages_of_clipped_updates(tmp_path, support):
     stages = [stage, replace(stage, optimizer=replace(ADAM, lr=3e-3), minibatches=MINIBATCHES[:2])]
     stopped = assert_same_training(replayed(Plan(Lora(), stages), model), theirs, factors, stages)
     assert min(stopped[side] for side in ("low", "high", "dual")) > 0
+
+
+@pytest.mark.parametrize("advantage", [1.5, -0.7, 0.0])
+def test_the_clip_and_the_dual_clip_at_every_ratio(advantage):
+    """Against verl's formula under autograd, on each side of every corner."""
+    ratios = torch.tensor([1e-12, 0.1, 0.79, 0.81, 1, 1.19, 1.21, 2.9, 3.1, 50, 1e12], dtype=torch.float64)
+    logp = torch.linspace(-30, -28, len(ratios), dtype=torch.float64, requires_grad=True)
+    old = logp.detach() - ratios.log()
+    ratio = (logp - old).clamp(-20, 20).exp()
+    losses = torch.maximum(-advantage * ratio, -advantage * ratio.clamp(0.8, 1.2))
+    if advantage < 0:
+        losses = losses.clamp(max=-advantage * 3)
+    (0.25 * losses.mean()).backward()
+    rule = DualClipLoss(clip_ratio=0.2, dual_clip=3.0)
+    tokens = random_row(len(ratios) + 1, 1)
+    no_top = np.empty((len(ratios), 0))
+    found = DualClipObjective(rule, tokens, advantage, old_K=old.numpy())(
+        Scores(logp.detach().numpy(), no_top, no_top), 0.25
+    )
+    assert found.loss == pytest.approx(0.25 * losses.mean().item(), rel=1e-12)
+    np.testing.assert_allclose(found.dlogp_K, logp.grad.numpy(), rtol=1e-12)
 
 
 @pytest.mark.parametrize("has_master", [True, False])

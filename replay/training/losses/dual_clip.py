@@ -82,7 +82,8 @@ class DualClipLoss:
         loss_K = np.maximum(plain_K, -advantage * ratio_K.clip(1 - self.clip_ratio, 1 + self.clip_ratio))
         if advantage < 0:
             loss_K = np.minimum(loss_K, -advantage * self.dual_clip)
-        return loss_K, np.where(loss_K == plain_K, plain_K, 0)
+        is_free_K = (loss_K == plain_K) & (np.abs(log_ratio_K) <= LOG_RATIO_LIMIT)
+        return loss_K, np.where(is_free_K, plain_K, 0)
 
 
 def k3(logp_K: Array, reference_K: Array) -> tuple[Array, Array]:
