@@ -70,11 +70,16 @@ def test_damage_is_found_and_repaired(cli, store_root, area):
 
 
 def test_our_own_rotten_copy_is_fetched_again_and_accuses_nobody(cli, site, serve, store_root):
-    url = serve(site).url
+    server = serve(site)
+    url = server.url
     assert cli("turn", 1, "--depth", "weights", "--source", url).code == 0
-    assert list(store_root.glob("patches/*")) or list(store_root.glob("objects/*/*"))
-    max(store_root.glob("objects/*/*"), key=lambda path: path.stat().st_size).write_bytes(b"rot")
+    largest = max(store_root.glob("objects/*/*"), key=lambda path: path.stat().st_size)
+    original = largest.read_bytes()
+    largest.write_bytes(b"rot")
+    server.requests.clear()
     assert cli("turn", 1, "--depth", "weights", "--source", url).code == 0
+    assert original in [request.content for request in server.requests if not request.is_probe]
+    assert Store().read(sha256(original)) == original
 
 
 def test_a_store_of_a_later_format_is_refused(cli, store_root):
@@ -91,7 +96,7 @@ def archive_again_and_again(url, visits):
         store = Store()
         upkeep.prune(store, store.bundle_ids()[:2] if visits > 1 else (), dry_run=False)
         publisher = AffineArchive(Source(url).open(archiving=True))
-        assert Archiver(Progress()).visit(publisher).exit_code == 0 or visits > 1
+        assert Archiver(Progress()).visit(publisher).exit_code == 0
 
 
 @pytest.fixture
