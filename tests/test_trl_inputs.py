@@ -69,6 +69,10 @@ def test_the_report_page_and_junit(cli, folder, tmp_path):
         ("step 2", "gradient"),
         ("step 2", "optimizer"),
     ]
+    root = ElementTree.parse(tmp_path / "junit.xml").getroot()
+    for whole in (root, *root):
+        parts = [float(each.get("time")) for each in whole]
+        assert float(whole.get("time")) == pytest.approx(sum(parts), abs=0.01)
     assert "model.norm.weight" in cli("step", folder / "2/step.json").out
 
 

@@ -1,5 +1,6 @@
 """`replay fixture record` and `check`."""
 
+import time
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -79,6 +80,7 @@ def check(
     summary = []
     not_checked = []
     entries: list[dict[str, Any]] = []
+    started = time.monotonic()
     with TerminalProgress() as progress:
         for folder in fixtures.find_fixtures(paths or [Path("fixtures")]):
             try:
@@ -100,7 +102,7 @@ def check(
             if not result.pins_candidate:
                 not_checked.append(f"the trainer's own checkpoint in {folder}, which pins none: add it with --update")
     if junit:
-        write_bytes(junit, junit_xml(fixture_suites(entries, fixtures.STAGES)))
+        write_bytes(junit, junit_xml(fixture_suites(entries, fixtures.STAGES), time.monotonic() - started))
     scope = "each replay against its own record"
     report = Report(
         count(len(checks), "fixture"), scope, tuple(checks), tuple(summary), tuple(not_checked), {"fixtures": entries}

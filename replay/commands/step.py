@@ -1,5 +1,6 @@
 """`replay step`."""
 
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -48,6 +49,7 @@ def step(
     options = Options(depth, given_places(base=base), settings=settings)
     output = Output(as_json, html, verbose=verbose)
     shared.require_writable(junit, "--junit")
+    started = time.monotonic()
     try:
         with TerminalProgress() as progress:
             report = judge_records(
@@ -62,8 +64,8 @@ def step(
             )
     except ReplayError as error:
         if junit:  # Or CI would show the last run's results.
-            write_bytes(junit, junit_xml(unreadable(str(path), redact(str(error)))))
+            write_bytes(junit, junit_xml(unreadable(str(path), redact(str(error))), time.monotonic() - started))
         raise
     if junit:
-        write_bytes(junit, junit_xml(step_suites(report)))
+        write_bytes(junit, junit_xml(step_suites(report), time.monotonic() - started))
     output.emit_finished(report)

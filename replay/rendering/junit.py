@@ -20,7 +20,9 @@ class Case:
 Suites = Mapping[str, Sequence[Case]]
 
 
-def junit_xml(suites: Suites) -> bytes:
+def junit_xml(suites: Suites, seconds: float) -> bytes:
+    """The run took `seconds`. Stages share their work, so each case is given an equal part of that."""
+    seconds_per_case = seconds / max(1, sum(map(len, suites.values())))
     root = ElementTree.Element("testsuites", name="grpo-replay")
     for name, cases in suites.items():
         suite = ElementTree.SubElement(root, "testsuite", name=printable(name))
@@ -31,6 +33,8 @@ def junit_xml(suites: Suites) -> bytes:
     for element in (root, *root):
         for attribute, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error")):
             element.set(attribute, str(len(list(element.iter(tag)))))
+    for element in (root, *root, *root.iter("testcase")):
+        element.set("time", f"{seconds_per_case * len(list(element.iter('testcase'))):.3f}")
     return ElementTree.tostring(root, "utf-8", xml_declaration=True)
 
 
