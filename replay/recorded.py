@@ -18,7 +18,7 @@ from replay.publishers.trl.step import describe_step
 from replay.publishers.trl.weights import BaseModels
 from replay.report import Report
 from replay.store.store import Store
-from replay.trust import Check
+from replay.trust import Basis, Finding, accuses, conclude, nothing_to_check, skipped
 from replay.wording import count
 
 
@@ -43,10 +43,11 @@ def judge_records(
         return describe_step(folder, bases, Store(), strict=strict)
 
     def audit(folder: Path) -> Report:
-        return finished(audit_step(describe(folder), options, progress), require)
+        return finished(_unless_incomplete(audit_step(describe(folder), options, progress), folder), require)
 
     def compare(new: Path, old: Path) -> Report:
-        return finished(compare_steps(describe(new), describe(old), tolerance), require)
+        report = compare_steps(describe(new), describe(old), tolerance)
+        return finished(_unless_incomplete(report, new, old), require)
 
     path = path.expanduser()
     steps = find_steps(path)
@@ -76,6 +77,14 @@ def judge_records(
     return finished(_with_unmatched(report, new, old))
 
 
+def _unless_incomplete(report: Report, *folders: Path) -> Report:
+    """A file that is missing or cut short is an error even if no check read it, but it erases no proven fault."""
+    if not accuses(report.checks):
+        for folder in folders:
+            Record(folder).require_whole()
+    return report
+
+
 def _with_hint(report: Report, path: Path) -> Report:
     troubled = [each.id.removeprefix("step.") for each in report.checks if each.status == "fail" or each.undecided]
     if not troubled:
@@ -92,8 +101,10 @@ def _numbered(steps: list[Path], is_one_step: bool) -> dict[int, Path]:
 
 def _with_unmatched(report: Report, new: dict[int, Path], old: dict[int, Path]) -> Report:
     """A step that has gone is a difference. One that the old run never had is only not compared."""
-    gone = [Check(f"step.{number}", "fail", "the new run has no such step") for number in old if number not in new]
-    added = [Check(f"step.{number}", "skipped", "the old run has no such step") for number in new if number not in old]
+    is_gone = [Finding(Basis.RECORD, "the new run has no such step")]
+    is_added = nothing_to_check("the old run has no such step")
+    gone = [conclude(f"step.{number}", is_gone, proved="") for number in old if number not in new]
+    added = [skipped(f"step.{number}", is_added) for number in new if number not in old]
     compared = [each["against"] for each in report.sections["steps"]]
     leading = next((each for each in compared if each["first_differing_stage"]), compared[0])
     summary = (*report.summary, f"The new run lacks {count(len(gone), 'step')} of the old.") if gone else report.summary

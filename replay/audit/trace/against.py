@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from replay.bf16 import Array, sum_of_squares
 from replay.checkpoints.tensors import Tensors, spans
 from replay.errors import InputError
 from replay.report import Report
-from replay.trust import Check
+from replay.trust import Basis, Check, Finding, accuses, conclude, nothing_to_check, skipped
 from replay.wording import brief, count, join_truncated
 
 STAGES = ("start", "batch", "advantages", "loss", "gradient", "optimizer")
@@ -30,6 +30,31 @@ class Difference:
     text: str
     share: float = math.inf
     """Of the old values' norm. Infinite where the two cannot be measured against each other."""
+
+
+@dataclass
+class _Stage:
+    """What comparing one stage found."""
+
+    differences: list[Difference] = field(default_factory=list)
+    """The largest first."""
+    left_out: list[str] = field(default_factory=list)
+    """What only one of the records holds."""
+    error: InputError | None = None
+    """For a file that could not be read."""
+
+    @property
+    def share(self) -> float:
+        return self.differences[0].share if self.differences else 0.0
+
+
+@dataclass(frozen=True)
+class _LeftOut:
+    text: str
+
+
+def _held_by_one(what: str, *, by_new: bool) -> _LeftOut:
+    return _LeftOut(f"{what}, which only the {'new' if by_new else 'old'} record holds")
 
 
 class _Gap:
@@ -115,13 +140,31 @@ class _Pair:
         self._old_rows = _keyed(old.rows, by_name=self._has_rewards)
         self._rows = [(row, self._old_rows[key]) for key, row in self._new_rows.items() if key in self._old_rows]
 
+    @property
+    def shares_rows(self) -> bool:
+        return bool(self._rows)
+
+    def compare(self, stage: str) -> _Stage:
+        """A file that cannot be read ends the stage, and leaves what was found before it."""
+        found = _Stage()
+        try:
+            for each in getattr(self, stage)():
+                if isinstance(each, Difference):
+                    found.differences.append(each)
+                else:
+                    found.left_out.append(each.text)
+        except InputError as error:
+            found.error = error
+        found.differences.sort(key=lambda each: -each.share)
+        return found
+
     def start(self) -> Iterator[Difference]:
         new = self._new.before()
         old = self._old.before()
         yield from _tensors("the starting weights", new.weights, old.weights)
         yield from _moments("the starting moments", new, old)
 
-    def batch(self) -> Iterator[Difference]:
+    def batch(self) -> Iterator[Difference | _LeftOut]:
         if self._new_rows.keys() != self._old_rows.keys():
             sizes = f"the new step has {count(len(self._new_rows), 'row')} and the old {len(self._old_rows):,}"
             yield Difference(f"{sizes}, of which {len(self._rows):,} are shared")
@@ -130,6 +173,7 @@ class _Pair:
                 f"{count(len(other), 'rollout')} of {len(self._rows):,} have other tokens: {join_truncated(other, 3)}"
             )
         if not self._has_rewards:
+            yield _LeftOut(f"the rewards: {self._new.rewards.error or self._old.rewards.error}")
             return
         tables = [[each.rewards_NF for each in trace.rewards()] for trace in (self._new, self._old)]
         if [each.shape for each in tables[0]] != [each.shape for each in tables[1]]:
@@ -141,18 +185,25 @@ class _Pair:
                 gap.add(f"row {place}", new_NF[place], old_NF[place])
         yield from gap.differences()
 
-    def _by_row(self, what: str, values: Callable[[TracedRow], Array | None]) -> Iterator[Difference]:
+    def _by_row(self, what: str, values: Callable[[TracedRow], Array | None]) -> Iterator[Difference | _LeftOut]:
         gap = _Gap(what)
+        unpaired: Counter[bool] = Counter()
         for new, old in self._rows:
-            sides = [values(each) for each in (new, old)]
-            if sides[0] is not None and sides[1] is not None and len(sides[0]) == len(sides[1]):
-                gap.add(new.name, sides[0], sides[1])
-        return gap.differences()
+            new_K = values(new)
+            old_K = values(old)
+            if (new_K is None) != (old_K is None):
+                unpaired[old_K is None] += 1
+            # Rows of other lengths have other tokens, which the batch's stage reports.
+            if new_K is not None and old_K is not None and len(new_K) == len(old_K):
+                gap.add(new.name, new_K, old_K)
+        for by_new, rows in unpaired.items():
+            yield _held_by_one(f"{what} of {count(rows, 'row')}", by_new=by_new)
+        yield from gap.differences()
 
-    def advantages(self) -> Iterator[Difference]:
+    def advantages(self) -> Iterator[Difference | _LeftOut]:
         return self._by_row("the advantages", lambda each: np.array([each.row.advantage]))
 
-    def loss(self) -> Iterator[Difference]:
+    def loss(self) -> Iterator[Difference | _LeftOut]:
         def own_tokens(values_T: Array | None, each: TracedRow) -> Array | None:
             return None if values_T is None else values_T[: len(each.row.tokens.targets)]
 
@@ -168,9 +219,11 @@ class _Pair:
             share = abs(new - old) / size if size and math.isfinite(size + new) else math.inf
             yield Difference(f"the loss is {new:.9g}, and was {old:.9g}", share)
 
-    def gradient(self) -> Iterator[Difference]:
+    def gradient(self) -> Iterator[Difference | _LeftOut]:
         new = self._new.gradient_norm
         old = self._old.gradient_norm
+        if (new is None) != (old is None):
+            yield _held_by_one("the norm before clipping", by_new=old is None)
         if new is not None and old is not None and new != old:
             yield Difference(f"the norm before clipping is {new:.9g}, and was {old:.9g}", abs(new - old) / (old or new))
         yield from _tensors("the gradients", self._new.gradient(), self._old.gradient())
@@ -218,45 +271,58 @@ def require_tolerance(tolerance: float) -> None:
         raise InputError(f"--tolerance: {tolerance} is not usable; give a share from 0 up to 1, as 1e-4")
 
 
+def _check(name: str, stage: _Stage, tolerance: float, *, is_rounding: bool) -> Check:
+    """`is_rounding` says that a later stage differs by more than rounding, and this one by no more."""
+    detail = join_truncated((each.text for each in stage.differences), 3, "; ")
+    findings = []
+    if stage.share > tolerance and is_rounding:
+        findings.append(Finding(Basis.ODDITY, f"{detail}; no more than rounding"))
+    elif stage.share > tolerance:
+        findings.append(Finding(Basis.RECORD, detail))
+    if stage.error:
+        findings.append(Finding(Basis.COPY, str(stage.error)))
+    same = "what both records hold is the same, bit for bit" if stage.left_out else "the same, bit for bit"
+    return conclude(f"against.{name}", findings, detail or same)
+
+
 def compare_steps(new: PublishedStep[Trace], old: PublishedStep[Trace], tolerance: float) -> Report:
-    """A stage fails if any of its values differs by more than `tolerance`, as a share of the old ones."""
+    """A stage fails if any of its values differs by more than `tolerance`, as a share of the old ones.
+
+    A file that cannot be read raises its error, unless some other file shows a difference.
+    """
     pair = _Pair(new.evidence, old.evidence)
-    differences = {stage: sorted(getattr(pair, stage)(), key=lambda each: -each.share) for stage in STAGES}
-    shares = {stage: found[0].share if found else 0.0 for stage, found in differences.items()}
-    failing = [stage for stage in STAGES if shares[stage] > tolerance]
-    beyond_rounding = [stage for stage in failing if shares[stage] > ROUNDING]
+    stages = {name: pair.compare(name) for name in STAGES}
+    failing = [name for name, stage in stages.items() if stage.share > tolerance]
+    beyond_rounding = [name for name in failing if stages[name].share > ROUNDING]
     first = next(iter(beyond_rounding or failing), None)
-    checks = []
-    for stage in STAGES:
-        detail = join_truncated((each.text for each in differences[stage]), 3, "; ") or "the same, bit for bit"
-        if stage not in failing:
-            checks.append(Check(f"against.{stage}", "pass", detail))
-        elif first and STAGES.index(stage) < STAGES.index(first):
-            checks.append(Check(f"against.{stage}", "warn", f"{detail}; no more than rounding"))
-        else:
-            checks.append(Check(f"against.{stage}", "fail", detail))
+    before_first = STAGES[: STAGES.index(first)] if first else ()
+    checks = {name: _check(name, stage, tolerance, is_rounding=name in before_first) for name, stage in stages.items()}
+    if not pair.shares_rows:
+        checks["advantages"] = skipped("against.advantages", nothing_to_check("the two steps share no row"))
+    errors = [stage.error for stage in stages.values() if stage.error]
+    if errors and not accuses(checks.values()):
+        raise errors[0]
     settings = changed_settings(new.evidence.settings, old.evidence.settings)
     section = {
         "number": new.evidence.number,
         "first_differing_stage": first,
-        "gaps": {stage: finite_or_none(share) for stage, share in shares.items()},
+        "gaps": {name: None if stage.error else finite_or_none(stage.share) for name, stage in stages.items()},
         "changed_settings": settings,
     }
     return Report(
         subject=f"{new.subject} against the old run's",
         scope="the two trainers' own results, which says nothing of whether either is right",
-        checks=tuple(checks),
-        summary=tuple(_summary(first, differences, settings)),
+        checks=tuple(checks.values()),
+        summary=tuple(_summary(first, stages, settings)),
+        not_checked=tuple(text for stage in stages.values() for text in stage.left_out),
         sections={"against": section, "inputs": {"new": new.key, "old": old.key}},
     )
 
 
-def _summary(
-    first: str | None, differences: Mapping[str, list[Difference]], settings: list[dict[str, Any]]
-) -> list[str]:
+def _summary(first: str | None, stages: Mapping[str, _Stage], settings: list[dict[str, Any]]) -> list[str]:
     lines = []
     if first:
-        lines.append(f"The first stage that differs is {first}: {differences[first][0].text}.")
+        lines.append(f"The first stage that differs is {first}: {stages[first].differences[0].text}.")
     if settings:
         changes = (f"{each['name']} from {brief(each['old'], 40)} to {brief(each['new'], 40)}" for each in settings)
         lines.append(f"Changed: {join_truncated(changes, 8)}.")

@@ -12,7 +12,7 @@ from replay.errors import InputError
 from replay.findings import Attempt
 from replay.progress import Progress
 from replay.report import Report
-from replay.trust import CannotRunError, Check, resting_on
+from replay.trust import CannotRunError, Check, resting_on, skipped
 
 if TYPE_CHECKING:
     from replay.audit.trace.replayed import Replayed
@@ -22,11 +22,11 @@ STAGES = ("advantages", "loss", "gradient", "optimizer", "continuity")
 RESTING_ON_RULES = ("advantages", "loss", "gradient")
 """The stages that a trainer's own unknown rules could move."""
 RESTING_ON_MODEL = ("loss.logprobs", "loss.old_logprobs", "loss.reference", "gradient.tensors")
-NO_SIGNAL = Check(
+NO_SIGNAL = skipped(
     "gradient.signal",
-    "skipped",
-    "every group's rewards are equal, or its rollouts masked, so the gradient is zero whatever the trainer does",
-    undecided=True,
+    CannotRunError(
+        "every group's rewards are equal, or its rollouts masked, so the gradient is zero whatever the trainer does"
+    ),
 )
 LEFT_FOR_DEEPER = {
     "documents": ("the model's log-probs, the gradient and the optimizer: use --depth weights or --depth full",),
@@ -125,7 +125,7 @@ class _TraceAudit:
         try:
             return self._guarded(run)
         except CannotRunError as error:
-            return Check(check_id, "skipped", str(error), undecided=True)
+            return skipped(check_id, error)
 
 
 def judge_trace(step: PublishedStep[Trace], own: OwnFindings, options: Options, progress: Progress) -> Report:

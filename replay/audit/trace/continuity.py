@@ -9,7 +9,7 @@ from replay.checkpoints.tensors import StoredTensor, Tensors, spans
 from replay.errors import InputError
 from replay.findings import Findings, check, contrast
 from replay.training.optimizers.adamw import AdamW
-from replay.trust import Basis, CannotRunError
+from replay.trust import Basis, CannotRunError, nothing_to_check
 from replay.wording import count
 
 
@@ -24,7 +24,7 @@ def _trained_in_both(trace: Trace, ended: TrainerState) -> set[str]:
     """A callback may freeze or thaw tensors between two steps."""
     names = ended.weights.keys() & trace.before().weights.keys()
     if not names:
-        raise CannotRunError(f"{trace.earlier().subject} trained none of this step's tensors", excused=True)
+        raise nothing_to_check(f"{trace.earlier().subject} trained none of this step's tensors")
     return names
 
 
@@ -54,6 +54,16 @@ def _note(found: Findings, trace: Trace, changes: list[str]) -> None:
         )
 
 
+def _basis_of_miscount(trace: Trace, done: int) -> Basis:
+    """An optimizer may have been used before, and a trainer may skip steps, but neither loses every moment."""
+    if done:
+        return Basis.ODDITY
+    error = trace.earlier.error
+    is_unrecorded = isinstance(error, CannotRunError) and error.excused
+    # A damaged step might have shown that it was skipped, and fp16 skips the first steps as a matter of course.
+    return Basis.RECORD if is_unrecorded and not trace.optimizer.error else Basis.INFERENCE
+
+
 @check("continuity.weights")
 def weights(found: Findings, trace: Trace) -> str:
     """No weight changed between the two steps."""
@@ -70,12 +80,11 @@ def moments(found: Findings, trace: Trace) -> str:
     if trace.earlier.error and trace.expected_updates is not None and trace.after().moments:
         done = max(starts.updates_done.values(), default=0)
         if done != trace.expected_updates:
-            # An optimizer may have been used before, and a trainer may skip steps, but neither loses every moment.
-            basis = Basis.ODDITY if done else Basis.RECORD
-            found.note(basis, contrast("the optimizer's count of earlier updates", trace.expected_updates, done))
+            text = contrast("the optimizer's count of earlier updates", trace.expected_updates, done)
+            found.note(_basis_of_miscount(trace, done), text)
     ended = _earlier_end(trace)
     if not ended.moments and not starts.moments:
-        raise CannotRunError(f"{trace.earlier().subject} left none", excused=True)
+        raise nothing_to_check(f"{trace.earlier().subject} left none")
     changes = []
     for name in _trained_in_both(trace, ended):
         old, new = (state.updates_done.get(name, 0) for state in (ended, starts))

@@ -6,11 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from replay.audit.trace.audit import NO_SIGNAL
 from replay.errors import InputError, ReplayError
 from replay.report import Report
-from replay.trust import Check, Status, Verdict
-from replay.wording import count, join_truncated, redact
+from replay.trust import Basis, Check, Finding, Verdict, conclude, skipped
+from replay.wording import count, join_truncated
 
 WITHOUT_SIGNAL = "with no signal"
-_STATUSES: dict[str, Status] = {"consistent": "pass", "mismatch": "fail"}
 
 
 def combined(
@@ -34,7 +33,7 @@ def combined(
         raise InputError(f"{first} (of the other steps: {tally})") if reports else first
     checks = {name: _check(name, report) for name, report in reports.items()}
     for name, failure in errors.items():
-        checks[name] = Check(f"step.{name}", "skipped", redact(str(failure)), undecided=True)
+        checks[name] = skipped(f"step.{name}", failure)
     return Report(
         subject=subject,
         scope=f"{count(len(reports), 'step')}: {max((report.scope for report in reports.values()), key=len)}",
@@ -54,12 +53,15 @@ def _result(report: Report) -> str:
 def _check(name: str, report: Report) -> Check:
     """A step's result in one line: its first failure, else its first doubt."""
     result = _result(report)
+    check_id = f"step.{name}"
     if result == WITHOUT_SIGNAL:
-        return Check(f"step.{name}", "warn", NO_SIGNAL.detail)
-    faults = [each for each in report.checks if each.status == "fail"]
-    faults = faults or [each for each in report.checks if each.undecided]
-    detail = f"{faults[0].id}: {faults[0].detail}" if faults else result
-    return Check(f"step.{name}", _STATUSES.get(result, "warn"), detail, undecided=result == Verdict.INCONCLUSIVE)
+        # It proves nothing, so a folder of such steps is no pass.
+        return conclude(check_id, [Finding(Basis.ODDITY, NO_SIGNAL.detail)], proved="")
+    findings = [Finding(Basis.RECORD, f"{each.id}: {each.detail}") for each in report.checks if each.status == "fail"]
+    findings += [Finding(Basis.UNEXPLAINED, f"{each.id}: {each.detail}") for each in report.checks if each.undecided]
+    if report.verdict is Verdict.INCONCLUSIVE:
+        findings.append(Finding(Basis.UNEXPLAINED, "no check had anything to look at"))
+    return conclude(check_id, findings[:1], result)
 
 
 def _leading_summary(reports: Mapping[str, Report]) -> list[str]:

@@ -19,7 +19,7 @@ from replay.checkpoints.tensors import UNIT_ROUNDOFF, Tensors, spans
 from replay.errors import InputError
 from replay.findings import Attempt, Findings, check, contrast
 from replay.training.clipping import clip_factor
-from replay.trust import Basis, CannotRunError
+from replay.trust import Basis, nothing_to_check
 from replay.wording import count, join_truncated
 
 if TYPE_CHECKING:
@@ -132,7 +132,7 @@ def clip(found: Findings, source: Attempt[Clip]) -> str:
     """The gradient that the optimizer got is the one that was measured, scaled down to the limit."""
     clipped = source()
     if clipped.stated is None and clipped.excess <= 1 and not math.isfinite(clipped.limit):
-        raise CannotRunError("the config sets no max_grad_norm, and the record has no norm", excused=True)
+        raise nothing_to_check("the config sets no max_grad_norm, and the record has no norm")
     has_its_own_norm = clipped.stated is None or clipped.excess_from(clipped.stated) <= 1
     causes = ["no clipping"] if has_its_own_norm and clipped.found > clipped.limit else []
     text = contrast(f"with a limit of {clipped.limit:g}, the norm after clipping", clipped.expected, clipped.found)
@@ -265,7 +265,7 @@ class Comparison:
 def tensors(found: Findings, source: Attempt[Comparison], *, logprobs_are_wrong: bool) -> str:
     """Each tensor's gradient is what a backward pass gives."""
     if logprobs_are_wrong:
-        raise CannotRunError("the forward pass is already wrong", excused=True)
+        raise nothing_to_check("the forward pass is already wrong")
     comparison = source()
     text = f"the gradient lies {comparison.share(comparison.total.distance):.2%} from ours"
     if comparison.noise:

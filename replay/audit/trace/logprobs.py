@@ -13,7 +13,7 @@ from replay.audit.trace import gaps
 from replay.bf16 import Array, root_mean_square
 from replay.findings import Findings, check
 from replay.training.rows import Readout
-from replay.trust import CannotRunError
+from replay.trust import nothing_to_check
 from replay.wording import count
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def _judge(
     trace = replayed.trace
     compared = [row for row, each in enumerate(theirs) if each is not None and len(each)]
     if not compared:
-        raise CannotRunError("the record holds none", excused=True)
+        raise nothing_to_check("the record holds none")
     ours = score(second=False)
     noise = [np.zeros_like(each) for each in ours]
     measured = ""

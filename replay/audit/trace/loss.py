@@ -21,7 +21,7 @@ from replay.checkpoints.tensors import UNIT_ROUNDOFF
 from replay.findings import Attempt, Findings, check, contrast
 from replay.training.plan import Stage
 from replay.training.rows import Readout, Scores, TokenRow
-from replay.trust import Basis, CannotRunError
+from replay.trust import Basis, CannotRunError, nothing_to_check
 from replay.wording import count
 
 if TYPE_CHECKING:
@@ -296,7 +296,8 @@ def value(found: Findings, source: Attempt[LossJudge]) -> str:
         found.note(Basis.RECORD, f"{judge.describe_slope()}; {reason}")
     elif missing_kl is not None:
         found.note(
-            Basis.NOISE, "no reference was scored, and the KL term is still too small to tell whether it is left out"
+            Basis.UNEXPLAINED,
+            "no reference was scored, and the KL term is still too small to tell whether it is left out",
         )
     elif fit.worst > 1:
         causes = [name for name, miss in judge.near_misses().items() if miss.worst <= 1] or judge.scaled_kl()
@@ -317,9 +318,9 @@ def slopes(found: Findings, source: Attempt[LossJudge], *, loss_is_wrong: bool) 
     """What the backward pass started from is the loss's derivative."""
     judge = source()
     if not judge.has_slopes:
-        raise CannotRunError("the record holds none", excused=True)
+        raise nothing_to_check("the record holds none")
     if loss_is_wrong:
-        raise CannotRunError("the loss is already wrong", excused=True)
+        raise nothing_to_check("the loss is already wrong")
     if judge.declared.slopes > 1:
         factor, scaled = judge.scaled()
         causes = gaps.name_factor(factor)

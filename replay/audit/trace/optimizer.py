@@ -190,7 +190,7 @@ def _note_faults(found: Findings, scan: UpdateScan, kinds: Sequence[str]) -> Non
     if not faults:
         return
     if scan.was_skipped_on_nothing:
-        found.note(Basis.INFERENCE, SKIPPED)
+        found.note(Basis.UNEXPLAINED, SKIPPED)
         return
     total = sum(faults, Fault())
     tensors = {name for kind in kinds for name in scan.faults[kind]}
@@ -214,7 +214,7 @@ def moments(found: Findings, source: Attempt[UpdateScan]) -> str:
     miscounted = next(scan.wrong_counts(), None)
     if miscounted and not found.contradictions:
         if scan.was_skipped_on_nothing:
-            found.note(Basis.INFERENCE, SKIPPED)
+            found.note(Basis.UNEXPLAINED, SKIPPED)
         else:
             found.note(Basis.RECORD, miscounted)
     return "both moments of every weight follow from the gradient and the moments before"

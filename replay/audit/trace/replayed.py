@@ -22,7 +22,7 @@ from replay.training.losses.given_slopes import GivenSlopes
 from replay.training.optimizers.adamw import AdamW
 from replay.training.plan import Plan, Stage, Weights
 from replay.training.rows import Readout, Scores
-from replay.trust import CannotRunError
+from replay.trust import CannotRunError, nothing_to_check
 
 PROBES = 2**14
 """About how many weights each micro-batch's own gradient is kept at, to explain a wrong sum."""
@@ -45,7 +45,7 @@ class Replayed:
         self._stack = stack
         self._run_rows = [number for number, each in enumerate(trace.rows) if len(each.row.tokens.targets)]
         if not self._run_rows:
-            raise CannotRunError("every rollout is masked, so there is no token to score", excused=True)
+            raise nothing_to_check("every rollout is masked, so there is no token to score")
         settings = options.settings
         self.second_precision = _second_precision(settings.precision, is_narrow=trace.is_narrow)
         first = Engine(settings, step.store, progress)

@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from replay.errors import UnknownRecipeError
+from replay.document import Document
+from replay.errors import InputError, UnknownRecipeError
 from replay.findings import Findings, check, contrast
 from replay.hashing import digest
+from replay.publishers.trl.format import WEIGHTS_BEFORE
 from replay.publishers.trl.recipe import Recipe
 from replay.publishers.trl.record import MicroBatch, Record
 from replay.training.optimizers.adamw import AdamW
-from replay.trust import Basis, CannotRunError
+from replay.trust import Basis, CannotRunError, nothing_to_check
 from replay.wording import brief, count, join_truncated
 
 SETTING_TOLERANCE = 1e-6
@@ -40,8 +42,12 @@ def batch(found: Findings, recipe: Recipe) -> str:
     accumulation = settings["gradient_accumulation_steps"]
     for process, number in Counter(each.process for each in record.micro_batches).items():
         # An epoch's last step may be short, and then the trainer says so.
-        expected = min(accumulation, record.index.get("accumulated", number))
-        found.equal(f"micro-batches of process {process}", expected, number)
+        expected = min(accumulation, record.index.get("accumulated", accumulation))
+        text = contrast(f"micro-batches of process {process}", expected, number)
+        if number < expected and record.index.get("accumulated") is None:
+            found.note(Basis.UNEXPLAINED, f"{text}; if the epoch ended there, the record must say so in `accumulated`")
+        elif number != expected:
+            found.note(Basis.RECORD, text)
     uses: Counter[str] = Counter()
     for number, each in enumerate(record.micro_batches):
         found.equal(f"micro-batch {number}: rows", settings["per_device_train_batch_size"], len(each.mask_BT))
@@ -54,7 +60,14 @@ def batch(found: Findings, recipe: Recipe) -> str:
         found.note(
             Basis.RECORD, f"{join_truncated(repeated, 3)} expected {count(most_uses, 'use')} in a step, found more"
         )
-    return f"{count(uses.total(), 'row')} in {count(len(record.micro_batches), 'micro-batch')} are as declared"
+    rows = f"{count(uses.total(), 'row')} in {count(len(record.micro_batches), 'micro-batch')}"
+    return f"{rows} are as declared" + ("" if has_every_hash(record) else ", as far as the record shows")
+
+
+def has_every_hash(record: Record) -> bool:
+    """Whether each row's tokens can be held against those that were sampled."""
+    generations = [each.generation for each in record.micro_batches]
+    return all(each and each.prompt_sha256 and each.completion_sha256 for each in generations)
 
 
 def _age_faults(recipe: Recipe, number: int, micro_batch: MicroBatch) -> Iterator[str]:
@@ -137,22 +150,35 @@ def optimizer_settings(
 ) -> str:
     """Each of the optimizer's groups has the declared rate, betas, epsilon and decay."""
     adam = declared()
+    used_class = record.index["optimizer.class"]
     groups = [group for group in record.index.each("optimizer.groups") if group["tensors"]]
     for group in groups:
-        if not {*_SETTINGS, "weight_decay"} <= group.data.keys():
-            found.equal("the optimizer", record.settings["optim"], record.index["optimizer.class"])
+        if used_class not in ADAM_CLASSES and not {*_SETTINGS, "weight_decay"} <= group.data.keys():
+            found.note(Basis.RECORD, contrast("the optimizer", record.settings["optim"], used_class))
             continue
         for key, name in _SETTINGS.items():
-            found.equal(name, getattr(adam, key), group[key], SETTING_TOLERANCE * getattr(adam, key))
-        for name in group["tensors"]:
-            decay = adam.decay_of(name)
-            if abs(group["weight_decay"] - decay) > SETTING_TOLERANCE * decay:
-                found.equal(f"weight_decay of {brief(name, 120)}", decay, group["weight_decay"])
-                break
+            with found.allow_missing():
+                found.equal(name, getattr(adam, key), group[key], SETTING_TOLERANCE * getattr(adam, key))
+        with found.allow_missing():
+            _note_wrong_decay(found, record, adam, group)
     if not groups:
         raise CannotRunError(f"{record.index.where('optimizer.groups')} lists no tensor")
     rate()
     return f"the rate is {adam.lr:.4g}, as the schedule gives, and the betas, epsilon and decay are the config's"
+
+
+def _note_wrong_decay(found: Findings, record: Record, adam: AdamW, group: Document) -> None:
+    used = group["weight_decay"]
+    for name in group["tensors"]:
+        decay = adam.decay_of(name)
+        if abs(used - decay) > SETTING_TOLERANCE * decay:
+            try:
+                record.tensors(WEIGHTS_BEFORE)  # Its names decided what is decayed, and it was not hashed for that.
+            except InputError as error:
+                found.note(Basis.COPY, str(error))
+            else:
+                found.equal(f"weight_decay of {brief(name, 120)}", decay, used)
+            return
 
 
 def shared_rows(record: Record, earlier: Record) -> list[tuple[MicroBatch, int, MicroBatch, int]]:
@@ -173,10 +199,11 @@ def shared_rows(record: Record, earlier: Record) -> list[tuple[MicroBatch, int, 
 
 
 @check("continuity.batch")
-def same_rollouts(found: Findings, record: Record, earlier: Record) -> str:
+def same_rollouts(found: Findings, record: Record, source: Callable[[], Record]) -> str:
     """A rollout that is trained on again keeps the log-probs that it was sampled with."""
-    shared = shared_rows(record, earlier)
-    for now, row, then, earlier_row in shared:
+    earlier = source()
+    compared = set()
+    for now, row, then, earlier_row in shared_rows(record, earlier):
         length = int(min(now.mask_BT[row].sum(), then.mask_BT[earlier_row].sum()))
         for what, new_BT, old_BT in (
             ("old", now.old_BT, then.old_BT),
@@ -184,9 +211,12 @@ def same_rollouts(found: Findings, record: Record, earlier: Record) -> str:
         ):
             if new_BT is None or old_BT is None:
                 continue
+            compared.add((now, row))
             if not np.array_equal(new_BT[row, :length], old_BT[earlier_row, :length], equal_nan=True):
                 found.note(
                     Basis.RECORD,
                     f"{row_name(record, now, row)}: the {what} log-probs changed after step {earlier.step}",
                 )
-    return f"{count(len(shared), 'rollout')} are as step {earlier.step} had them"
+    if not compared:
+        raise nothing_to_check(f"no rollout has old or reference log-probs both here and in step {earlier.step}")
+    return f"{count(len(compared), 'rollout')} are as step {earlier.step} had them"

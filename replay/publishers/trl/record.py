@@ -80,7 +80,7 @@ class Generation:
 
 class Record:
     def __init__(self, folder: Path) -> None:
-        """Reads step.json, and checks that every file is there in full. Each is hashed when it is first used."""
+        """Reads step.json. Each other file is checked when it is first used."""
         self.folder = folder
         path = folder / INDEX
         if not path.is_file():
@@ -95,13 +95,21 @@ class Record:
         self.index = Document(str(path), data)
         self.sha256 = sha256(raw)
         self._opened: dict[str, Tensors] = {}
-        for name, listed in self.index["files"].items():
-            if not (folder / name).is_file():
-                raise InputError(f"{folder / name}: missing; {REMEDY}")
-            found = (folder / name).stat().st_size
-            if found != listed["bytes"]:
-                fault = "cut short" if found < listed["bytes"] else "too long"
-                raise InputError(f"{folder / name}: {fault}, with {found:,} bytes of {listed['bytes']:,}; {REMEDY}")
+
+    def require_whole(self) -> None:
+        """Raises InputError unless every file is there, at its full size."""
+        for name in self.index["files"]:
+            self._require_size(name)
+
+    def _require_size(self, name: str) -> None:
+        path = self.folder / name
+        if not path.is_file():
+            raise InputError(f"{path}: missing; {REMEDY}")
+        expected = self.index["files"][name]["bytes"]
+        found = path.stat().st_size
+        if found != expected:
+            fault = "cut short" if found < expected else "too long"
+            raise InputError(f"{path}: {fault}, with {found:,} bytes of {expected:,}; {REMEDY}")
 
     @property
     def step(self) -> int:
@@ -117,6 +125,7 @@ class Record:
     def tensors(self, name: str) -> Tensors:
         """One of the record's files, once its hash is checked."""
         if name not in self._opened:
+            self._require_size(name)
             path = self.folder / name
             expected = self.index["files"][name]["sha256"]
             if file_sha256(path) != expected:
@@ -125,11 +134,15 @@ class Record:
         return self._opened[name]
 
     def headers(self, name: str) -> Tensors:
-        """For names, shapes and types alone. The values are not yet known to be the recorded ones."""
+        """For names, shapes and types alone. They are not yet known to be the recorded ones, so they may not accuse.
+
+        A file that cannot be read has none. The checks that need its values then name it.
+        """
         try:
+            self._require_size(name)
             return self._opened.get(name) or read_tensors(self.folder / name, "")
         except InputError:
-            return self.tensors(name)
+            return {}
 
     @property
     def weight_types(self) -> set[str]:

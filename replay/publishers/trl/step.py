@@ -30,6 +30,7 @@ CPU_NORM_DRIFT = 1.5e-9
 """For each element of the largest tensor. torch's fp32 norm on a CPU reads 7% low at 1e8 of them."""
 MOST_NORM_TOLERANCE = 0.5
 UNSAMPLED = "that the model sampled these rollouts, and that the reward functions are right"
+UNHASHED = "that each row has the tokens that were sampled and rewarded: the record lacks their hashes"
 RECIPE_SETTINGS = (
     *("loss_type", "beta", "use_bias_correction_kl", "epsilon", "epsilon_high", "delta", "importance_sampling_level"),
     *("temperature", "scale_rewards", "reward_weights", "multi_objective_aggregation", "mask_truncated_completions"),
@@ -87,12 +88,13 @@ def describe_step(
 
     def own_findings() -> OwnFindings:
         own = [checks.batch(recipe), checks.optimizer_settings(record, optimizer, rate)]
-        if not earlier.error and checks.shared_rows(record, earlier()):
-            own.append(checks.same_rollouts(record, earlier()))
+        if _may_share_rows(record, earlier):
+            own.append(checks.same_rollouts(record, earlier))
+        not_checked = [UNSAMPLED] if checks.has_every_hash(record) else [UNSAMPLED, UNHASHED]
         assumption = (
             None if strict or not recipe.assumption else f"{recipe.assumption}; --strict judges it all the same"
         )
-        return OwnFindings(own, not_checked=[UNSAMPLED], sections=_sections(record), assumption=assumption)
+        return OwnFindings(own, not_checked=not_checked, sections=_sections(record), assumption=assumption)
 
     return PublishedStep(
         subject=f"step {record.step}",
@@ -251,6 +253,15 @@ def _earlier_record(record: Record) -> Record:
     if not is_same_run:
         raise CannotRunError(f"the step {number} beside this one is of another call of train()", excused=True)
     return earlier
+
+
+def _may_share_rows(record: Record, earlier: Attempt[Record]) -> bool:
+    """With the step before. If that cannot be read, any rollout that is older than this step may be one of its."""
+    error = earlier.error
+    if error is None:
+        return bool(checks.shared_rows(record, earlier()))
+    is_unrecorded = isinstance(error, CannotRunError) and error.excused
+    return not is_unrecorded and any(each.step < record.step for each in record.generations.values())
 
 
 def _earlier_step(earlier: Record) -> EarlierStep:
