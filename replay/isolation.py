@@ -1,112 +1,112 @@
-"""Untrusted work in child processes, which can be killed when they overrun or crash without taking the audit down."""
+"""Untrusted work in pebble's child processes, so that an overrun or a crash costs one job.
+
+pebble times a whole job, and only while the parent lives. So each child also keeps an alarm of its
+own, which can time the steps of a job, and which ends a stuck child whose parent was killed.
+"""
 
 import multiprocessing
-import queue
 import signal
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from multiprocessing.connection import Connection
-from typing import Any, TypeVar
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future, wait
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from pebble import ProcessExpired, ProcessPool
 
 from replay.errors import ReplayError
 
-T = TypeVar("T")
 R = TypeVar("R")
-START_SECONDS = 120
+
+PARENT_DELAY_SECONDS = 1.0
+"""The parent's time limit is this much longer than the child's, and matters where there are no alarms."""
+POLL_SECONDS = 0.5
+
+_HAS_ALARM = hasattr(signal, "setitimer")
 
 
-class WorkerLostError(Exception):
-    """The process was killed for its time, or died."""
+@dataclass(frozen=True)
+class Job(Generic[R]):
+    """A call that can be pickled, and the time after which it is killed."""
 
-    def __init__(self, *, timed_out: bool) -> None:
-        super().__init__("timed out" if timed_out else "the worker process died")
-        self.timed_out = timed_out
+    work: Callable[[], R]
+    seconds: float
 
 
-def _serve(pipe: Connection, build: Callable[[], Any]) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    service = build()
-    try:
-        pipe.send(None)
-        while True:
-            method, arguments, seconds = pipe.recv()
-            if hasattr(signal, "alarm"):  # Ends a stuck child even if its parent was killed.
-                signal.alarm(int(seconds) + 5)
-            result = getattr(service, method)(*arguments)
-            if hasattr(signal, "alarm"):
-                signal.alarm(0)
-            pipe.send(result)
-    except (EOFError, BrokenPipeError):
+@dataclass(frozen=True)
+class Lost:
+    """In place of the result of a job whose process was killed for its time, or died."""
+
+    timed_out: bool
+
+
+def run_isolated(
+    jobs: Sequence[Job[R]], workers: int, prepare: Callable[[], object], on_done: Callable[[], None]
+) -> list[R | Lost]:
+    """Each job's result, in order. `prepare` runs once in each child, outside any time limit."""
+    results: list[R | Lost] = []
+    while len(results) < len(jobs):
+        done_before = len(results)
+        # pebble gives up its pool if a child dies between two jobs, so the rest get a new one.
+        with suppress(BrokenProcessPool), closing(_run_in_pool(jobs[done_before:], workers, prepare)) as finished:
+            for result in finished:
+                results.append(result)
+                on_done()
+        if len(results) == done_before:
+            raise ReplayError("a worker process could not start; check the installation and free memory")
+    return results
+
+
+def kill_after(seconds: float) -> None:
+    """In a child, give the job's next step this long. With 0, there is no limit."""
+    parent = multiprocessing.parent_process()
+    if parent is None:
         return
+    if not parent.is_alive():
+        raise SystemExit
+    if _HAS_ALARM:
+        signal.setitimer(signal.ITIMER_REAL, seconds)
 
 
-class Worker:
-    """An object built in a child process. After a loss, the next call starts a new one."""
-
-    def __init__(self, build: Callable[[], Any]) -> None:
-        self._build = build
-        self._child: tuple[Any, Connection] | None = None
-        self._closed = False
-
-    def call(self, method: str, *arguments: Any, seconds: float) -> Any:
-        pipe = self._pipe()
+def _run_in_pool(
+    jobs: Sequence[Job[R]], workers: int, prepare: Callable[[], object]
+) -> Generator[R | Lost, None, None]:
+    context = multiprocessing.get_context("spawn")
+    pool = ProcessPool(min(workers, len(jobs)), initializer=_start_child, initargs=[prepare], context=context)
+    try:
         try:
-            pipe.send((method, arguments, seconds))
-            if timed_out := not pipe.poll(seconds):
-                self._kill()
-            else:
-                return pipe.recv()
-        except (EOFError, OSError):
-            timed_out = False
-            self._kill()
-        raise WorkerLostError(timed_out=timed_out)
-
-    def _pipe(self) -> Connection:
-        if self._closed:
-            raise ReplayError("the audit was stopped")
-        if self._child is None:
-            context = multiprocessing.get_context("spawn")
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, self._build), daemon=True)
-            process.start()
-            theirs.close()
-            self._child = process, ours
-            try:
-                if not ours.poll(START_SECONDS):
-                    raise EOFError
-                ours.recv()
-            except (EOFError, OSError):
-                raise ReplayError("a worker process could not start; check the installation and free memory") from None
-        return self._child[1]
-
-    def _kill(self) -> None:
-        child, self._child = self._child, None
-        if child:
-            child[0].kill()
-            child[0].join()
-
-    def close(self) -> None:
-        self._closed = True
-        self._kill()
+            futures = [pool.schedule(_run_job, [job], timeout=job.seconds + PARENT_DELAY_SECONDS) for job in jobs]
+        except (RuntimeError, OSError) as error:
+            raise BrokenProcessPool from error
+        for future in futures:
+            yield _result(future, pool)
+    finally:
+        pool.stop()
+        pool.join()
 
 
-def map_isolated(task: Callable[[Worker, T], R], items: Iterable[T], build: Callable[[], Any], workers: int) -> list[R]:
-    """Run the task on each item, lending it one of the workers."""
-    pool = [Worker(build) for _ in range(workers)]
-    idle: queue.LifoQueue[Worker] = queue.LifoQueue()
-    for worker in pool:
-        idle.put(worker)
+def _result(future: Future[R], pool: ProcessPool) -> R | Lost:
+    while not wait([future], POLL_SECONDS).done:
+        if not pool.active:
+            raise BrokenProcessPool
+    try:
+        return future.result()
+    except TimeoutError:
+        return Lost(timed_out=True)
+    except ProcessExpired as error:
+        return Lost(timed_out=_HAS_ALARM and error.exitcode == -signal.SIGALRM)
 
-    def run(item: T) -> R:
-        worker = idle.get()
-        try:
-            return task(worker, item)
-        finally:
-            idle.put(worker)
 
-    with ThreadPoolExecutor(workers) as threads:
-        try:
-            return list(threads.map(run, items))
-        finally:
-            for worker in pool:
-                worker.close()
+def _start_child(prepare: Callable[[], object]) -> None:
+    # pebble's own handler cannot run while SQLite or sympy is inside one long call.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    prepare()
+
+
+def _run_job(job: Job[R]) -> R:
+    kill_after(job.seconds)
+    try:
+        return job.work()
+    finally:
+        kill_after(0)

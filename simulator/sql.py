@@ -6,8 +6,9 @@ import json
 import pickle
 import sqlite3
 import tarfile
+from collections.abc import Mapping
 from contextlib import closing
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 GOLDS = [
@@ -40,34 +41,49 @@ def gold_cache(database: Path, golds: list[str]) -> dict[tuple[str, str, str], A
         return {("bird", "pets", sql): [dict(row) for row in connection.execute(sql)] for sql in golds}
 
 
-def _pack(path: Path, members: dict[str, bytes]) -> None:
+def pack(path: Path, members: Mapping[str, bytes | PurePosixPath]) -> None:
+    """Write a .tar.gz, in which a path stands for a symbolic link to it."""
     with tarfile.open(path, "w:gz") as archive:
         for name, content in members.items():
             member = tarfile.TarInfo(name)
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
+            if isinstance(content, bytes):
+                member.size = len(content)
+                archive.addfile(member, io.BytesIO(content))
+            else:
+                member.type = tarfile.SYMTYPE
+                member.linkname = str(content)
+                archive.addfile(member)
+
+
+def prompt_table(golds: list[str], db_id: str | None = "pets") -> bytes:
+    """An Arrow stream with a training prompt for each gold."""
+    import pyarrow
+
+    rows = [{"dataset_name": "bird", "db_id": db_id, "groundtruth_sqls": [sql, "SELECT 0"]} for sql in golds]
+    table = pyarrow.Table.from_pylist(rows)
+    arrow = io.BytesIO()
+    with pyarrow.ipc.new_stream(arrow, table.schema) as writer:
+        writer.write_table(table)
+    return arrow.getvalue()
 
 
 def make_bundle(folder: Path, faults: frozenset[str] = frozenset()) -> Path:
     """Faults: database, gold, dev, path and corrupt."""
-    import pyarrow
-
     database = make_database(folder / "unpacked")
-    rows = [{"dataset_name": "bird", "db_id": "pets", "groundtruth_sqls": [sql, "SELECT 0"]} for sql in GOLDS]
     cache = gold_cache(database, GOLDS[1:] if "gold" in faults else GOLDS)
+    prompts = {"prompts/data-00000-of-00002.arrow": prompt_table(GOLDS)}
     if "database" in faults:
-        rows.append({"dataset_name": "bird", "db_id": "zoo", "groundtruth_sqls": ["SELECT 1"]})
+        prompts["prompts/data-00001-of-00002.arrow"] = prompt_table(["SELECT 1"], "zoo")
         cache["bird", "zoo", "SELECT 1"] = [{"1": 1}]
-    table, arrow = pyarrow.Table.from_pylist(rows), io.BytesIO()
-    with pyarrow.ipc.new_stream(arrow, table.schema) as writer:
-        writer.write_table(table)
     lines = "".join(f"{sql}\tpets\n" for sql in (GOLDS[::-1] if "dev" in faults else GOLDS))
     dev = {"dev/dev.json": json.dumps(questions(GOLDS)).encode(), "dev/dev_gold.sql": lines.encode()}
     train = {"train_databases/pets/pets.sqlite": database.read_bytes()}
-    train |= {"../escaped.txt": b"out"} if "path" in faults else {}
-    train |= {"train_databases/farm/farm.sqlite": b""} if "corrupt" in faults else {}
-    _pack(folder / "bird_dev.tar.gz", dev | {"dev/dev_databases/pets/pets.sqlite": database.read_bytes()})
-    _pack(folder / "bird_train.tar.gz", train)
-    _pack(folder / "bird_train_no_gen_table.tar.gz", {"prompts/data-00000-of-00001.arrow": arrow.getvalue()})
+    if "path" in faults:
+        train["../escaped.txt"] = b"out"
+    if "corrupt" in faults:
+        train["train_databases/farm/farm.sqlite"] = b""
+    pack(folder / "bird_dev.tar.gz", dev | {"dev/dev_databases/pets/pets.sqlite": database.read_bytes()})
+    pack(folder / "bird_train.tar.gz", train)
+    pack(folder / "bird_train_no_gen_table.tar.gz", prompts)
     (folder / "gt_rows_cache.pkl.gz").write_bytes(gzip.compress(pickle.dumps(cache)))
     return folder

@@ -1,18 +1,21 @@
 """FINER-SQL's gold cache and bundle."""
 
 import gzip
+import json
 import os
 import pickle
 from collections import OrderedDict
+from pathlib import PurePosixPath
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from replay.errors import InputError
+from replay.errors import InputError, SourceError
 from replay.sources.hub import HubRepository
+from replay.sql.bundle_files import DEV, PROMPTS, TRAIN
 from replay.sql.cache_file import read_cache
-from simulator.sql import GOLDS, gold_cache, make_bundle, make_database
+from simulator.sql import GOLDS, gold_cache, make_bundle, make_database, pack, prompt_table, questions
 
 CELLS = st.none() | st.integers(-(10**30), 10**30) | st.floats(allow_nan=False) | st.text(max_size=5)
 CACHES = st.dictionaries(
@@ -27,14 +30,16 @@ def audit(cli, tmp_path):
     def run(extra, *flags):
         entries = {("bird", "pets", sql): rows for sql, rows in extra.items()}
         (file := tmp_path / "cache.pkl.gz").write_bytes(gzip.compress(pickle.dumps(honest | entries)))
-        return cli("verify", "gold-cache", file, "--databases", tmp_path / "databases", "--json", *flags)
+        return cli(
+            "verify", "gold-cache", file, "--databases", tmp_path / "databases", "--json", "--workers", 1, *flags
+        )
 
     return run
 
 
 @given(CACHES, st.integers(0, 5))
 def test_plain_data_reads_as_pickle_would(cache, protocol):
-    assert read_cache(pickle.dumps(cache, protocol), "cache") == cache
+    assert read_cache(pickle.dumps(cache, protocol), "cache").rows == cache
 
 
 @given(st.binary(max_size=40))
@@ -55,20 +60,57 @@ def test_a_pickle_that_names_any_global_is_refused_unrun(tmp_path, protocol):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_large_cache_reads_as_pickle_would_and_a_cut_one_is_refused():
+    rows = [{"n": 70_000 * i - 9, f"name {i % 300}": "é" * i, "x": i / 3, "b": i > 5} for i in range(400)]
+    cache = {("bird", "pets", "a"): rows, ("bird", "pets", "b"): [dict(row) for row in rows]}
+    raw = pickle.dumps(cache)
+    assert read_cache(raw, "cache").rows == cache
+    for length in (*range(60), len(raw) // 2, len(raw) - 1):
+        with pytest.raises(InputError, match="not a whole pickle"):
+            read_cache(raw[:length], "cache")
+
+
 @pytest.mark.parametrize(
-    ("extra", "code", "state"),
+    ("code", "entries"),
     [
-        ({"SELECT 1": {"timeout": True, "error": "slow"}}, 0, None),
-        ({GOLDS[1]: [{"COUNT(*)": 4}]}, 1, "stale"),
-        ({"SELECT nothing FROM nowhere": []}, 1, "failed as empty"),
-        ({"SELECT date('now')": [{"day": "2020-01-01"}]}, 0, "unstable"),
-        ({"SELECT name FROM pet ORDER BY age DESC LIMIT 1": [{"name": "Cy"}]}, 0, "unstable"),
-        ({"SELECT name FROM pet ORDER BY age DESC LIMIT 1": [{"name": "Nobody"}]}, 1, "stale"),
+        (
+            0,
+            {
+                "SELECT 1": ({"timeout": True, "error": "slow"}, None),
+                "-- How many?\nSELECT 5 AS n": ([{"n": 5}], None),
+                "SELECT date('now')": ([{"day": "2020-01-01"}], "unstable"),
+                "SELECT name FROM pet ORDER BY age DESC LIMIT 1": ([{"name": "Cy"}], "unstable"),
+            },
+        ),
+        (1, {GOLDS[1]: ([{"COUNT(*)": 4}], "stale"), "SELECT 2": ("a malformed entry", None)}),
+        (1, {"SELECT nothing FROM nowhere": ([], "failed as empty")}),
+        (1, {"SELECT name FROM pet ORDER BY age DESC LIMIT 1": ([{"name": "Nobody"}], "stale")}),
+        (3, {"SELECT later(1) WHERE 0": ([], "unsupported as empty"), "SELECT later(2)": ([{"a": 2}], "unsupported")}),
+        (3, {"SELECT 2": ([{"a": [2]}], None)}),
     ],
 )
-def test_cached_rows_are_held_against_their_golds(audit, extra, code, state):
-    ran = audit(extra)
-    assert (ran.code, [fault["state"] for fault in ran.report["cache"]["faults"]]) == (code, [state] if state else [])
+def test_cached_rows_are_held_against_their_golds(audit, code, entries):
+    ran = audit({sql: rows for sql, (rows, _) in entries.items()})
+    states = {fault["sql"]: fault["state"] for fault in ran.report["cache"]["faults"]}
+    assert (ran.code, states) == (code, {sql: state for sql, (_, state) in entries.items() if state})
+
+
+def test_another_or_a_damaged_database_neither_accuses_nor_hides(cli, tmp_path):
+    make_database(tmp_path)
+    make_database(tmp_path, "zoo").write_bytes(b"version https://git-lfs")
+    file = tmp_path / "cache.pkl"
+    stale = {("bird", "pets", GOLDS[1]): [{"n": 4}], ("bird", "zoo", GOLDS[1]): [{"n": 5}]}
+    for cache, code in ((stale, 1), (stale | {("bird", "pets", "SELECT a FROM owner"): [{"a": 1}]}, 3)):
+        file.write_bytes(pickle.dumps(cache))
+        assert cli("verify", "gold-cache", file, "--databases", tmp_path).code == code
+
+
+def test_a_cache_of_timeouts_passes_nothing(cli, tmp_path):
+    make_database(tmp_path)
+    file = tmp_path / "cache.pkl"
+    file.write_bytes(pickle.dumps({("bird", "pets", GOLDS[0]): {"timeout": True}}))
+    ran = cli("verify", "gold-cache", file, "--databases", tmp_path, "--json")
+    assert (ran.code, {check["status"] for check in ran.report["checks"]}) == (3, {"skipped"})
 
 
 def test_a_sample_says_what_it_left_out(audit):
@@ -99,4 +141,44 @@ def test_the_manifest_and_a_cut_archive(cli, tmp_path, monkeypatch):
     assert cli("verify", "bundle", bundle, "--manifest", manifest).code == 0
     file = bundle / "bird_train.tar.gz"
     file.write_bytes(file.read_bytes()[:-6])
-    assert [cli("verify", "bundle", bundle, *flags).code for flags in ([], ["--manifest", manifest])] == [3, 1]
+    assert [cli("verify", "bundle", bundle, *flags).code for flags in ([], ["--manifest", manifest])] == [3, 3]
+    pack(file, {"train_databases/pets/pets.sqlite": b"SQLite format 3\0 of another day"})
+    assert [cli("verify", "bundle", bundle, *flags).code for flags in ([], ["--manifest", manifest])] == [0, 1]
+
+
+def test_a_failed_download_gives_both_reasons(cli, monkeypatch):
+    def fetch(self, names):
+        raise SourceError({"dataset": "the disk is full", "model": "no such model"}[self.kind])
+
+    monkeypatch.setattr(HubRepository, "fetch", fetch)
+    cli("verify", "bundle", "hf://owner/name").assert_refused("the disk is full", "no such model")
+
+
+CACHED = prompt_table(GOLDS)
+UNCACHED = prompt_table(["SELECT 7"])
+DATABASE = {"d/pets/pets.sqlite": b"SQLite format 3\0"}
+DEV_JSON = json.dumps(questions(GOLDS[:2])).encode()
+
+
+@pytest.mark.parametrize(
+    ("archive", "members", "code"),
+    [
+        (PROMPTS, {"p/train/0.arrow": CACHED, "p/test/0.arrow": prompt_table(["SELECT 7"], "zoo")}, 0),
+        (PROMPTS, {"p/train/0.arrow": UNCACHED, "p/test/0.arrow": CACHED}, 1),
+        (PROMPTS, {"p/a/0.arrow": CACHED, "p/b/0.arrow": UNCACHED}, 3),
+        (PROMPTS, {"p/0.arrow": CACHED, "p/1.arrow": prompt_table(GOLDS, None)}, 3),
+        (PROMPTS, {"p/0.arrow": CACHED, "p/1.arrow": prompt_table([None])}, 3),
+        (PROMPTS, {"p/0.arrow": b"not a table", "p/1.arrow": CACHED}, 3),
+        (PROMPTS, {"p/0.arrow": b"not a table", "p/1.arrow": UNCACHED}, 1),
+        (TRAIN, DATABASE | {"latest": PurePosixPath("d")}, 0),
+        (TRAIN, DATABASE | {"d/out": PurePosixPath("../../x")}, 1),
+        (DEV, {"dev.json": DEV_JSON}, 1),
+        (DEV, {"dev.json": DEV_JSON, "dev_databases.zip": b"PK"}, 3),
+        (DEV, DATABASE | {"dev.json": DEV_JSON, "dev_gold.sql": f"damaged\n{GOLDS[1]};\tpets".encode()}, 3),
+        (DEV, DATABASE | {"dev.json": DEV_JSON, "dev_gold.sql": b"damaged\nSELECT 7\tpets"}, 1),
+    ],
+    ids=lambda value: " ".join(value) if isinstance(value, dict) else None,
+)
+def test_a_surprise_neither_accuses_nor_hides_a_fault(cli, tmp_path, archive, members, code):
+    pack(make_bundle(tmp_path / "bundle") / archive, members)
+    assert cli("verify", "bundle", tmp_path / "bundle").code == code

@@ -1,4 +1,5 @@
 import json
+import sqlite3
 
 import pytest
 
@@ -226,3 +227,49 @@ def test_a_claim_that_fits_another_figure_or_a_tie_accuses_nobody(grade):
 def test_two_systems_must_number_their_questions_alike(grade, tmp_path):
     (other := tmp_path / "other.json").write_text(json.dumps(dict(zip("0234", PREDICTED, strict=True))))
     grade(packed(PREDICTED, 0), "--against", other).assert_refused("stands beside")
+
+
+def test_one_query_a_line(grade):
+    text = f"\ufeff{PREDICTED[0]}\tpets\r\n\r\n{PREDICTED[2]}\tpets\r\n{PREDICTED[3]};\tpets\r\n"
+    ran = grade(text.encode(), "--claimed", 75)
+    assert (ran.code, ran.report["sql"]["correct"]) == (1, CORRECT)
+    assert ran.report["sql"]["questions"][1]["reason"] == "no prediction"
+
+
+def test_only_a_graded_prediction_grounds_a_pass(grade):
+    ran = grade(packed(["SELECT 1", 0]), gold=questions(["SELECT x FROM y", "SELECT 1"]))
+    assert (ran.code, ran.check("sql.graded")["status"]) == (3, "skipped")
+    assert {check["id"] for check in ran.report["checks"] if check["advice"]} == {"sql.inputs", "sql.fragile"}
+
+
+def test_what_another_installation_could_score_accuses_nobody(grade):
+    pairs = [
+        ("SELECT 1", "SELECT a_later_function(1)"),
+        ("SELECT a_later_function(1)", "SELECT 1"),
+        ("SELECT 0.3", "SELECT SUM(0.1) + 0.2"),
+        ("SELECT 1 WHERE 0", "DELETE FROM pet"),
+        ("SELECT\xa01", "SELECT 1"),
+        ("SELECT 1", "SELECT nome FROM pet"),
+    ]
+    golds, sqls = zip(*pairs, strict=True)
+    ran = grade(packed(sqls), "--claimed", 83.33, gold=questions(golds))
+    assert (ran.code, sqlite3.sqlite_version in ran.check("sql.claimed")["detail"]) == (3, True)
+    assert grade(packed(sqls), "--claimed", 100, gold=questions(golds)).code == 1
+
+
+def test_a_lower_claim_may_come_from_an_older_sqlite(grade):
+    ran = grade(packed(["SELECT IIF(1, 5, 0)", "SELECT 5"]), "--claimed", 50, gold=questions([GOLDS[1]] * 2))
+    assert (ran.code, "older than 3.32" in ran.check("sql.claimed")["detail"]) == (3, True)
+
+
+def test_a_vote_that_another_sqlite_could_turn_accuses_nobody(grade):
+    entries = [{"db_id": "pets", "predicted_sqls": ["SELECT 4", "SELECT later(5)", "SELECT later(5)"]}]
+    assert grade(entries, "--claimed", 100, gold=questions([GOLDS[1]])).code == 3
+
+
+def test_a_gold_that_must_be_killed_costs_only_its_question(grade):
+    stuck = "SELECT instr(hex(zeroblob(4000000)), hex(zeroblob(2000000)) || 'x')"
+    flags = ("--timeout", 0.2, "--rule", "finer")
+    sql = grade(packed(["SELECT 1 WHERE 0", "SELECT 5"]), *flags, gold=questions([stuck, GOLDS[1]])).report["sql"]
+    assert (sql["correct"], sql["finer"]["correct"]) == ([0, 1], [1, 1])
+    assert sql["questions"][0]["detail"] == "killed at the limit"

@@ -21,10 +21,11 @@ from replay.hashing import file_sha256, sha256
 from replay.paired import Thresholds, paired_z, sign_test
 from replay.progress import Progress
 from replay.report import Report
-from replay.sources.site import Fetched
-from replay.sql import predictions, scoring
+from replay.sql import predictions, scoring, versions
+from replay.sql.claims import check_claimed
+from replay.sql.databases import DatabaseFolder
 from replay.sql.finer import AtomicBonus
-from replay.sql.gold import Question, find_database, parse_gold
+from replay.sql.gold import Question, parse_gold
 from replay.sql.predictions import System
 from replay.sql.running import GoldTask, Pool, run_all
 from replay.sql.scoring import GradedQuestion
@@ -32,8 +33,6 @@ from replay.trust import Basis, CannotRunError
 from replay.wording import brief, count, join_truncated
 
 RULES = ("bird", "finer")
-FLOAT_SLACK = 1e-9
-"""In percentage points: far above the error of a double, and far below one question's share."""
 
 _PERCENTAGE = re.compile(r"(100(\.0*)?|\d\d?(\.\d*)?)%?")
 
@@ -108,7 +107,7 @@ def audit_sql(request: Request, progress: Progress) -> Report:
             _check_graded(graded),
             _check_inputs(systems),
             _check_fragile(graded),
-            _check_claimed(request.claimed, graded, section, subject),
+            check_claimed(request.claimed, graded, section, subject),
         ),
         summary=tuple(summary),
         not_checked=tuple(not_checked),
@@ -127,18 +126,14 @@ def _read_files(request: Request, hashes: dict[str, str]) -> tuple[list[System],
     paths = list(request.files)
     if request.against:
         paths.append(request.against)
-    systems = []
-    for path in paths:
-        file = Fetched.parse(str(path), read(path), jsontext.MAX_BATCH_BYTES)
-        systems.append(predictions.read_system(file))
+    contents = [read(path) for path in paths]
+    given = parse_gold(read(request.gold), str(request.gold)) if request.gold else None
+    systems = [predictions.read_system(raw, str(path), given) for path, raw in zip(paths, contents, strict=True)]
 
     subject = systems[0]
-    if request.gold:
-        gold_name = str(request.gold)
-        questions = parse_gold(read(request.gold), gold_name)
-    else:
-        gold_name = subject.name
-        questions = predictions.own_gold(subject)
+    gold_name = str(request.gold or subject.name)
+    questions = given or predictions.own_gold(subject)
+    if not given:
         subject.notes.append(f"{subject.name}: graded against its own golds, which are self-declared; give --gold")
     for system in systems:
         predictions.align(system, questions, gold_name)
@@ -148,9 +143,10 @@ def _read_files(request: Request, hashes: dict[str, str]) -> tuple[list[System],
 
 def _find_databases(root: Path, questions: list[Question], hashes: dict[str, str]) -> dict[str, Path]:
     """The file of each database id. Each file's hash is added to `hashes`."""
+    folder = DatabaseFolder(root)
     databases = {}
     for db_id in dict.fromkeys(question.db_id for question in questions):
-        path = find_database(root, db_id)
+        path = folder.find(db_id)
         if path is None:
             raise InputError(f"{root}: has no {db_id}/{db_id}.sqlite; give --databases the folder with it")
         databases[db_id] = path
@@ -186,19 +182,23 @@ def _plan_tasks(
 
 @check("sql.graded")
 def _check_graded(found: Findings, graded: list[GradedQuestion]) -> str:
-    if all(each.has_broken_gold for each in graded):
-        raise CannotRunError(f"no gold runs ({graded[0].task.gold.detail}); check --databases")
-    return f"{count(len(graded), 'question')} were graded"
+    runnable = [each for each in graded if not each.has_broken_gold]
+    if not runnable:
+        raise CannotRunError(f"no gold runs on {versions.OUR_NAME} ({graded[0].task.gold.detail}); check --databases")
+    paired = sum(each.reason != "no prediction" for each in runnable)
+    if not paired:
+        raise CannotRunError("no question has both a gold that runs and a prediction; check the files")
+    return f"{paired:,} of {count(len(graded), 'question')} had a gold that runs and a prediction to grade"
 
 
-@check("sql.inputs")
+@check("sql.inputs", advice=True)
 def _check_inputs(found: Findings, systems: list[System]) -> str:
     for system in systems:
         found.note(Basis.ODDITY, *system.notes)
     return "every prediction is paired with its question"
 
 
-@check("sql.fragile")
+@check("sql.fragile", advice=True)
 def _check_fragile(found: Findings, graded: list[GradedQuestion]) -> str:
     labels_by_flag: dict[str, list[int | str]] = {}
     for each in graded:
@@ -210,78 +210,6 @@ def _check_fragile(found: Findings, graded: list[GradedQuestion]) -> str:
         ]
         found.note(Basis.ODDITY, ", ".join(tallies))
     return "no gold is empty, fails, reads the clock or depends on row order"
-
-
-class _Claim:
-    """A claimed percentage, which is as precise as the decimals it was written with."""
-
-    def __init__(self, text: str) -> None:
-        number = text.rstrip("%")
-        self.value = float(number)
-        self.decimals = len(number.partition(".")[2])
-        self.last_place = 10.0**-self.decimals
-
-    def fits(self, percent: float) -> bool:
-        """Whether the claim is this percentage rounded or, if it has decimals, cut short."""
-        least_excess = -self.last_place / 2 - FLOAT_SLACK
-        most_excess = self.last_place - FLOAT_SLACK if self.decimals else self.last_place / 2
-        return least_excess <= percent - self.value <= most_excess
-
-    def is_fraction(self, share: float) -> bool:
-        """Whether the claim is this share of 1, written without the factor of 100."""
-        return self.value <= 1 and abs(share - self.value) <= self.last_place
-
-
-@check("sql.claimed")
-def _check_claimed(
-    found: Findings, claimed: str | None, graded: list[GradedQuestion], section: dict[str, Any], system: System
-) -> str:
-    if claimed is None:
-        raise CannotRunError("no score was claimed; give --claimed PERCENT", excused=True)
-    claim = _Claim(claimed)
-    correct = sum(section["correct"])
-    score = f"{correct:,} of {len(graded):,}"
-    if not claim.fits(section["accuracy"]):
-        if claim.is_fraction(correct / len(graded)):
-            raise InputError(f"--claimed: {claimed} looks like a fraction; give a percentage, as {100 * claim.value:g}")
-        gap = f"execution accuracy expected {claimed} as claimed, found {section['accuracy']:.2f} ({score})"
-        explanation = _innocent_explanation(claim, graded, section, system)
-        if explanation:
-            found.note(Basis.INFERENCE, f"{gap}; {explanation}")
-        else:
-            found.note(Basis.RECORD, gap)
-    return f"{score} is the claimed {claimed}"
-
-
-def _innocent_explanation(
-    claim: _Claim, graded: list[GradedQuestion], section: dict[str, Any], system: System
-) -> str | None:
-    """How an honest author could have come to a claim that is not our accuracy, if at all."""
-    fitting = [name for name, figure in _other_figures(section).items() if claim.fits(figure)]
-    if fitting:
-        return f"the claim fits {' and '.join(fitting)} instead"
-
-    unsure = sum(each.may_differ_elsewhere for each in graded)
-    surely_correct = sum(each.grade.matches and not each.may_differ_elsewhere for each in graded)
-    possible_scores = range(surely_correct, surely_correct + unsure + 1)
-    if any(claim.fits(100 * correct / len(graded)) for correct in possible_scores):
-        return f"{count(unsure, 'grade')} that hang on time or ties could explain that"
-
-    if system.was_reordered or all(each.has_broken_gold for each in graded):
-        return "the claim may rest on other pairs or databases"
-    return None
-
-
-def _other_figures(section: dict[str, Any]) -> dict[str, float]:
-    """The report's other percentages, which an author might have called the accuracy."""
-    figures = {"the Soft-F1": section["soft_f1"]}
-    if "finer" in section:
-        figures["FINER-SQL's rule"] = section["finer"]["accuracy"]
-    for k, percent in section.get("pass_at_k", {}).items():
-        figures[f"pass@{k}"] = percent
-    for vote, percent in section.get("votes", {}).items():
-        figures[f"the {vote} vote"] = percent
-    return figures
 
 
 def _gate(
@@ -318,7 +246,8 @@ def _gate(
 
 def _official_summary(section: dict[str, Any]) -> str:
     reasons = ", ".join(f"{number:,} {reason}" for reason, number in section["reasons"].items())
-    return f"Execution accuracy {section['accuracy']:.2f}%, Soft-F1 {section['soft_f1']:.2f}: {reasons}."
+    figures = f"Execution accuracy {section['accuracy']:.2f}%, Soft-F1 {section['soft_f1']:.2f}"
+    return f"{figures}: {reasons}. The queries ran on {versions.OUR_NAME}."
 
 
 def _sampling_summary(section: dict[str, Any], vote: str) -> str:

@@ -7,7 +7,7 @@ the checks that need it.
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from pathlib import Path
 from replay import jsontext
 from replay.checkpoints.folders import hash_files
 from replay.document import Document
-from replay.errors import InputError, SourceError, require_extra
+from replay.errors import InputError, ReplayError, SourceError, require_extra
 from replay.findings import Attempt, Findings, check
 from replay.progress import Progress
 from replay.report import Report
@@ -29,16 +29,26 @@ from replay.sql.bundle_files import (
     TRAIN,
     ArchiveContents,
     Prompt,
+    Prompts,
     read_prompts,
     scan_archive,
 )
 from replay.sql.cache_file import MAX_CACHE_BYTES, GoldCache, read_cache
-from replay.sql.gold import Question, parse_gold
+from replay.sql.gold import Question, parse_entries
 from replay.store.files import write_json
-from replay.trust import Basis, CannotRunError
+from replay.trust import Basis, CannotRunError, basis_of_wrong_bytes, nothing_to_check
 from replay.wording import brief, count, join_truncated
 
 MANIFEST_HEADER = {"format": "grpo-replay-bundle-manifest", "version": 1}
+
+_CACHE_STATES = {
+    "missing": (Basis.RECORD, "is not cached, so no answer earns a reward"),
+    "timeout": (Basis.ODDITY, "is cached as a timeout, so no answer earns a reward"),
+    "empty": (Basis.ODDITY, "is cached as no rows, as a failed one also is (see `verify gold-cache`)"),
+    "malformed": (Basis.UNREAD, "is cached as neither rows nor a timeout"),
+    "no gold": (Basis.UNREAD, "is absent from groundtruth_sqls"),
+}
+"""What it means that a prompt's gold has no rows in the cache."""
 
 
 class _Bundle:
@@ -51,14 +61,18 @@ class _Bundle:
         self.cache = Attempt(self._read_cache)
         self.prompts = Attempt(self._read_prompts)
 
-    def dev_questions(self, file_name: str) -> list[Question]:
+    def damage(self, name: str) -> ReplayError | None:
+        """Why one of the four archives cannot be read, if it cannot."""
+        return self.cache.error if name == CACHE else self.archives[name].error
+
+    def dev_questions(self, file_name: str) -> list[Question | InputError]:
         """The questions of a gold file in the dev archive. Of several, the shortest path is taken."""
         kept = self.archives[DEV]().kept
         members = [member for member in kept if member.split("/")[-1] == file_name]
         if not members:
             raise CannotRunError(f"{DEV} holds no {file_name}")
         with self._reading(DEV):
-            return parse_gold(kept[min(members, key=len)], f"{DEV}: {file_name}")
+            return parse_entries(kept[min(members, key=len)], f"{DEV}: {file_name}")
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[Path]:
@@ -79,11 +93,10 @@ class _Bundle:
         with self._reading(CACHE) as path:
             return read_cache(jsontext.read_file(path, MAX_CACHE_BYTES), str(path))
 
-    def _read_prompts(self) -> list[Prompt]:
-        with self._reading(PROMPTS):
-            prompts = list(read_prompts(self.archives[PROMPTS](), PROMPTS))
-        if not prompts:
-            raise CannotRunError(f"{PROMPTS} holds no prompt")
+    def _read_prompts(self) -> Prompts:
+        prompts = read_prompts(self.archives[PROMPTS](), PROMPTS)
+        if not prompts.sound:
+            raise CannotRunError(prompts.unread[0] if prompts.unread else f"{PROMPTS} holds no prompt")
         return prompts
 
 
@@ -104,12 +117,16 @@ def audit_bundle(place: str, manifest: Path | None, write: Path | None, offline:
 
     bundle = _Bundle(folder, progress)
     checks = (
-        _check_checksums(hashes, stated),
+        _check_checksums(hashes, stated, bundle),
         _check_members(bundle),
         _check_databases(bundle),
         _check_golds(bundle),
         _check_dev(bundle),
     )
+    not_checked = ["the cached rows themselves: use `verify gold-cache`"]
+    prompts = bundle.prompts.or_none()
+    if prompts and prompts.other_splits:
+        not_checked.append(f"the prompts outside the training split: {join_truncated(prompts.other_splits)}")
     summary = []
     if write:
         _write_manifest(write, hashes, bundle)
@@ -119,7 +136,7 @@ def audit_bundle(place: str, manifest: Path | None, write: Path | None, offline:
         scope="the archives against each other",
         checks=checks,
         summary=tuple(summary),
-        not_checked=("the cached rows themselves: use `verify gold-cache`",),
+        not_checked=tuple(not_checked),
         sections={"inputs": hashes},
     )
 
@@ -129,9 +146,15 @@ def _local_folder(place: str, offline: bool) -> Path:
     if not place.startswith(hub.SCHEME):
         return Path(place).expanduser()
     repository = hub.HubRepository.parse(place, offline=offline)
-    with suppress(SourceError):
+    try:
         return replace(repository, kind="dataset").fetch(ARCHIVES)
-    return repository.fetch(ARCHIVES)
+    except SourceError as as_dataset:
+        if repository.kind == "dataset":
+            raise
+        try:
+            return repository.fetch(ARCHIVES)
+        except SourceError as as_model:
+            raise SourceError(f"as a data set, {as_dataset}. As a model, {as_model}") from None
 
 
 def _read_manifest(path: Path) -> Document:
@@ -140,95 +163,139 @@ def _read_manifest(path: Path) -> Document:
 
 def _write_manifest(path: Path, hashes: dict[str, str], bundle: _Bundle) -> None:
     """The checksum of a damaged archive would make the sound one look wrong, so none is saved."""
-    for name, attempt in (bundle.archives | {CACHE: bundle.cache}).items():
-        if name in hashes and attempt.error:
-            raise InputError(f"no manifest was written: {attempt.error}")
+    for name in hashes:
+        if error := bundle.damage(name):
+            raise InputError(f"no manifest was written: {error}")
     write_json(path, MANIFEST_HEADER | {"files": hashes})
 
 
 @check("bundle.checksums")
-def _check_checksums(found: Findings, hashes: dict[str, str], manifest: Document | None) -> str:
+def _check_checksums(found: Findings, hashes: dict[str, str], manifest: Document | None, bundle: _Bundle) -> str:
     if manifest is None:
-        raise CannotRunError("the bundle has no checksums; keep some with --write-manifest", excused=True)
+        raise nothing_to_check("the bundle has no checksums; keep some with --write-manifest")
     stated = manifest["files"]
     for name in sorted(hashes.keys() | stated.keys()):
         if name not in stated:
             found.note(Basis.UNREAD, f"{name} is missing from the manifest")
         elif name not in hashes:
             found.note(Basis.UNREAD, f"{name} is missing from the bundle")
-        else:
-            found.equal(f"{name}: SHA-256", stated[name], hashes[name])
-    return f"{count(len(hashes), 'archive')} have the hashes in {manifest.name}"
+        elif stated[name] != hashes[name]:
+            # gzip has a checksum of its own, so an archive that reads to its end is another file, and no bad copy.
+            basis = basis_of_wrong_bytes(in_users_copy=bundle.damage(name) is not None)
+            found.equal(f"{name}: SHA-256", stated[name], hashes[name], basis=basis)
+    return f"{manifest.name} has the checksums of {count(len(hashes), 'archive')}"
 
 
 @check("bundle.members")
 def _check_members(found: Findings, bundle: _Bundle) -> str:
+    members = 0
     for name, archive in bundle.archives.items():
         if archive.error:
             found.note(Basis.UNREAD, str(archive.error))
             continue
         contents = archive()
+        members += contents.members
         for member in contents.unsafe:
-            found.note(Basis.RECORD, f"{name}: {brief(member)!r} is a link or leads out of its folder")
+            found.note(Basis.RECORD, f"{name}: {brief(member)!r} leads out of its folder, or is not a plain file")
         for member in contents.not_databases:
             found.note(Basis.RECORD, f"{name}: {brief(member)} is not an SQLite database")
+        for member in contents.links:
+            found.note(Basis.ODDITY, f"{name}: {brief(member)!r} is a link, which was not followed")
+    if not members:
+        raise nothing_to_check("the archives hold nothing")
     return "every member is a plain file or folder inside its archive"
 
 
 @check("bundle.databases")
 def _check_databases(found: Findings, bundle: _Bundle) -> str:
     prompts = bundle.prompts()
-    wanted = {prompt.db_id for prompt in prompts}
-    absent = wanted - bundle.archives[TRAIN]().databases
+    found.note(Basis.UNREAD, *prompts.unread)
+    wanted = {prompt.db_id for prompt in prompts.sound}
+    in_train = bundle.archives[TRAIN]().databases
+    absent = wanted - in_train
     if absent:  # Otherwise this check can do without the dev archive.
         absent -= bundle.archives[DEV]().databases
     if absent:
-        names = join_truncated(map(brief, sorted(absent)))
-        found.note(Basis.RECORD, f"prompts name databases that no archive holds: {names}")
-    return f"the {count(len(wanted), 'database')} of {count(len(prompts), 'prompt')} are there"
+        text = f"prompts name databases that no archive holds: {join_truncated(map(brief, sorted(absent)))}"
+        _note_absence(found, text, doubt=_doubt_of_layout(bundle, TRAIN) or _doubt_of_split(prompts))
+    return f"the archives hold the {count(len(wanted), 'database')} of {count(len(prompts.sound), 'prompt')}"
+
+
+def _note_absence(found: Findings, text: str, *, doubt: str | None) -> None:
+    """That something is missing is proved only if we looked for the right thing in the right place."""
+    if doubt:
+        found.note(Basis.INFERENCE, f"{text} ({doubt})")
+    else:
+        found.note(Basis.RECORD, text)
+
+
+def _doubt_of_layout(bundle: _Bundle, name: str) -> str | None:
+    contents = bundle.archives[name]()
+    if contents.has_inner_archive:
+        return f"they may be in an archive inside {name}, which we do not open"
+    return None
+
+
+def _doubt_of_split(prompts: Prompts) -> str | None:
+    return None if prompts.is_split_known else "no split is called train, so these may not be training prompts"
 
 
 @check("bundle.golds")
 def _check_golds(found: Findings, bundle: _Bundle) -> str:
     cache = bundle.cache()
     prompts = bundle.prompts()
+    found.note(Basis.UNREAD, *prompts.unread)
     rows_by_state = defaultdict(list)
-    for row, prompt in enumerate(prompts):
-        rows_by_state[_cache_state(prompt, cache)].append(f"{row} ({brief(prompt.db_id)})")
+    for prompt in prompts.sound:
+        rows_by_state[_cache_state(prompt, cache)].append(f"{prompt.row} ({brief(prompt.db_id)})")
 
-    def note(state: str, meaning: str, *, basis: Basis) -> None:
-        rows = rows_by_state[state]
-        if rows:
-            found.note(basis, f"the first gold of {count(len(rows), 'prompt')} {meaning}: rows {join_truncated(rows)}")
-
-    note("missing", "is not cached, so no answer earns a reward", basis=Basis.RECORD)
-    note("timeout", "is cached as a timeout, so no answer earns a reward", basis=Basis.ODDITY)
-    note("empty", "is cached as no rows, as a failed one also is (see `verify gold-cache`)", basis=Basis.ODDITY)
-    return f"the first gold of each of {count(len(prompts), 'prompt')} is cached"
+    for state, rows in rows_by_state.items():
+        if state == "rows":
+            continue
+        basis, meaning = _CACHE_STATES[state]
+        listed = f"{'row' if len(rows) == 1 else 'rows'} {join_truncated(rows)}"
+        text = f"the first gold of {count(len(rows), 'prompt')} {meaning}: {listed}"
+        if basis is Basis.RECORD:
+            _note_absence(found, text, doubt=_doubt_of_split(prompts))
+        else:
+            found.note(basis, text)
+    return f"the cache has the first gold of {count(len(prompts.sound), 'prompt')}"
 
 
 def _cache_state(prompt: Prompt, cache: GoldCache) -> str:
-    key = (prompt.dataset, prompt.db_id, prompt.first_gold or "")
-    if key not in cache:
+    if prompt.first_gold is None:
+        return "no gold"
+    key = (prompt.dataset, prompt.db_id, prompt.first_gold)
+    if key in cache.malformed:
+        return "malformed"
+    if key not in cache.rows:
         return "missing"
-    if cache[key] is None:
+    if cache.rows[key] is None:
         return "timeout"
-    return "rows" if cache[key] else "empty"
+    return "rows" if cache.rows[key] else "empty"
 
 
 @check("bundle.dev")
 def _check_dev(found: Findings, bundle: _Bundle) -> str:
     from_json = bundle.dev_questions("dev.json")
+    absent = {each.db_id for each in from_json if isinstance(each, Question)} - bundle.archives[DEV]().databases
+    if absent:
+        text = f"dev.json names databases that {DEV} lacks: {join_truncated(sorted(absent))}"
+        _note_absence(found, text, doubt=_doubt_of_layout(bundle, DEV))
+
     from_sql = bundle.dev_questions("dev_gold.sql")
+    malformed = [str(each) for each in (*from_json, *from_sql) if isinstance(each, InputError)]
+    found.note(Basis.UNREAD, *malformed)
+    if malformed and len(from_json) != len(from_sql):
+        raise CannotRunError("the golds of dev.json and dev_gold.sql cannot be paired")
     found.equal("dev_gold.sql: questions, against dev.json,", len(from_json), len(from_sql))
     for position, (expected, stated) in enumerate(zip(from_json, from_sql, strict=False)):
-        found.equal(f"dev_gold.sql: gold {position}, against dev.json,", _on_one_line(expected), _on_one_line(stated))
-    absent = {question.db_id for question in from_json} - bundle.archives[DEV]().databases
-    if absent:
-        found.note(Basis.RECORD, f"dev.json names databases that {DEV} lacks: {join_truncated(sorted(absent))}")
+        if isinstance(expected, Question) and isinstance(stated, Question):
+            what = f"dev_gold.sql: gold {position}, against dev.json,"
+            found.equal(what, _on_one_line(expected), _on_one_line(stated))
     return f"dev.json and dev_gold.sql agree on {count(len(from_json), 'question')}, whose databases are there"
 
 
 def _on_one_line(question: Question) -> str:
-    """dev_gold.sql cannot keep the line breaks that a gold has in dev.json."""
-    return f"{question.db_id}: {' '.join(question.sql.split())}"
+    """dev_gold.sql cannot keep the line breaks that a gold has in dev.json, and a last semicolon means nothing."""
+    return f"{question.db_id}: {' '.join(question.sql.split()).rstrip('; ')}"

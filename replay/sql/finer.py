@@ -30,7 +30,8 @@ Record = Mapping[str, Any]
 """A row as a JSON object, from column name to value."""
 
 _INFINITIES = (math.inf, -math.inf)
-_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)\s*")
+_NUMBER = re.compile(r"\s*([-+]?\d+(?:\.\d+)?)%?\s*")
+"""What its vote takes for a number: 0% is one, and .0 and 0. are not."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,10 @@ def extract_answer(completion: str) -> Answer:
 
 
 def would_run(sql: str) -> bool:
-    """Whether FINER-SQL's sandbox runs this text. It answers ok to any other, unseen."""
+    """Whether FINER-SQL's sandbox runs this prediction. It answers ok to any other, unseen.
+
+    Its golds are run whatever they start with.
+    """
     return sql.strip().lower().startswith(("select", "with", "explain"))
 
 
@@ -155,7 +159,7 @@ def vote(ballots: Sequence[Ballot], rule: str) -> int | None:
     """The index of the winning candidate, which is the first of the winning group, or None.
 
     Under "majority" the largest group wins, and the earliest on a tie. Under "vav" a result that
-    is empty or all zeros can win only if there is no other, and a tie goes to the greatest key.
+    is blank or all zeros can win only if there is no other, and a tie goes to the greatest key.
     """
     groups: dict[str | None, list[int]] = {}
     for index, (is_ok, key) in enumerate(ballots):
@@ -169,14 +173,14 @@ def vote(ballots: Sequence[Ballot], rule: str) -> int | None:
     with_row_list = [key for key in groups if key is not None]
     if not with_row_list:
         return None
-    informative = [key for key in with_row_list if key and not _is_all_zeros(key)]
+    informative = [key for key in with_row_list if key.replace(";", "").strip() and not _is_all_zeros(key)]
     winning_key = max(informative or with_row_list, key=lambda key: (len(groups[key]), key))
     return groups[winning_key][0]
 
 
 def _is_all_zeros(key: str) -> bool:
     """Only the rows that are a single number count, and there must be one."""
-    numbers = [float(row) for row in key.split(";") if _NUMBER.fullmatch(row)]
+    numbers = [float(match[1]) for match in map(_NUMBER.fullmatch, key.split(";")) if match]
     return bool(numbers) and not any(numbers)
 
 

@@ -1,20 +1,17 @@
-"""The questions of a benchmark, each with its gold query, and the databases that they name.
+"""The questions of a benchmark, each with its gold query.
 
 A gold file is a JSON list (dev.json), the same entries as JSON Lines, or lines of SQL, a tab and a
 database id (dev_gold.sql). Its content tells which, whatever it is called.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from replay import jsontext
 from replay.errors import InputError
 from replay.store.files import plain_name
 from replay.wording import brief
-
-SQLITE_MAGIC = b"SQLite format 3\0"
-"""The first bytes of every SQLite database."""
 
 
 @dataclass(frozen=True)
@@ -49,28 +46,46 @@ def required_db_id(entry: Any, where: str) -> str:
 
 def parse_gold(raw: bytes, name: str) -> list[Question]:
     """The questions of a gold file in any of the three layouts. There is at least one."""
-    text = jsontext.decode_text(raw, name)
-    lines = _filled_lines(text, name)
-    start = text.lstrip()[:1]
-    if start == "{":
-        questions = [_from_entry(jsontext.parse_text(line, where), where) for where, line in lines]
-    elif start in ("[", "<", ""):
-        # The JSON reader has the better errors for a web page and for an empty file.
-        entries = jsontext.parse_text(text, name)
-        questions = [_from_entry(entry, f"{name}: [{index}]") for index, entry in enumerate(entries)]
-    else:
-        questions = [_from_line(line, where) for where, line in lines]
-    if not questions:
-        raise InputError(f"{name}: holds no question; give dev.json or dev_gold.sql")
+    questions = []
+    for entry in parse_entries(raw, name):
+        if isinstance(entry, InputError):
+            raise entry
+        questions.append(entry)
     return questions
 
 
-def _filled_lines(text: str, name: str) -> list[tuple[str, str]]:
-    """Each line that is not blank, after its place for messages."""
-    # `splitlines` would also break at characters that may stand inside a query.
+def parse_entries(raw: bytes, name: str) -> list[Question | InputError]:
+    """As `parse_gold`, but a malformed entry's error stands in its place."""
+    text = jsontext.decode_text(raw, name)
+    start = text.lstrip()[:1]
+    if start in ("[", "<", ""):
+        # The JSON reader has the better errors for a web page and for an empty file.
+        listed = enumerate(jsontext.parse_text(text, name))
+        entries = [_attempt(_from_entry, entry, f"{name}: [{index}]") for index, entry in listed]
+    else:
+        read = _from_json_line if start == "{" else _from_line
+        lines = enumerate(split_lines(text), start=1)
+        entries = [_attempt(read, line, f"{name}: line {number}") for number, line in lines if line.strip()]
+    if not entries:
+        raise InputError(f"{name}: holds no question; give dev.json or dev_gold.sql")
+    return entries
+
+
+def split_lines(text: str) -> list[str]:
+    """Each line without its end. `splitlines` would also break at characters that may stand inside a query."""
     line_end = "\n" if "\n" in text else "\r"
-    lines = text.replace("\r\n", "\n").split(line_end)
-    return [(f"{name}: line {number}", line) for number, line in enumerate(lines, start=1) if line.strip()]
+    return [line.rstrip("\r") for line in text.removesuffix(line_end).split(line_end)]
+
+
+def _attempt(read: Callable[[Any, str], Question], entry: Any, where: str) -> Question | InputError:
+    try:
+        return read(entry, where)
+    except InputError as error:
+        return error.with_traceback(None)
+
+
+def _from_json_line(line: str, where: str) -> Question:
+    return _from_entry(jsontext.parse_text(line, where), where)
 
 
 def _from_entry(entry: Any, where: str) -> Question:
@@ -91,32 +106,3 @@ def _from_line(line: str, where: str) -> Question:
     if not tab or not sql.strip() or " " in db_id.strip():
         raise InputError(f"{where} is not SQL, a tab and a database id; keep each gold on one line")
     return Question(db_id=plain_name(db_id.strip(), where), sql=sql.strip())
-
-
-def find_database(root: Path, db_id: str) -> Path | None:
-    """The database's file, or None. Raises InputError if it is there but cannot be trusted.
-
-    It may lie under the root itself, or under a folder such as dev_databases or dev/dev_databases.
-    """
-    if not root.is_dir():
-        raise InputError(f"{root}: no such folder; give --databases the folder that holds <db_id>/<db_id>.sqlite")
-    file_name = f"{plain_name(db_id, 'db_id')}.sqlite"
-    folders = [root, *sorted(root.glob("*_databases")), *sorted(root.glob("*/*_databases"))]
-    paths = [folder / db_id / file_name for folder in folders]
-    paths.append(root / file_name)
-    for path in paths:
-        if path.is_file():
-            _require_whole_database(path)
-            return path
-    return None
-
-
-def _require_whole_database(path: Path) -> None:
-    with path.open("rb") as file:
-        magic = file.read(len(SQLITE_MAGIC))
-    if magic != SQLITE_MAGIC:
-        raise InputError(f"{path}: not an SQLite database (a Git LFS pointer or a cut download?); fetch it again")
-    # The sandbox opens databases as immutable, so it would not see a write-ahead log.
-    log = path.with_name(f"{path.name}-wal")
-    if log.exists() and log.stat().st_size:
-        raise InputError(f"{log}: holds changes that are not in the database; open and close it once with sqlite3")

@@ -1,22 +1,25 @@
 """Prediction files, paired with their questions so that none is ever shifted or dropped.
 
-A file holds one system's answers, in one of four layouts:
+A file holds one system's answers, in one of five layouts:
 
 - BIRD's object of packed strings, each of which is SQL, `SEPARATOR` and a database id;
 - the same object with bare SQL;
 - FINER-SQL's list of [question, packed string];
-- FINER-SQL's predicted_sqls.json, a list of objects with many candidates each.
+- FINER-SQL's predicted_sqls.json, a list of objects with many candidates each;
+- plain text, one query a line (`query_lines`).
 
 The official evaluator pairs by file order alone. We use question texts and keys where the files
 have them, and refuse to guess when these contradict the order.
 """
 
+from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from replay import jsontext
 from replay.errors import InputError
-from replay.sources.site import Fetched
+from replay.sql import query_lines
 from replay.sql.gold import Question, required_db_id, text_or_none
 from replay.wording import brief, count
 
@@ -54,29 +57,50 @@ class System:
     """FINER-SQL's predicted_sqls.json, with many candidates for each question."""
     notes: list[str] = field(default_factory=list)
     """Oddities, which become warnings."""
-    was_reordered: bool = False
+    is_pairing_inferred: bool = False
+    """Another evaluator could pair this file with the questions in another way."""
+    is_plain_text: bool = False
 
 
-def read_system(file: Fetched) -> System:
-    """A prediction file in any of the four layouts, in the file's own order."""
-    system = _parse_layout(file.data, file.name)
+def read_system(raw: bytes, name: str, questions: list[Question] | None) -> System:
+    """A prediction file in any of the five layouts, in the file's own order. Only plain text needs the questions."""
+    try:
+        data = jsontext.parse(raw, name, jsontext.MAX_BATCH_BYTES)
+    except InputError:
+        text = jsontext.decode_text(raw, name, jsontext.MAX_BATCH_BYTES)
+        if query_lines.is_meant_as_json(text):
+            raise
+        system = _from_lines(text, name, questions)
+    else:
+        system = _parse_layout(data, name)
     candidates = [sql for prediction in system.predictions for sql in prediction.candidates]
     texts = [sql for sql in candidates if sql is not None]
     if not texts:
         raise InputError(
-            f"{file.name}: no value in it is text, so there is no SQL to grade; check that it is the right file"
+            f"{name}: no value in it is text, so there is no SQL to grade; check that it is the right file"
         )
     bare = sum(each.db_id is None and each.candidates != (None,) for each in system.predictions)
     oddities = {
         "not text, and scored as blank": len(candidates) - len(texts),
         "fenced in ```, which the official evaluator does not strip": sum("```" in sql for sql in texts),
         "with a no-break space, which SQLite does not take for a space": sum("\xa0" in sql for sql in texts),
-        "without the separator, and read whole as SQL": bare,
+        "without the separator, and read whole as SQL": 0 if system.is_plain_text else bare,
     }
     for oddity, number in oddities.items():
         if number:
-            system.notes.append(f"{file.name}: {count(number, 'prediction')} {oddity}")
+            system.notes.append(f"{name}: {count(number, 'prediction')} {oddity}")
     return system
+
+
+def _from_lines(text: str, name: str, questions: list[Question] | None) -> System:
+    if questions is None:
+        raise InputError(f"--gold is missing, and {name} holds only queries; give dev.json or dev_gold.sql")
+    file = query_lines.read(text, name, questions)
+    predictions = []
+    for line in file.lines:
+        prediction = _unpack(line.text, f"{name}: line {line.number}")
+        predictions.append(replace(prediction, db_id=line.db_id) if line.db_id else prediction)
+    return System(name, predictions, notes=file.notes, is_pairing_inferred=file.has_guessed, is_plain_text=True)
 
 
 def _parse_layout(data: Any, name: str) -> System:
@@ -147,8 +171,8 @@ def align(system: System, questions: list[Question], gold_name: str) -> None:
         )
     order = _order(system, questions)
     system.predictions = [system.predictions[index] for index in order]
-    system.was_reordered = order != sorted(order)
-    if system.was_reordered:
+    if order != sorted(order):
+        system.is_pairing_inferred = True
         system.notes.append(f"{system.name}: shuffled, so paired by key; the official evaluator pairs by file order")
     for prediction, question in zip(system.predictions, questions, strict=True):
         if prediction.db_id not in (None, question.db_id):
@@ -185,10 +209,10 @@ def _order_by_label(labels: list[Any], gold_labels: list[Any]) -> list[int] | No
     """The order that gives each question its prediction, if both sides carry the same labels."""
     if None in labels or None in gold_labels or sorted(labels) != sorted(gold_labels):
         return None
-    indices: dict[str, list[int]] = {}
+    indices: dict[str, deque[int]] = {}
     for index, label in enumerate(labels):
-        indices.setdefault(label, []).append(index)
-    return [indices[label].pop(0) for label in gold_labels]
+        indices.setdefault(label, deque()).append(index)
+    return [indices[label].popleft() for label in gold_labels]
 
 
 def _order_by_key_number(system: System, keys: Labels, gold_ids: Labels) -> list[int]:
@@ -204,7 +228,8 @@ def _order_by_key_number(system: System, keys: Labels, gold_ids: Labels) -> list
     are_consecutive = max(numbers) - min(numbers) + 1 == len(set(numbers)) == len(numbers)
     count_from_zero = are_consecutive and min(numbers) == 0
     if _mostly_shared(keys, gold_ids) and not count_from_zero:
-        absent = next(each for each in gold_ids if each not in keys)
+        known_keys = set(keys)
+        absent = next(each for each in gold_ids if each not in known_keys)
         raise InputError(f"{system.name}: its keys are question ids, but {absent} is missing; give the same questions")
     if numbers != sorted(numbers) and not are_consecutive:
         raise InputError(
@@ -225,7 +250,7 @@ def require_same_keys(first: System, other: System) -> None:
     """
     first_keys = [each.key for each in first.predictions]
     other_keys = [each.key for each in other.predictions]
-    if None in first_keys or first.is_sampled != other.is_sampled:
+    if None in first_keys or None in other_keys or first.is_sampled != other.is_sampled:
         return
     if not _mostly_shared(first_keys, other_keys):
         return

@@ -11,6 +11,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from replay.isolation import kill_after
 from replay.sql import finer
 from replay.sql.metrics import Row
 
@@ -23,6 +24,8 @@ STEPS_BETWEEN_CLOCK_READS = 20_000
 """In instructions of SQLite's virtual machine."""
 ROWS_PER_FETCH = 1000
 MAX_ERROR_LENGTH = 200
+GRACE_SECONDS = 1.0
+"""A query stops itself at its limit. One stuck in a single long function is killed this much later."""
 
 OUT_OF_RESOURCES = ("timeout", "limit")
 """The statuses of a query that a faster or larger machine might have finished."""
@@ -62,19 +65,19 @@ class Sandbox:
     """Runs queries one at a time, and keeps the latest connections open."""
 
     def __init__(self, limits: Limits) -> None:
-        self._limits = limits
+        self.limits = limits
         self._connections: dict[tuple[Path, str], sqlite3.Connection] = {}
         self._refused = False
 
     def confine(self) -> None:
         """Limit memory and forbid writing files. This binds the process, so call it only in a worker."""
         with closing(sqlite3.connect(":memory:")) as connection:
-            connection.execute(f"PRAGMA hard_heap_limit = {self._limits.memory}")
+            connection.execute(f"PRAGMA hard_heap_limit = {self.limits.memory}")
         # Windows has no such limits, and macOS refuses some.
         with suppress(ImportError, ValueError, OSError):
             import resource
 
-            data_bytes = self._limits.memory + INTERPRETER_BYTES
+            data_bytes = self.limits.memory + INTERPRETER_BYTES
             resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
             resource.setrlimit(resource.RLIMIT_DATA, (data_bytes, data_bytes))
 
@@ -85,6 +88,7 @@ class Sandbox:
 
         `pragma` is one more setting for the connection. `first_rows` cuts the result quietly.
         """
+        kill_after(self.limits.seconds + GRACE_SECONDS)
         began = time.monotonic()
         rows: Counter[Row] = Counter()
         self._refused = False
@@ -94,8 +98,8 @@ class Sandbox:
             with closing(connection.execute(sql)) as cursor:
                 while batch := cursor.fetchmany(first_rows or ROWS_PER_FETCH):
                     rows.update(batch)
-                    if len(rows) > self._limits.rows:
-                        return QueryResult("limit", f"more than {self._limits.rows:,} distinct rows")
+                    if len(rows) > self.limits.rows:
+                        return QueryResult("limit", f"more than {self.limits.rows:,} distinct rows")
                     if first_rows:
                         break
                 columns = tuple(column[0] for column in cursor.description or ())
@@ -113,17 +117,14 @@ class Sandbox:
             return _timed_out(seconds)
         return QueryResult("ok", seconds=elapsed, columns=columns, rows=rows)
 
-    def run_as_finer(self, database: Path, sql: str, seconds: float) -> tuple[QueryResult, list[finer.Record] | None]:
-        """Answer as FINER-SQL's own sandbox would. Text that fails or is not run has no records."""
-        if not finer.would_run(sql):
-            return QueryResult("ok"), None
+    def run_as_finer(self, database: Path, sql: str) -> tuple[QueryResult, list[finer.Record]]:
+        """Run a query with the settings of FINER-SQL's own sandbox. One that fails has no records."""
+        seconds = self.limits.seconds
         result = self.run(database, sql, seconds, pragma="case_sensitive_like = ON", first_rows=finer.MAX_ROWS)
-        if result.status != "ok":
-            return result, None
         try:
             return result, finer.as_records(result.columns, list(result.rows))
         except UnicodeDecodeError:
-            return QueryResult("error", "a blob that is not text"), None
+            return QueryResult("error", "a blob that is not text"), []
 
     def _connect(self, database: Path, pragma: str) -> sqlite3.Connection:
         """No statement that passes the authorizer can change a connection, so one serves many queries."""

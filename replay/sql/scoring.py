@@ -4,18 +4,17 @@ Nothing runs here. A `GradedQuestion` looks its grades up in a finished `GoldTas
 `*_section` functions sum the questions into the report's `sql` section.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
-from replay.sql import finer, metrics
+from replay.sql import finer, query_text
 from replay.sql.gold import Question
 from replay.sql.judge import Grade
 from replay.sql.predictions import Prediction, System
 from replay.sql.running import GoldTask
-from replay.sql.sandbox import OUT_OF_RESOURCES
 
 VOTES = ("vav", "majority")
 DIFFICULTIES = ("simple", "moderate", "challenging")
@@ -101,6 +100,11 @@ class GradedQuestion:
         return finer.vote(ballots, vote)
 
     @property
+    def sql(self) -> str:
+        """The query that counts, which is blank if there is none."""
+        return "" if self.chosen is None else self.prediction.candidates[self.chosen] or ""
+
+    @property
     def grade(self) -> Grade:
         """The grade that counts: the chosen candidate's, by BIRD's rule."""
         return self.official_grade(self.chosen)
@@ -117,6 +121,8 @@ class GradedQuestion:
             return "broken gold"
         if self.grade.matches:
             return "correct"
+        if self.grade.status == "ok" and not self.sql.strip():
+            return _REASON_BY_STATUS["absent"]
         return _REASON_BY_STATUS[self.grade.status]
 
     @property
@@ -125,22 +131,11 @@ class GradedQuestion:
         flags = {
             "gold fails": self.has_broken_gold,
             "gold is empty": not self.has_broken_gold and self.task.gold.is_empty,
-            "gold reads the clock": metrics.reads_the_clock(self.question.sql),
+            "gold reads the clock": query_text.reads_the_clock(self.question.sql),
             "gold depends on row order": self.task.depends_on_order,
             "matches only as sets": self.grade.only_as_sets,
         }
         return [flag for flag, applies in flags.items() if applies]
-
-    @property
-    def may_differ_elsewhere(self) -> bool:
-        """Whether another day, a faster machine or another SQLite could give another grade."""
-        if self.task.gold.status in OUT_OF_RESOURCES or self.grade.status in OUT_OF_RESOURCES:
-            return True
-        if self.grade.status != "ok":
-            return False
-        queries = [self.question.sql, *(sql or "" for sql in self.prediction.candidates)]
-        has_ties = self.task.depends_on_order and all("limit" in sql.lower() for sql in queries)
-        return has_ties or any(metrics.reads_the_clock(sql) for sql in queries)
 
 
 def grade_system(
@@ -194,14 +189,12 @@ def _question_entry(graded: GradedQuestion) -> dict[str, Any]:
 
 def _by_difficulty(graded: Sequence[GradedQuestion]) -> list[dict[str, Any]]:
     """BIRD's three classes even if empty, and then any others. Nothing if the gold labels none."""
-    stated = [each.question.difficulty for each in graded]
-    if not any(stated):
+    if not any(each.question.difficulty for each in graded):
         return []
-    entries = []
-    for difficulty in dict.fromkeys([*DIFFICULTIES, *stated]):
-        members = [each for each in graded if each.question.difficulty == difficulty]
-        entries.append({"difficulty": difficulty or "unlabelled", **totals(members)})
-    return entries
+    classes: dict[str | None, list[GradedQuestion]] = defaultdict(list, {name: [] for name in DIFFICULTIES})
+    for each in graded:
+        classes[each.question.difficulty].append(each)
+    return [{"difficulty": name or "unlabelled", **totals(members)} for name, members in classes.items()]
 
 
 def sampling_section(graded: Sequence[GradedQuestion]) -> dict[str, Any]:

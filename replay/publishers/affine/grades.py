@@ -1,27 +1,30 @@
 """`verify grades`: a native turn's answers, graded again."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from replay import jsontext
 from replay.audit.options import Options, given_places
-from replay.document import Document
 from replay.errors import InputError, require_extra
 from replay.findings import Attempt, Findings, check
 from replay.hashing import sha256
-from replay.isolation import Worker, WorkerLostError, map_isolated
+from replay.isolation import Job, Lost, run_isolated
 from replay.progress import Progress
 from replay.publishers.affine import grading, real_run
+from replay.publishers.affine.grading import Comparison
 from replay.publishers.affine.provenance import with_source
 from replay.publishers.affine.publisher import AffinePublisher
+from replay.publishers.affine.task_pool import Reference, TaskPool
+from replay.publishers.affine.turn.groups import has_content
 from replay.publishers.affine.turn.inputs import TurnInputs
-from replay.publishers.affine.turn.native import OUTCOMES, NativeTask
+from replay.publishers.affine.turn.native import OUTCOMES, NativeTask, Submitted
 from replay.publishers.affine.turn.native_checks import document_hashes, grades
 from replay.report import Report
 from replay.sources.site import Fetched
-from replay.trust import Basis
+from replay.trust import Basis, CannotRunError, accuses
 from replay.wording import brief, count
 
 MAX_WORKERS = 4
@@ -29,101 +32,146 @@ MAX_WORKERS = 4
 
 @dataclass(frozen=True)
 class Answer:
+    """One rollout's reply, beside its published grade and its task's reference."""
+
     task: int
-    result: Document
-    reference: str
-    is_its_problem: bool
-    """The tasks file's problem appears in the prompt."""
+    where: str
+    published: str
+    reference: Reference
     strict: str | None
+    """Its box, unless it breaks the format."""
     last_box: str | None
 
 
 @dataclass(frozen=True)
 class Regraded:
+    """An answer with our grade of it."""
+
     answer: Answer
     outcome: str
     """correct, wrong, unresolved, timeout or error."""
     right_but_for_format: bool
 
-    @property
-    def published(self) -> str:
-        stated = self.answer.result["classification"]
-        return OUTCOMES.get(stated, stated)
+
+@dataclass
+class _Batch:
+    """The answers that can be graded, and why the others cannot."""
+
+    answers: list[Answer] = field(default_factory=list)
+    unread: list[str] = field(default_factory=list)
+    pool_errors: list[InputError] = field(default_factory=list)
+    """One for each task that the tasks file has no answer to."""
 
 
-def _entry(pool: Document, index: int, prompt: str) -> tuple[str, bool]:
-    """A task's id is its position. A file that is cut or reordered is read by its idx fields."""
-    entries = pool.data
-    places = [index] * (0 <= index < len(entries)) + [
-        at for at, each in enumerate(entries) if _data(each).get("idx") == index
-    ]
-    if not places:
-        raise InputError(f"{pool.name}: has no task {index}; give the pool's whole tasks file")
-    fitting = [at for at in places if str(_data(entries[at]).get("problem") or "\0").strip() in prompt]
-    at = (fitting or places[-1:])[0]
-    if type(answer := _data(entries[at]).get("answer")) not in (str, int, float):
-        raise pool.malformed(f"[{at}].data.answer", answer, "the answer as text")
-    return str(answer), bool(fitting)
+def _read_batch(inputs: TurnInputs, pool: TaskPool) -> _Batch:
+    batch = _Batch()
+    for submitted in inputs.submitted():
+        tokenizer = inputs.encoder().tokenizer
+        try:
+            _read_task(_pinned_task(submitted), pool, tokenizer, batch)
+        except (InputError, CannotRunError) as error:
+            batch.unread.append(str(error))
+    return batch
 
 
-def _data(entry: Any) -> dict[str, Any]:
-    data = entry.get("data", entry) if isinstance(entry, dict) else None
-    return data if isinstance(data, dict) else {}
+def _pinned_task(submitted: Submitted) -> NativeTask:
+    sha = submitted.selected["document.sha256"]
+    if sha256(submitted.file.raw) != sha and not has_content(submitted.file, sha):
+        raise CannotRunError(f"{submitted.file.name} is not the document that was graded")
+    return NativeTask(submitted)
 
 
-def _answers(task: NativeTask, pool: Document, tokenizer: Any) -> list[Answer]:
+def _read_task(task: NativeTask, pool: TaskPool, tokenizer: Any, batch: _Batch) -> None:
+    results = task.results
+    if not results or len(results) != len(task.tokens):
+        sizes = f"{count(len(results), 'grade')} for {count(len(task.tokens), 'rollout')}"
+        raise CannotRunError(f"{task.grades.where('results')} has {sizes}")
     index = task.selected["index"]
-    answers = []
-    reference, fits = _entry(pool, index, tokenizer.decode(task.tokens[0][0].tolist(), skip_special_tokens=False))
-    for result, (_, output) in zip(task.results, task.tokens, strict=False):
+    prompt, _ = task.tokens[0]
+    try:
+        reference = pool.reference(index, tokenizer.decode(prompt.tolist(), skip_special_tokens=False))
+    except InputError as error:
+        batch.pool_errors.append(error)
+        return
+
+    for result, (_, output) in zip(results, task.tokens, strict=True):
+        try:
+            stated = result["classification"]
+        except InputError as error:
+            batch.unread.append(str(error))
+            continue
         text, is_sound = grading.finished_text(tokenizer, output.tolist())
-        finished = result.get("stop_reason") != "budget"
-        strict = grading.strict_answer(text) if is_sound else None
-        answers.append(Answer(index, result, reference, fits, strict, grading.last_box(text) if finished else None))
-    return answers
+        has_finished = result.get("stop_reason") != "budget"
+        answer = Answer(
+            task=index,
+            where=result.where("classification"),
+            published=OUTCOMES.get(stated, stated),
+            reference=reference,
+            strict=grading.strict_answer(text) if is_sound else None,
+            last_box=grading.last_box(text) if has_finished else None,
+        )
+        batch.answers.append(answer)
 
 
 def _regrade(answers: list[Answer], seconds: float, progress: Progress) -> list[Regraded]:
-    def compare(worker: Worker, pair: tuple[str, str]) -> str:
-        progress.advance(1)
-        try:
-            return {True: "correct", False: "wrong", None: "error"}[worker.call("equal", *pair, seconds=seconds)]
-        except WorkerLostError as lost:
-            return "timeout" if lost.timed_out else "error"
-
-    pairs = list({(each.reference, box): None for each in answers if (box := each.strict or each.last_box)})
-    progress.start("Grading", len(pairs))
+    boxes = [(each.reference.answer, each.strict or each.last_box or "") for each in answers]
+    pairs = [(reference, box) for reference, box in dict.fromkeys(boxes) if box]
+    jobs = [Job(partial(grading.compare, *pair), seconds) for pair in pairs]
+    progress.start("Grading", len(jobs))
     workers = min(MAX_WORKERS, Options().settings.cpu_threads)
-    outcomes: dict[Any, str] = dict(zip(pairs, map_isolated(compare, pairs, grading.Comparer, workers), strict=True))
-    return [
-        Regraded(
-            each,
-            outcomes.get((each.reference, each.strict), "unresolved"),
-            each.strict is None and outcomes.get((each.reference, each.last_box)) == "correct",
-        )
-        for each in answers
-    ]
+    results = run_isolated(jobs, workers, grading.load_library, partial(progress.advance, 1))
+    result_by_pair = dict(zip(pairs, results, strict=True))
+    return [_regraded(answer, result_by_pair.get(pair)) for answer, pair in zip(answers, boxes, strict=True)]
+
+
+def _regraded(answer: Answer, result: Comparison | Lost | None) -> Regraded:
+    if answer.strict is None or result is None:
+        return Regraded(answer, "unresolved", right_but_for_format=result == Comparison("correct"))
+    if isinstance(result, Lost):
+        outcome = "timeout" if result.timed_out else "error"
+    elif result.hides_error and answer.published != result.outcome:
+        outcome = "error"
+    else:
+        outcome = result.outcome
+    return Regraded(answer, outcome, right_but_for_format=False)
 
 
 @check("grades.regraded")
-def _compare(found: Findings, regraded: Attempt[list[Regraded]], is_other_pool: bool) -> str:
-    confirmed = {each.answer.task for each in regraded() if each.outcome == each.published == "correct"}
-    for each in regraded():
-        answer = each.answer
-        where = answer.result.where("classification")
-        if each.outcome in ("timeout", "error"):
-            found.note(Basis.UNREAD, f"{where}: our grader ended in a {each.outcome}, which is not a wrong answer")
-        elif each.published not in OUTCOMES.values():
-            found.note(Basis.ODDITY, f"{where} is {brief(each.published)}; we grade it {each.outcome}")
-        elif each.outcome != each.published:
-            boxed = f"task {answer.task}: boxed {brief(answer.strict)}, reference {brief(answer.reference)}"
-            text = f"{where} expected {each.outcome}, found {each.published} ({boxed})"
-            rests_on_the_file = "unresolved" not in (each.outcome, each.published)
-            if rests_on_the_file and answer.task not in confirmed and (is_other_pool or not answer.is_its_problem):
-                found.note(Basis.INFERENCE, f"{text}; the tasks file may not be this turn's")
-            else:
-                found.note(Basis.RECORD, text)
-    return f"all {count(len(regraded()), 'grade')} are confirmed"
+def _compare(found: Findings, batch: Attempt[_Batch], rows: list[Regraded], is_other_pool: bool) -> str:
+    found.note(Basis.UNREAD, *batch().unread, *map(str, batch().pool_errors))
+    confirmed = {row.answer.task for row in rows if row.outcome == row.answer.published == "correct"}
+    compared = 0
+    for row in rows:
+        answer = row.answer
+        if answer.published not in OUTCOMES.values():
+            found.note(Basis.ODDITY, f"{answer.where} is {brief(answer.published)}; we grade it {row.outcome}")
+        elif row.outcome in ("timeout", "error"):
+            found.note(Basis.UNREAD, f"{answer.where}: our grader gave no verdict ({row.outcome})")
+        else:
+            _compare_row(found, row, is_confirmed=answer.task in confirmed, is_other_pool=is_other_pool)
+            compared += 1
+    if not compared:
+        # The checks of the documents pass without any regrading, so this one must stand in the way.
+        raise CannotRunError("no published grade could be compared with ours")
+    return f"we confirm {count(compared, 'grade')}"
+
+
+def _compare_row(found: Findings, row: Regraded, *, is_confirmed: bool, is_other_pool: bool) -> None:
+    """A task's reference is confirmed once we and the publisher agree that some answer to it is correct."""
+    answer = row.answer
+    rests_on_the_file = not is_confirmed and "unresolved" not in (row.outcome, answer.published)
+    is_other_problem = not answer.reference.is_its_problem
+    if row.outcome == answer.published:
+        if rests_on_the_file and is_other_problem:
+            # Nearly any answer is wrong for another problem, so that confirms nothing.
+            found.note(Basis.UNREAD, f"task {answer.task}: the tasks file's problem is not the one in the prompt")
+        return
+    boxed = f"task {answer.task}: boxed {brief(answer.strict)}, reference {brief(answer.reference.answer)}"
+    text = f"{answer.where} expected {row.outcome}, found {answer.published} ({boxed})"
+    if rests_on_the_file and (is_other_pool or is_other_problem):
+        found.note(Basis.INFERENCE, f"{text}; the tasks file may not be this turn's")
+    else:
+        found.note(Basis.RECORD, text)
 
 
 def audit_grades(
@@ -137,22 +185,19 @@ def audit_grades(
     file = Fetched.parse(str(tasks), jsontext.read_file(tasks))
     if turn.is_free_file:
         raise InputError(f"turn {epoch} is a free file, whose rewards are the miner's own; give a native turn")
-    if not isinstance(file.data, list):
-        raise InputError(f"{tasks}: the top level is not a list of tasks; give the pool's tasks file")
+    pool = TaskPool(file)
     inputs = TurnInputs(publisher, epoch, turn, Options(given=given_places(head=head)))
-    pool = Document(file.name, file.data)
+    batch = Attempt(partial(_read_batch, inputs, pool))
+    read = batch.or_none() or _Batch()
+    rows = _regrade(read.answers, seconds, progress)
 
-    def regrade() -> list[Regraded]:
-        answers = [each for task in inputs.tasks() for each in _answers(task, pool, inputs.encoder().tokenizer)]
-        return _regrade(answers, seconds, progress)
-
-    regraded = Attempt(regrade)
     is_other_pool = inputs.is_real and sha256(file.raw) != real_run.TASKS_SHA256
-    checks = (document_hashes(inputs), grades(inputs), _compare(regraded, is_other_pool))
-    rows = regraded.or_none() or []
+    checks = (document_hashes(inputs), grades(inputs), _compare(batch, rows, is_other_pool))
+    if read.pool_errors and not rows and not accuses(checks):
+        raise read.pool_errors[0]
     lost_to_format = sum(each.right_but_for_format for each in rows)
     section = {
-        "rows": [{"task": row.answer.task, "published": row.published, "regraded": row.outcome} for row in rows],
+        "rows": [{"task": row.answer.task, "published": row.answer.published, "regraded": row.outcome} for row in rows],
         "right_but_for_format": lost_to_format,
     }
     report = Report(

@@ -7,7 +7,8 @@ stand inside one pair of maths delimiters.
 import logging
 import re
 from collections.abc import Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 STOP_TOKENS = ("<|im_end|>", "<|endoftext|>")
 THINK = ("<think>", "</think>")
@@ -93,23 +94,38 @@ def finished_text(tokenizer: Any, ids: Sequence[int]) -> tuple[str, bool]:
     return tokenizer.decode(body, skip_special_tokens=False), is_sound
 
 
-class Comparer:
-    """math-verify, for a worker process whose time limit replaces the library's own."""
+class Comparison(NamedTuple):
+    """What the grader made of a box."""
 
-    def __init__(self) -> None:
-        import math_verify
+    outcome: str
+    """correct, wrong, timeout or error."""
+    hides_error: bool = False
+    """It is "wrong" only because math-verify, by default, takes its own failure for that."""
 
-        logging.disable(logging.CRITICAL)
-        self._library = math_verify
 
-    def equal(self, reference: str, answer: str) -> bool | None:
-        """Whether two answers are the same mathematically. None for a grader error."""
-        try:
-            gold = self._parse(reference)
-            found = self._parse(answer)
-            return bool(self._library.verify(gold, found, timeout_seconds=None))
-        except Exception:  # sympy raises anything.
-            return None
+def load_library() -> None:
+    """Make a worker process ready for `compare`."""
+    logging.disable(logging.CRITICAL)
+    _are_equal("1", "x", raise_on_error=False)  # The first comparison imports sympy and builds the parser.
 
-    def _parse(self, answer: str) -> Any:
-        return self._library.parse(f"{_BOX}{answer}}}", parsing_timeout=None)
+
+def compare(reference: str, answer: str) -> Comparison:
+    """Whether two answers are the same mathematically. The worker's time limit replaces the library's own."""
+    with suppress(Exception):  # sympy raises anything.
+        return Comparison("correct" if _are_equal(reference, answer, raise_on_error=True) else "wrong")
+    # The publisher may use the default, which goes on to the answer's other readings.
+    try:
+        is_equal = _are_equal(reference, answer, raise_on_error=False)
+    except Exception:
+        return Comparison("error")
+    return Comparison("correct") if is_equal else Comparison("wrong", hides_error=True)
+
+
+def _are_equal(reference: str, answer: str, *, raise_on_error: bool) -> bool:
+    import math_verify
+
+    gold = math_verify.parse(f"{_BOX}{reference}}}", parsing_timeout=None, raise_on_error=raise_on_error)
+    found = math_verify.parse(f"{_BOX}{answer}}}", parsing_timeout=None, raise_on_error=raise_on_error)
+    if raise_on_error and not gold:
+        raise ValueError("the reference cannot be parsed")
+    return bool(math_verify.verify(gold, found, timeout_seconds=None, raise_on_error=raise_on_error))
