@@ -12,6 +12,7 @@ from replay.models.config import read_architecture
 from replay.models.layout import MULTIMODAL_PREFIX, Layout, Shapes
 from simulator import dispatch, report
 from simulator.batches import Reply, Task
+from simulator.indexes import miner_key
 from simulator.trainer import Rules, Trainer
 from simulator.wire import Signer, write
 
@@ -106,7 +107,7 @@ def publish_untrained(
     records = [{"loss": 0.0, "loss_tokens": len(row.reply.tokens)} for row in trainer.rows]
     vars(trainer)["honest"] = records, {}
     header = {"epoch": f"e{EPOCH}", "checkpoint": head.name}
-    admitted = dispatch.native(tasks, EPOCH, header, Signer("benchmark"))
+    admitted = dispatch.native(tasks, EPOCH, header, Signer("benchmark"), miner_key(1))
     training = report.training(trainer, admitted.groups, reference.name, {"norm": None, "sgd": sgd or {}})
     del training["objective_loss"], training["microbatch"]
     files = json.loads(candidate.with_suffix(".json").read_text())["files"] if candidate else {"withheld": "0" * 64}

@@ -13,7 +13,7 @@ class InputError(ReplayError):
 
 
 class MissingFieldError(InputError):
-    """A published file lacks a value. The check that needs it cannot run; the others can."""
+    """A published file lacks a value, or it is malformed. The check that needs it cannot run; the others can."""
 
 
 class UnknownRecipeError(InputError):
@@ -41,6 +41,7 @@ class HashMismatchError(ReplayError):
 
     def __init__(self, name: str, expected: str, found: str) -> None:
         super().__init__(f"{name}: SHA-256 expected {expected}, found {found}")
+        self.is_local = not name.startswith(("http://", "https://"))
 
 
 def explain(error: BaseException) -> str:

@@ -17,6 +17,8 @@ from replay.wording import brief
 
 LARGEST_NUMBER = 1e100
 """Far beyond any real figure, and small enough that no sum or square of such numbers overflows."""
+MAX_FAULTS = 100
+"""A file with more malformed fields than this is not salvaged."""
 
 _TYPES = Draft202012Validator.TYPE_CHECKER.redefine_many(
     {
@@ -57,19 +59,47 @@ def validate(
     """Raises InputError for the first fault, naming its field."""
     error = next(_validator(kind, part).iter_errors(data), None)
     if error is not None:
-        remedy = remedy or f"check that it is an unedited {kind} file"
-        raise InputError(f"{name}: {_explain(error, (*path, *error.absolute_path))}; {remedy}")
+        raise InputError(_message(kind, name, error, (*path, *error.absolute_path), remedy))
+
+
+def faults_of(
+    kind: str, data: Any, name: str, part: str | None = None, path: tuple[str | int, ...] = ()
+) -> dict[str, str]:
+    """The message for each malformed field, by its path.
+
+    Raises InputError if the file is not of this kind: its top is wrong, or too much of the rest is.
+    """
+    faults: dict[str, str] = {}
+    for error in _validator(kind, part).iter_errors(data):
+        place = (*path, *error.absolute_path)
+        message = _message(kind, name, error, place)
+        if not place or place == ("schema",) or len(faults) >= MAX_FAULTS:
+            raise InputError(next(iter(faults.values()), message) if place else message)
+        places = [(*place, key) for key in _absent_keys(error)] or [place]
+        faults |= {field_path(each): message for each in places}
+    return faults
+
+
+def _absent_keys(error: ValidationError) -> list[str]:
+    required: Any = error.validator_value if error.validator == "required" else ()
+    instance: Any = error.instance
+    return [key for key in required if key not in instance]
+
+
+def _message(
+    kind: str, name: str, error: ValidationError, path: tuple[str | int, ...], remedy: str | None = None
+) -> str:
+    return f"{name}: {_explain(error, path)}; {remedy or f'check that it is an unedited {kind} file'}"
 
 
 def _explain(error: ValidationError, path: tuple[str | int, ...]) -> str:
     rule: Any = error.validator_value
     schema: Any = error.schema
-    instance: Any = error.instance
     if error.validator == "required":
-        return f"{field_path((*path, next(key for key in rule if key not in instance)))} is missing"
+        return f"{field_path((*path, _absent_keys(error)[0]))} is missing"
     if error.validator == "type":
         wanted = " or ".join(kind for kind in ([rule] if isinstance(rule, str) else rule) if kind != "null")
         wanted = f"an ordinary {wanted}"
     else:
         wanted = _BOUNDS.get(str(error.validator), schema.get("description", "{}")).format(json.dumps(rule))
-    return f"{field_path(path)} is {brief(json.dumps(instance), 50)}, expected {wanted}"
+    return f"{field_path(path)} is {brief(json.dumps(error.instance), 50)}, expected {wanted}"

@@ -74,6 +74,12 @@ class Check:
     """The verdict cannot be a pass, because this check could not run or could not decide."""
     advice: bool = False
     """It cannot fail, so its passing is no ground for a verdict."""
+    ran_through: bool = False
+    """It looked at all that it is for. If it then only warned, it is as good a ground as a pass."""
+
+    @property
+    def is_ground_for_pass(self) -> bool:
+        return not self.advice and (self.status == "pass" or (self.status == "warn" and self.ran_through))
 
 
 class Verdict(StrEnum):
@@ -137,7 +143,10 @@ def basis_of_wrong_bytes(*, in_users_copy: bool) -> Basis:
 
 
 def conclude(check_id: str, findings: Sequence[Finding], proved: str, *, advice: bool = False) -> Check:
-    """A check's result, from the gravest kind of its findings. `proved` is its detail if it has none."""
+    """A check's result, from the gravest kind of its findings. `proved` is its detail if it has none.
+
+    A check that stopped early has proved nothing, and gives an empty text.
+    """
 
     def joined(*bases: Basis) -> str:
         texts = [finding.text for basis in bases for finding in findings if finding.basis is basis]
@@ -150,8 +159,8 @@ def conclude(check_id: str, findings: Sequence[Finding], proved: str, *, advice:
     if gaps := joined(*BLOCKING):
         return Check(check_id, "skipped", gaps, undecided=True, advice=advice)
     if warnings := joined(*WARNING):
-        return Check(check_id, "warn", warnings, advice=advice)
-    return Check(check_id, "pass", proved, advice=advice)
+        return Check(check_id, "warn", warnings, advice=advice, ran_through=bool(proved))
+    return Check(check_id, "pass", proved, advice=advice, ran_through=True)
 
 
 def skipped(check_id: str, error: ReplayError) -> Check:
@@ -172,6 +181,11 @@ def resting_on(assumption: str | None, checks: Iterable[Check]) -> list[Check]:
     ]
 
 
+def unconfirmed(checks: Iterable[Check], error: ReplayError) -> list[Check]:
+    """Rule 1: the checks, given that the files behind them could not be fetched a second time."""
+    return resting_on(redact(f"not confirmed by a second fetch: {error}"), checks)
+
+
 def accuses(checks: Iterable[Check]) -> bool:
     return any(each.status == "fail" for each in checks)
 
@@ -180,7 +194,7 @@ def verdict_of(checks: Sequence[Check], *, reproduced: bool = False) -> Verdict:
     """Rules 4 and 5. `reproduced` says that the replayed checkpoint has the published id."""
     if accuses(checks):
         return Verdict.MISMATCH
-    has_grounds = any(each.status == "pass" and not each.advice for each in checks)
+    has_grounds = any(each.is_ground_for_pass for each in checks)
     if not has_grounds or any(each.undecided for each in checks):
         return Verdict.INCONCLUSIVE
     return Verdict.EXACT if reproduced else Verdict.CONSISTENT

@@ -6,10 +6,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from simulator.batches import Task
+from simulator.trainer import Rules
 from simulator.wire import Json, Signer, compact, hashed, named
 
 CONTRACT = {"version": "simulated-groups"}
 CLASSES = {"correct": "positive", "wrong": "negative", "unresolved": "neutral"}
+KNOBS: Json = {
+    "adam_eps": 1e-8,
+    "weight_decay": 0.01,
+    "adv_center": "mean",
+    "adv_clip": None,
+    "clamp_mode": "per_tensor",
+    "global_norm_cap": 1.0,
+    "loss_agg": "seq_mean",
+    **{f"lr_scale_{part}": 1.0 for part in ("attn", "mlp", "embed", "lm_head", "early", "late")},
+}
 
 
 @dataclass(frozen=True)
@@ -35,7 +46,7 @@ def _group(task: Task, task_id: str, admission: str, with_rewards: bool) -> Json
     return {"task_id": task_id, "prompt": task.prompt, "admission_sha256": admission, "trajectories": rows}
 
 
-def native(tasks: list[Task], epoch: int, header: Json, signer: Signer) -> Admitted:
+def native(tasks: list[Task], epoch: int, header: Json, signer: Signer, miner: str) -> Admitted:
     selected, groups, files = [], [], {}
     bound = {"epoch": header["epoch"], "checkpoint": header["checkpoint"]}
     for slot, task in enumerate(tasks):
@@ -46,14 +57,17 @@ def native(tasks: list[Task], epoch: int, header: Json, signer: Signer) -> Admit
             rollouts.append(
                 {"seed": nonce, "turns": [grade | {"prompt": task.prompt, "output": reply.tokens, "text": reply.text}]}
             )
-            results.append(grade | {"nonce": nonce, "reward": reply.score, "output_sha256": named(reply.tokens)})
+            result = grade | {"nonce": nonce, "reward": reply.score, "output_sha256": named(reply.tokens)}
+            results.append(
+                result | {"native_classification": grade["classification"], "done": True, "observations": []}
+            )
         batch = bound | about | {"index": task.index, "rollouts": rollouts}
-        raw = compact(bound | {"slot": slot, "batch": batch})
+        raw = compact(bound | {"slot": slot, "miner": miner, "batch": batch})
         url = f"/k1/turns/{epoch}/docs/{slot}-{hashed(raw)[:12]}.json"
         files[url[1:]] = raw
         selected.append(
-            {"index": task.index, "batch_sha256": named(batch)}
-            | {"document": {"slot": slot, "sha256": hashed(raw), "url": url, "received_at": 1.0 * slot}}
+            {"index": task.index, "miner": miner, "batch_sha256": named(batch)}
+            | {"document": {"slot": slot, "sha256": hashed(raw), "url": url, "received_at": 1.0 + slot / len(tasks)}}
             | {"native_grades": {"task_hash": about["task_hash"], "prompt": task.prompt, "results": results}}
         )
         shared = {"prompt": task.prompt, "task_hash": about["task_hash"]}
@@ -73,13 +87,21 @@ def native(tasks: list[Task], epoch: int, header: Json, signer: Signer) -> Admit
 
 
 def free_file(
-    tasks: list[Task], epoch: int, header: Json, signer: Signer, seat: Json, train: Mapping[str, Any]
+    tasks: list[Task], epoch: int, header: Json, signer: Signer, seat: Json, rules: Rules, *, odd: bool = False
 ) -> Admitted:
+    """An `odd` file is one that the validator only just accepts."""
+    train = rules.miner
     kind, hotkey = "affine-batch-v2" if train else "affine-batch-v1", seat["hotkey"]
     texts = [{"prompt": t.text, "rollouts": [{"output": r.text, "reward": r.score} for r in t.replies]} for t in tasks]
-    raw = json.dumps(
-        {"version": kind, "hotkey": hotkey, "groups": texts} | ({"train": dict(train)} if train else {})
-    ).encode()
+    dropped = [{"prompt": "One too many.", "rollouts": [{"output": "?", "reward": 1e300}]}] if odd else []
+    content = {"version": kind, "hotkey": hotkey, "groups": texts + dropped}
+    raw = json.dumps(content | ({"train": dict(train)} if train else {})).encode()
+    if odd:
+        raw = raw.replace(b'"reward": ', b'"reward": 7, "reward": ', 1)
+    counts = {"selected_task_count": len(tasks), "selected_rollout_count": sum(len(task.replies) for task in tasks)}
+    header = (
+        header | counts | {"version": "sn120-ff-dispatch-v1", "format": kind, "manifest_sha256": hashed(str(epoch))}
+    )
     selected, groups = [], []
     for index, task in enumerate(tasks):
         about = {"epoch": header["epoch"], "hotkey": hotkey, "group_index": index, "prompt_sha256": hashed(task.text)}
@@ -88,11 +110,10 @@ def free_file(
         ]
         document = about | {"version": "sn120-ff-group-v1", "checkpoint": header["checkpoint"]}
         sha = named(document | {"prompt_tokens": task.prompt, "rollouts": rows})
-        selected.append(
-            {"index": index, "prompt_sha256": hashed(task.text), "rollouts": len(rows), "document": {"sha256": sha}}
-        )
+        pinned = {"key": f"docs/{sha}.json", "sha256": sha, "size": len(compact(rows))}
+        selected.append({"index": index, "prompt_sha256": hashed(task.text), "rollouts": len(rows), "document": pinned})
         groups.append(_group(task, named(about | {"ff": "sn120-ff-dispatch-v1"}), sha, True))
-    shown: Json = {"selected": selected} | ({"train": nested(train)} if train else {})
+    shown: Json = {"selected": selected} | ({"train": _signed_settings(rules)} if train else {})
     hidden = {
         "hotkey": hotkey,
         "uid": seat["uid"],
@@ -107,6 +128,12 @@ def free_file(
     fields = {"format": kind, "dispatch": shown | {"envelope_file_sha256": named(envelope)}}
     fields |= {"batch": {"published": True, "url": url}, "turn": {"file_sha256": hashed(raw), "file_bytes": len(raw)}}
     return Admitted(fields, groups, {url[1:]: raw})
+
+
+def _signed_settings(rules: Rules) -> Json:
+    """Every setting, with the defaults filled in."""
+    defaults = {"kl": rules.kl, "lr": rules.lr, "step_mult": 1}
+    return nested(defaults | KNOBS | dict(rules.miner)) | {"defaults": defaults, "given": sorted(rules.miner)}
 
 
 def nested(train: Mapping[str, Any]) -> Json:

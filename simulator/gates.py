@@ -2,7 +2,7 @@
 
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from simulator.batches import POOL
@@ -27,10 +27,11 @@ class Judged:
     candidate: str
     batch: list[int]
     green: bool
+    run: int = 1
 
     @property
     def seed(self) -> str:
-        return hashed(f"gate {self.epoch}")
+        return hashed(f"gate {self.epoch}" if self.run == 1 else f"gate {self.epoch}, run {self.run}")
 
     def cells(self, tasks: list[Any], samples: int, side: str) -> Json:
         rng, cells = random.Random(f"{self.seed} {side}"), {}
@@ -150,7 +151,7 @@ def heldout(turn: Judged) -> Gate:
         "candidate_per_task": candidate,
     }
     body = {"seed": turn.seed, "indices": ids, "pool": POOL, "set_size": SAMPLE, "turns": [row]}
-    body["baseline"] = {"blocks": listed, "kept": kept, "merged_per_task": merged}
+    body["baseline"] = {"blocks": listed, "kept": kept, "plan_seeds": seeds, "merged_per_task": merged}
     name, files = turn.round_file("sn120-heldout-gate-v2", commitment, body)
     extra = {"k": 12, "heldout_round": name, "plan_seed": {"head_blocks": seeds, "candidate": seeds[1]}}
     return Gate(decision, files | turn.reveal(decision, merged, candidate, extra) if turn.green else {}, SAMPLE, name)
@@ -212,6 +213,28 @@ def drawn(turn: Judged) -> Gate:
         }
     name, files = turn.round_file("sn120-heldout-gate-prior-v1", commitment, body)
     return Gate(decision, files, len(ids), name)
+
+
+def summarised(turn: Judged) -> Gate:
+    """A decision of the first era on a handful of cells, for histories that are too long to grade in full."""
+    evaluated = {"n": SAMPLE, "z": 1.5 if turn.green else -1.5, "c_cap_rate": 0.1}
+    decision = turn.decision(evaluated, 0.0, turn.draw()[1], "paired_z", SAMPLE)
+    head, candidate = (turn.cells(list(range(8)), 4, side) for side in ("head", "candidate"))
+    return Gate(decision, turn.reveal(decision, head, candidate, {}), SAMPLE)
+
+
+def in_parallel(gate: Gate) -> Gate:
+    """A decision that is made beside others carries no thresholds."""
+    return replace(gate, decision=gate.decision | dict.fromkeys(("z_min", "z_inclusive", "cap_max", "min_tasks")))
+
+
+def failed_closed(gate: Gate) -> Gate:
+    """RED because the grading did not end in time. It carries the gate library's limits, and has no files."""
+    verdict = {"reasons": ["heldout fail-closed: the probe did not finish"], "evaluated": {}}
+    return replace(gate, decision=gate.decision | verdict | {"cap_max": 0.2, "min_tasks": 200}, files={})
+
+
+JUDGINGS = {"in turn": lambda gate: gate, "in parallel": in_parallel, "failed closed": failed_closed}
 
 
 def judge(turn: Judged, era: str) -> Gate:

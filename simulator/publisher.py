@@ -9,14 +9,14 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
 
-from simulator import dispatch, gates, indexes, optimizer, report
+from simulator import dispatch, gates, indexes, manifest, optimizer, report
 from simulator.batches import Task, make_batch
 from simulator.lies import HONEST, Lie
+from simulator.manifest import RUN_ID
 from simulator.models import make_checkpoint
 from simulator.trainer import Rules, Tensors, Trainer
 from simulator.wire import Json, Signer, compact, folder_hashes, named, write
 
-RUN_ID = "simulated-run"
 LIVELY = Rules(lr=2e-5, tensor_cap=8e-4)
 """A step large enough to move thousands of a tiny model's weights."""
 
@@ -32,7 +32,10 @@ class Publisher:
         self.site, self.signer = site, Signer("the simulated authority")
         self.head, self.reference = self._mirror(head), self._mirror(reference)
         self.tokenizer: Any = Tokenizer.from_file(str(head / "tokenizer.json"))
-        self.history: list[tuple[Json, gates.Gate]] = []
+        self.history: list[indexes.Epoch] = []
+        self.steps = 0
+        self.last_rules: Rules | None = None
+        self.has_later_authorization = False
         self.master: Tensors | None = None
         self.uploads: dict[int, dict[str, bytes]] = {}
         """What miners sent, published or not."""
@@ -68,25 +71,39 @@ class Publisher:
         era: str = "A",
         green: bool = True,
         lie: Lie = HONEST,
+        judging: str = "in turn",
+        odd_file: bool = False,
     ) -> Json:
-        """Announce, train, judge and publish one turn. A GREEN candidate becomes the head."""
-        seat, tasks = indexes.seat(len(self.history) + 1), trainer.tasks
+        """Announce, train, judge and publish one turn. A GREEN becomes the head, unless it is judged in parallel.
+
+        `judging` is one of `gates.JUDGINGS`. To publish an epoch again is to run it twice.
+        """
+        earlier_runs = [each for each in self.history if each.number == epoch]
+        for each in earlier_runs:
+            each.superseded = True
+        uid = len(self.history) + 1
+        seat = indexes.seat(uid)
+        tasks = trainer.tasks
+        promoted = green and judging != "in parallel"
         header = {"epoch": f"{RUN_ID}-e{epoch:06d}", "run_id": RUN_ID, "checkpoint": self.head}
         if free_file:
-            admitted = dispatch.free_file(tasks, epoch, header, self.signer, seat, trainer.rules.miner)
+            admitted = dispatch.free_file(tasks, epoch, header, self.signer, seat, trainer.rules, odd=odd_file)
         else:
-            admitted = dispatch.native(tasks, epoch, header, self.signer)
+            admitted = dispatch.native(tasks, epoch, header, self.signer, indexes.miner_key(uid))
         files, figures = self._train(epoch, trainer, lie, green)
-        candidate, batch = named(files), admitted.fields.get("task_indices", [])
-        gate = gates.judge(gates.Judged(epoch, self.head, candidate, batch, green), era)
-        ids = {"input_checkpoint": self.head, "output_checkpoint": candidate}
+        candidate = named(files)
+        batch = admitted.fields.get("task_indices", [])
+        judged = gates.Judged(epoch, self.head, candidate, batch, green, run=len(earlier_runs) + 1)
+        gate = gates.JUDGINGS[judging](gates.judge(judged, era))
+        ids: Json = {"input_checkpoint": self.head, "output_checkpoint": candidate}
+        ids |= {"optimizer_step_before": self.steps, "optimizer_step": self.steps + 1}
         turn = admitted.fields | {
             "schema": "sn120-k1-transparency-v1",
             "epoch": epoch,
-            "promoted": green,
+            "promoted": promoted,
             "decision": gate.decision,
             "turn": admitted.fields["turn"] | seat | {"tasks": len(tasks), "head": self.head},
-            "candidate": {"id": candidate, "files_sha256": files, "promoted": green},
+            "candidate": {"id": candidate, "files_sha256": files, "promoted": promoted},
             "training": report.training(trainer, admitted.groups, self.reference, figures) | ids,
         }
         self.uploads[epoch] = admitted.files
@@ -97,10 +114,20 @@ class Publisher:
         write(self.site / f"k1/turns/{epoch}/turn.json", turn)
         for path, value in gate.files.items():
             write(self.site / path, compact(value))
-        self.history.append((turn, gate))
+        self.history.append(indexes.Epoch(epoch, uid, self.head, gate, promoted))
         indexes.write_indexes(self.site, self.history)
-        self._announce(epoch, trainer.rules, gate.decision, candidate if green else self.head)
+        self._announce(epoch, trainer.rules, era)
+        parent = self.head
+        if promoted:
+            self.head = candidate
+            self.steps += 1
+        self.sign_links(parent)
         return turn
+
+    def leave_undecided(self, epoch: int) -> None:
+        """A turn that was never trained or judged, and so has only its rows."""
+        self.history.append(indexes.Epoch(epoch, len(self.history) + 1, self.head, gate=None))
+        indexes.write_indexes(self.site, self.history)
 
     def _train(self, epoch: int, trainer: Trainer, lie: Lie, green: bool) -> tuple[dict[str, str], Json]:
         rules, stored = trainer.rules, optimizer.read_tensors(self.folder(self.head))
@@ -143,30 +170,14 @@ class Publisher:
         listing = {"checkpoint": checkpoint_id, "epoch": epoch, "files": files, "download": {"files": links}}
         write(folder.with_suffix(".json"), listing)
 
-    def _announce(self, epoch: int, rules: Rules, decision: Json, new_head: str) -> None:
-        announced = {
-            "epoch_index": epoch,
-            "head": {"checkpoint": self.head},
-            "loss": report.loss_settings(rules, self.reference) | {"loss_scale": rules.loss_scale},
-            "optimizer": {"learning_rate": rules.lr, "tensor_relative_cap": rules.tensor_cap, "eps": 1e-8}
-            | {
-                "weight_decay": 0.01,
-                "global_update_norm_cap": rules.norm_cap,
-                "max_gradient_norm": rules.max_gradient_norm,
-            },
-            "promotion_gate": {"z_min": decision["z_min"], "cap_hit_max": gates.CAP_MAX, "min_tasks": gates.MIN_TASKS},
-        }
-        manifest = {"authority": self.signer.public, "run_id": RUN_ID, "current_url": "/open/current.json"}
-        write(self.site / "mining.json", manifest | {"training": announced, "group_contract": dispatch.CONTRACT})
-        parent, self.head = self.head, new_head
-        self.sign_links(parent)
+    def _announce(self, epoch: int, rules: Rules, era: str) -> None:
+        last_rules = self.last_rules or rules
+        announced = manifest.announcement(epoch, self.head, self.steps, rules, last_rules, self.reference, era)
+        write(self.site / "mining.json", announced | {"authority": self.signer.public})
+        self.last_rules = rules
 
     def sign_links(self, parent: str, prefix: str = "/checkpoints", query: str = "") -> None:
         """The signed chain from mining.json to the head's files."""
-        head = {"id": self.head, "files": (files := folder_hashes(self.folder(self.head)))}
-        urls = {name: f"{prefix}/{self.head}/{name}{query}" for name in files}
-        authorization = self.signer.envelope({"run_id": RUN_ID, "checkpoint": head, "input_checkpoint": parent})
-        payload = {"checkpoint": head | {"read_urls": urls}, "mimo_checkpoint_authorization": authorization}
-        write(self.site / "open/opening.json", compact(opening := self.signer.envelope(payload)))
-        current = {"checkpoint": self.head, "manifest_url": "/open/opening.json", "manifest_sha256": named(opening)}
-        write(self.site / "open/current.json", self.signer.envelope(current))
+        folder = self.folder(self.head)
+        urls = {file.name: f"{prefix}/{self.head}/{file.name}{query}" for file in folder.iterdir()}
+        manifest.write_chain(self.site, self.signer, folder, parent, urls, later_shape=self.has_later_authorization)

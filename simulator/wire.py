@@ -40,3 +40,6 @@ class Signer:
     def envelope(self, payload: Json) -> Json:
         signature = base64.b64encode(self._key.sign(compact(payload))).decode()
         return {"payload": payload, "signer": self.public, "signature": signature}
+
+    def hex_envelope(self, payload: Json) -> Json:
+        return {"payload": payload, "pubkey": self.public, "signature_hex": self._key.sign(compact(payload)).hex()}

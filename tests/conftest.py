@@ -132,3 +132,15 @@ def record(trl_model, tmp_path):
 @pytest.fixture
 def site(run_of_every_era, tmp_path):
     return shutil.copytree(run_of_every_era.site, tmp_path / "site")
+
+
+@pytest.fixture(scope="session")
+def late_run(tmp_path_factory):
+    from simulator import histories
+
+    return histories.late_run(tmp_path_factory.mktemp("late"))
+
+
+@pytest.fixture
+def late_site(late_run, tmp_path):
+    return shutil.copytree(late_run.site, tmp_path / "late site")

@@ -8,6 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from replay.progress import Progress
+from replay.publishers.affine.ledger.audit import audit_ledger
+from replay.publishers.affine.source import Source
+from simulator.wire import folder_hashes, named
+
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the reference data in ../shared is absent")
@@ -67,6 +72,34 @@ def round_file(site, epoch):
 
 def checkpoint(site, epoch, role="input_checkpoint"):
     return site / "checkpoints" / load(turn_file(site, epoch))["training"][role]
+
+
+def republish(site, epoch, alter):
+    """Alter a turn's candidate, and put every hash back in order."""
+    old = checkpoint(site, epoch, "output_checkpoint")
+    alter(draft := shutil.copytree(old, site / "draft"))
+    files = folder_hashes(draft)
+    draft.rename(old.with_name(named(files)))
+    for file in (
+        *site.glob("*.json"),
+        *site.glob("gate/**/*.json"),
+        *site.glob("k1/turns/index.json"),
+        turn_file(site, epoch),
+    ):
+        file.write_text(file.read_text().replace(old.name, named(files)))
+    edit(turn_file(site, epoch), "candidate.files_sha256", files)
+
+
+def fields(data, path=()):
+    """Every field, but only the first two entries of a long list or table."""
+    members = list(data.items() if isinstance(data, dict) else enumerate(data) if isinstance(data, list) else ())
+    for key, value in members[:2] if isinstance(data, list) or len(members) > 40 else members:
+        yield (*path, key), value
+        yield from fields(value, (*path, key))
+
+
+def ledger_report(source, **options):
+    return audit_ledger(Source(source, **options), None, Progress())
 
 
 def failed(report):

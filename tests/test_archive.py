@@ -1,4 +1,5 @@
 import json
+import shutil
 import time
 from itertools import pairwise
 
@@ -98,15 +99,16 @@ def test_a_head_that_was_not_authorized_fails(cli, site, run_of_every_era):
     assert cli("archive", "--source", site, "--json").check("archive.authorization")["status"] == "fail"
 
 
-def test_wrong_bytes_and_unreadable_files_are_reported(cli, site, run_of_every_era):
+@pytest.mark.parametrize(("over_http", "status"), [(True, "fail"), (False, "skipped")])
+def test_wrong_bytes_and_unreadable_files_are_reported(cli, site, serve, run_of_every_era, over_http, status):
     (site / "checkpoints" / run_of_every_era.head / "config.json").write_text("{}")
     (site / "gate/reveal/1.json").write_text("<html>502</html>")
-    ran = cli("archive", "--source", site, "--json")
-    assert [ran.check(f"archive.{name}")["status"] for name in ("head", "checkpoints", "files")] == [
-        "fail",
-        "fail",
-        "skipped",
-    ]
+    for other in (site / "checkpoints").glob("*.json"):
+        if other.stem != run_of_every_era.head:
+            shutil.rmtree(other.with_suffix(""))
+    ran = cli("archive", "--source", serve(site).url if over_http else site, "--json")
+    statuses = [ran.check(f"archive.{name}")["status"] for name in ("head", "checkpoints", "files")]
+    assert statuses == [status, status, "skipped"]
 
 
 def test_watching_keeps_each_head_while_it_is_current(cli, tmp_path, serve, monkeypatch):

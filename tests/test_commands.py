@@ -1,5 +1,6 @@
 """Ranges, diffs, and what reaches the terminal and the page."""
 
+import json
 import shutil
 from html.parser import HTMLParser
 
@@ -10,6 +11,7 @@ import replay
 from replay.audit import ranges
 from replay.hashing import digest
 from replay.store.files import write_json
+from simulator.indexes import write_indexes
 from tests.helpers import checkpoint, edit, plus, turn_file
 
 HOSTILE = '[/bold]<script>alert(1)</script>\x1b[2J[link=x]"'
@@ -21,9 +23,7 @@ def audit(cli, site):
 
 
 def test_the_api_gives_the_commands_report(audit, cli, site):
-    assert audit(1).report == replay.audit_turn(1, site, depth="documents").to_dict() | {
-        "recipe": audit(1).report["recipe"]
-    }
+    assert audit(1).report == json.loads(json.dumps(replay.audit_turn(1, site, depth="documents").to_dict()))
     assert cli("verify", "gate-reveal", 1, "--source", site, "--json").report == replay.verify_gate(1, site).to_dict()
 
 
@@ -67,11 +67,10 @@ def test_since_last_remembers_what_the_first_release_saw(cli, site, store_root):
     assert [turn["epoch"] for turn in ran.report["turns"]] == [6]
 
 
-def test_since_last_audits_only_new_turns(audit, site):
-    index = (file := site / "k1/turns/index.json").read_bytes()
-    edit(file, "turns", lambda turns: turns[:4])
+def test_since_last_audits_only_new_turns(audit, site, run_of_every_era):
+    write_indexes(site, run_of_every_era.history[:4])
     assert len(audit("--since-last").report["turns"]) == 4
-    file.write_bytes(index)
+    write_indexes(site, run_of_every_era.history)
     assert [turn["epoch"] for turn in audit("--since-last").report["turns"]] == [5, 6]
     assert (audit("--since-last").code, audit("--since-last").report["turns"]) == (0, [])
 

@@ -135,7 +135,9 @@ def test_from_epoch_296_a_native_batch_stays_in_the_sample(site, monkeypatch):
 
 def test_tasks_dropped_from_block_0_are_a_warning(site):
     file = round_file(site, 3)
-    edit(file, "baseline.blocks.0.per_task", lambda cells: dict(list(cells.items())[:60]))
+    dropped = list(load(file)["baseline"]["blocks"]["0"]["per_task"])[60:]
+    for block in range(4):
+        edit(file, f"baseline.blocks.{block}.per_task", lambda cells: {k: cells[k] for k in cells if k not in dropped})
     for path in ("baseline.kept", "baseline.merged_per_task"):
         edit(file, path, DELETE)
     edit(turn_file(site, 3), "decision.sample_size", DELETE)

@@ -18,7 +18,7 @@ from replay.progress import Progress
 from simulator.batches import Reply, Task
 from simulator.models import make_checkpoint
 from simulator.publisher import LIVELY, start
-from tests.helpers import DELETE, SAVED_AS, change, edit, load, other_hex, round_file, turn_file
+from tests.helpers import DELETE, SAVED_AS, change, edit, fields, load, other_hex, round_file, turn_file
 
 
 @pytest.mark.parametrize("saved_as", SAVED_AS)
@@ -64,7 +64,6 @@ def test_an_oversized_file_is_refused_unread(cli, site):
     with turn_file(site, 1).open("wb") as file:
         file.truncate(jsontext.MAX_DOCUMENT_BYTES + 1)
     cli("turn", 1, "--source", site).assert_refused("larger than the limit")
-    assert jsontext.MAX_BATCH_BYTES > 512 * 2**20
 
 
 def test_a_token_outside_the_vocabulary_is_named(cli, tmp_path):
@@ -98,14 +97,6 @@ def test_a_checkpoint_that_does_not_fit_is_named(tmp_path, alter, words):
     save_file(tensors, folder / "model.safetensors")
     with pytest.raises(InputError, match=words):
         Model.of(open_folder(folder, Progress()))
-
-
-def fields(data, path=()):
-    """Every field, but only the first two entries of a long list or table."""
-    members = list(data.items() if isinstance(data, dict) else enumerate(data) if isinstance(data, list) else ())
-    for key, value in members[:2] if isinstance(data, list) or len(members) > 40 else members:
-        yield (*path, key), value
-        yield from fields(value, (*path, key))
 
 
 def reveal_file(site, epoch):

@@ -26,9 +26,13 @@ def test_an_honest_history_passes_with_a_timeline(cli, ledger, site):
 @pytest.mark.parametrize(
     ("file", "path", "value", "check_id", "status"),
     [
-        ("gate/index.json", "entries.0.paired_z", plus(0.5), "ledger.agreement", "fail"),
+        ("gate/index.json", "entries.0.paired_z", plus(0.5), "ledger.agreement", "warn"),
+        ("gate/index.json", "entries.0.candidate", other_hex, "ledger.agreement", "fail"),
+        ("gate/index.json", "entries.0.commitment", other_hex, "ledger.agreement", "fail"),
+        ("k1/turns/index.json", "turns.1.uid", 77, "ledger.miners", "fail"),
+        ("k1/turns/4/turn.json", "turn.hotkey", other_hex, "ledger.miners", "fail"),
         ("k1.json", "turns.1.verdict", "green", "ledger.agreement", "fail"),
-        ("gate.json", "counts.total", plus(1), "ledger.agreement", "fail"),
+        ("gate.json", "counts.total", plus(1), "ledger.agreement", "warn"),
         ("gate.json", "entries.0.thresholds.z_min", 50.0, "ledger.verdicts", "fail"),
         ("gate.json", "entries.1.verdict", "promoted", "ledger.verdicts", "fail"),
         ("k1.json", "payees.0.green_epoch", 5, "ledger.payees", "fail"),

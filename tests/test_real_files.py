@@ -48,19 +48,18 @@ def test_the_signature_of_turn_600_verifies_until_a_byte_changes(tmp_path):
     shutil.copyfile(REAL / "turn-e600.excerpt.json", file)
     assert free_file.dispatch_envelope(Turn("turn", load(file))) == load(REAL / "dispatch-e600.json")
 
-    def status():
+    def status(check_id="dispatch.signature"):
         report = replay.audit_turn(600, tmp_path, depth="documents", authority=real_run.AUTHORITY, offline=True)
-        assert report.check("recipe.attested").status == "pass" or report.check("dispatch.signature").status == "fail"
-        return report.check("dispatch.signature").status
+        return report.check(check_id).status
 
-    assert status() == "pass"
+    assert (status(), status("recipe.attested")) == ("pass", "pass")
     edit(file, "dispatch.selected.0.prompt_sha256", other_hex)
     assert status() == "fail"
 
 
 def test_the_rollouts_of_turn_600_recompute():
     turn = Turn("turn", load(REAL / "turn-e600.excerpt.json"))
-    values = stated_values(turn, real=True, overrides={})
+    values = stated_values(turn, 600, real=True, overrides={})
     recipe, rows = build_recipe(turn, values), turn["training.trajectories"]
     assert values["overlong_end"].origin == real_run.TABLE
     found = [recipe.overlong.reward(10.0 * (row["outcome"] == "correct"), row["tokens"]) for row in rows]

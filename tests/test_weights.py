@@ -16,31 +16,15 @@ from replay.audit.outcome.scan import distance_to_rounding
 from replay.checkpoints.tensors import StoredTensor, encode
 from replay.training.optimizers.sign_step import SignStep
 from simulator import lies
+from simulator.optimizer import tensor_digest
 from simulator.publisher import LIVELY, start
-from simulator.wire import folder_hashes, named
-from tests.helpers import checkpoint, edit, failed, load, other_hex, plus, times, turn_file, undecided
+from tests.helpers import checkpoint, edit, failed, load, other_hex, plus, republish, times, turn_file, undecided
 
 SGD = "training.optimizer.sgd."
 
 
 def audit(site, epoch, **options):
     return replay.audit_turn(epoch, site, depth="weights", **options)
-
-
-def republish(site, epoch, alter):
-    """Alter a turn's candidate, and put every hash back in order."""
-    old = checkpoint(site, epoch, "output_checkpoint")
-    alter(draft := shutil.copytree(old, site / "draft"))
-    files = folder_hashes(draft)
-    draft.rename(old.with_name(named(files)))
-    for file in (
-        *site.glob("*.json"),
-        *site.glob("gate/**/*.json"),
-        *site.glob("k1/turns/index.json"),
-        turn_file(site, epoch),
-    ):
-        file.write_text(file.read_text().replace(old.name, named(files)))
-    edit(turn_file(site, epoch), "candidate.files_sha256", files)
 
 
 def alter_tensors(alter):
@@ -140,11 +124,12 @@ def test_without_its_master_nothing_is_bounded_from_the_head(site, tmp_path):
     assert audit(site, 4, master=own).verdict == "consistent"
 
 
-def test_bytes_that_fail_their_hash_are_a_mismatch(site, serve):
+def test_bytes_that_fail_their_hash_accuse_a_site_but_not_a_copy_of_it(site, serve):
     shard = next(checkpoint(site, 1, "output_checkpoint").glob("*.safetensors"))
     shard.write_bytes(shard.read_bytes()[:-1] + b"\x01")
-    for source in (site, serve(site).url):
-        assert failed(audit(source, 1)) == {"checkpoints.hashes"}
+    report = audit(site, 1)
+    assert (report.verdict, shard.name in report.check("checkpoints.hashes").detail) == ("inconclusive", True)
+    assert failed(audit(serve(site).url, 1)) == {"checkpoints.hashes"}
 
 
 def test_a_past_head_must_be_supplied(cli, site, tmp_path):
@@ -180,3 +165,19 @@ def test_every_sign_step_lies_in_its_range(seed, factor, decayed):
         tensor = StoredTensor("w", None, dtype, w.shape, 0, 0, "")
         assert (distance_to_rounding(w, encode(new, dtype), tensor) <= np.abs(new.astype(float) - w)).all()
     assert (bf16.widen(bf16.narrow(new)) == torch.from_numpy(new).bfloat16().float().numpy()).all()
+
+
+def test_the_whole_change_is_bounded_even_where_each_tensor_keeps_to_its_cap(tmp_path):
+    run = start(tmp_path, "llama")
+    rules = replace(LIVELY, step="direction", norm_cap=1e-3)
+    run.publish(1, run.trainer(rules, sizes=(4,)), lie=lies.Lie(rules=lambda _: replace(rules, norm_cap=1.0)))
+    assert audit(run.site, 1).check("weights.bounds").detail.startswith("the norm of the whole change")
+
+
+def test_a_new_master_must_round_to_its_candidate(tmp_path):
+    run = start(tmp_path, "llama")
+    run.publish(1, run.trainer(replace(LIVELY, step="master"), sizes=(4,)))
+    other = {name: w * (1.01 if "lm_head" in name else 1) for name, w in run.master.items()}
+    run.offer_master(1, run.head, other)
+    edit(turn_file(run.site, 1), SGD + "fp32_master.output_master_digest", tensor_digest(other))
+    assert "the new master against the candidate" in audit(run.site, 1).check("master.output").detail

@@ -3,16 +3,18 @@
 `replay archive` makes one visit, and `--watch` makes many with the same `Archiver`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from replay import jsontext
 from replay.archive.crawl import Crawl, check_files
-from replay.archive.edits import find_edits
+from replay.archive.edits import distinct_hashes, find_edits
 from replay.archive.protocol import Archivable
 from replay.archive.saver import CheckpointSaver
 from replay.progress import Progress
 from replay.report import Report
+from replay.sources import exported
 from replay.sources.site import Site
+from replay.trust import accuses
 from replay.wording import count
 
 RECHECKS = 64
@@ -28,20 +30,21 @@ class Archiver:
     has_news: bool = False
     """Whether the last visit was the first, or saved or found something."""
     _visits: int = 0
+    _sound: set[str] = field(default_factory=set)
 
     def visit(self, publisher: Archivable) -> Report:
         """Save what the site has now. Each visit needs a newly opened publisher, with nothing cached."""
         site = publisher.site
         before = _version_counts(site)
         crawl = self._crawl(publisher, list(before))
-        saver = CheckpointSaver(site.store, self.progress)
+        saver = CheckpointSaver(site.store, self.progress, self._sound)
         checks = [check_files(crawl), *publisher.save_checkpoints(saver)]
 
         after = _version_counts(site)
         edits = find_edits(publisher, after)
         new = sorted(link for link in after if link not in before)
         newly_edited = sorted(link for link in edits.links if after[link] != before.get(link))
-        is_troubled = any(each.status == "fail" or each.undecided for each in checks)
+        is_troubled = accuses(checks) or any(each.undecided for each in checks)
         self.has_news = self._visits == 1 or is_troubled or bool(saver.saved or new or newly_edited)
 
         section = {
@@ -72,12 +75,24 @@ class Archiver:
         site = publisher.site
         settled = _seen_lately(publisher, known_links) if self._visits else set()
         self._visits += 1
-        crawl = Crawl(site, self.progress, settled)
+        crawl = Crawl(site, self.progress, publisher.is_rolling, settled)
         publisher.save_files(crawl)
+        _save_exported_versions(crawl)
         for link in site.archived_links():
             if not publisher.is_rolling(link):
                 crawl.save(link, jsontext.MAX_BATCH_BYTES)
         return crawl
+
+
+def _save_exported_versions(crawl: Crawl) -> None:
+    """If the source is itself an export, its history is evidence too."""
+    marker = crawl.site.export_marker
+    if marker is None or exported.MARKER in crawl.site.unreadable:
+        return
+    for versions in exported.kept_versions(marker).values():
+        for sha in distinct_hashes(versions):
+            if not crawl.site.store.has(sha):
+                crawl.save(exported.version_link(sha), jsontext.MAX_BATCH_BYTES, listed=True, sha=sha)
 
 
 def _version_counts(site: Site) -> dict[str, int]:

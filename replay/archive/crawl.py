@@ -3,6 +3,7 @@
 Reading a file from an archiving `Site` is what records it, so saving a link is fetching it.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from replay import jsontext
@@ -20,16 +21,19 @@ class Crawl:
 
     site: Site
     progress: Progress
+    is_rolling: Callable[[str], bool]
     settled: set[str] = field(default_factory=set)
     """Links that need no new look on this visit."""
     visited: set[str] = field(default_factory=set)
     faults: list[str] = field(default_factory=list)
-    """Files that may exist but could not be saved. Each makes the verdict inconclusive."""
+    """Files that may exist but could not be saved."""
     oddities: list[str] = field(default_factory=list)
-    """Files that the site promises and does not have. Each is a warning."""
+    """Files that the site promises and does not have."""
 
-    def save(self, link: str, limit: int = jsontext.MAX_DOCUMENT_BYTES, *, listed: bool = False) -> None:
-        """Fetch a link, unless it is settled or was already tried.
+    def save(
+        self, link: str, limit: int = jsontext.MAX_DOCUMENT_BYTES, *, listed: bool = False, sha: str | None = None
+    ) -> None:
+        """Fetch a link, unless it is settled or was already tried. `sha` is the hash that was published for it.
 
         Many links are only guesses, and their absence says nothing. One that the site lists, or
         once served, should answer.
@@ -38,7 +42,8 @@ class Crawl:
             name = self.site.name(link)
             if name not in self.visited and name not in self.settled:
                 self.visited.add(name)
-                self.site.read_live(link, limit)
+                raw = self.site.fetch(link, limit, rolling=self.is_rolling(name), sha=sha)
+                jsontext.parse(raw, name, limit, last_key_wins=True)
         except NotFoundError as error:
             if isinstance(error, RefusedError) and (listed or self.site.versions(link)):
                 self.faults.append(str(error))

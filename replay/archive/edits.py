@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from replay.archive.protocol import Archivable
 from replay.store.history import Version
-from replay.trust import Check
+from replay.trust import Basis, Check, Finding, conclude
 from replay.wording import moment
 
 
@@ -22,9 +22,12 @@ class Edits:
 
     def warnings(self) -> list[Check]:
         """One check for each edited file."""
-        changed = [Check("archive.changed", "warn", text) for text in self.changed.values()]
-        vanished = [Check("archive.vanished", "warn", text) for text in self.vanished.values()]
-        return changed + vanished
+        texts = {"archive.changed": self.changed.values(), "archive.vanished": self.vanished.values()}
+        return [
+            conclude(check_id, [Finding(Basis.ODDITY, text)], proved="", advice=True)
+            for check_id in texts
+            for text in texts[check_id]
+        ]
 
 
 def distinct_hashes(versions: Iterable[Version]) -> list[str]:

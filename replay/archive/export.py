@@ -1,28 +1,32 @@
-"""An export: what the store holds of one site, written as a mirror that can be shared."""
+"""An export: what the store holds of one site, written as a mirror that can be shared.
 
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import asdict
+Each link holds the version that an offline audit reads. Every other version lies beside them, with
+its times, so that an audit of the export has the evidence that one of the store has.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from replay.archive.edits import distinct_hashes
-from replay.archive.mirror import Mirror
+from replay.archive.mirror import Mirror, shareable
 from replay.archive.protocol import Archivable
-from replay.errors import InputError, NotFoundError
-from replay.hashing import file_sha256
+from replay.errors import InputError, NotFoundError, SourceError
+from replay.findings import Findings, check
+from replay.hashing import file_sha256, sha256
 from replay.jsontext import MAX_BATCH_BYTES
 from replay.progress import Progress
-from replay.store.files import write_json
+from replay.sources import exported
+from replay.sources.site import Site
+from replay.store.files import write_bytes, write_json
+from replay.store.history import Version
 from replay.store.store import Store
-from replay.trust import Check
+from replay.trust import Basis
 from replay.wording import count
 
-FORMAT = {"format": "grpo-replay-archive", "version": 1}
-MARKER = "/archive.json"
-"""Holds the format and each file's history, and shows that a folder is an export's to overwrite."""
 
-
-def export(publisher: Archivable, folder: Path, progress: Progress) -> Check:
+@check("archive.export")
+def export(found: Findings, publisher: Archivable, folder: Path, progress: Progress) -> str:
     """Write the mirror into a new or empty folder, or over an earlier export.
 
     The publisher must be offline, so that the mirror holds what an offline audit would read.
@@ -32,34 +36,44 @@ def export(publisher: Archivable, folder: Path, progress: Progress) -> Check:
     links = site.archived_links()
     if not links:
         raise NotFoundError(f"{site.origin}: nothing of it is in the store; run `replay archive` while online")
-    marker = mirror.path(MARKER)
+    marker = mirror.path(exported.MARKER)
     if mirror.folder == site.folder or (not marker.exists() and any(mirror.folder.glob("*"))):
         raise InputError(f"{folder}: holds files that are not an earlier export's; give --export a new folder")
-    history = {link: [asdict(version) for version in site.versions(link)] for link in links}
-    write_json(marker, FORMAT | {"source": site.origin, "files": history})
+    # A source that is itself an export has these already in the history of its other files.
+    links = [link for link in links if link != exported.MARKER and not link.startswith(exported.VERSIONS_FOLDER)]
+    seen = {link: site.versions(link) for link in links}
+    if not marker.exists():
+        write_json(marker, exported.describe(site.origin, seen, kept={}))
 
     written = publisher.export_before_files(mirror)
-    for link in links:
-        # A malformed version stays in the store alone.
-        with suppress(InputError, NotFoundError):
-            _export_file(publisher, mirror, link, is_written=link in written)
-    publisher.export_after_files(mirror)
+    kept = {}
+    for link, versions in seen.items():
+        is_rolling = publisher.is_rolling(link)
+        try:
+            if link not in written:
+                mirror.write_published(link, site.recall(link, MAX_BATCH_BYTES, newest=is_rolling))
+            if is_rolling or len(versions) > 1:
+                kept[link] = _export_versions(site, mirror, link, versions)
+        except SourceError as error:
+            found.note(Basis.COPY, f"{link} could not be exported: {error}")
+    write_json(marker, exported.describe(site.origin, seen, kept))
     checkpoints = _export_checkpoints(publisher, mirror, progress)
 
-    detail = f"{count(len(links), 'file')} and {count(checkpoints, 'checkpoint')} in {folder}"
-    return Check("archive.export", "pass", detail)
+    return f"{count(len(links), 'file')} and {count(checkpoints, 'checkpoint')} in {folder}"
 
 
-def _export_file(publisher: Archivable, mirror: Mirror, link: str, *, is_written: bool) -> None:
-    """The version that an offline audit reads goes at the link, and later edits under /versions."""
-    site = publisher.site
-    is_rolling = publisher.is_rolling(link)
-    if not is_written:
-        fetched = site.read(link, rolling=is_rolling, limit=MAX_BATCH_BYTES)
-        mirror.write_published(link, fetched.raw)
-    if not is_rolling:
-        for sha in distinct_hashes(site.versions(link))[1:]:
-            mirror.write_published(f"/versions/{sha}.json", site.store.read(sha))
+def _export_versions(site: Site, mirror: Mirror, link: str, versions: Sequence[Version]) -> list[Version]:
+    """Write each version of a file. Returns its history, under the hashes of what was written."""
+    shared_as: dict[str | None, str | None] = {None: None}
+    for sha in distinct_hashes(versions):
+        raw = shareable(site.version_bytes(link, sha, MAX_BATCH_BYTES))
+        if raw is None:
+            continue
+        shared_as[sha] = sha256(raw)
+        target = mirror.path(exported.version_link(sha256(raw)))
+        if target.is_symlink() or not target.is_file() or file_sha256(target) != shared_as[sha]:
+            write_bytes(target, raw)
+    return [replace(each, sha256=shared_as[each.sha256]) for each in versions if each.sha256 in shared_as]
 
 
 def _export_checkpoints(publisher: Archivable, mirror: Mirror, progress: Progress) -> int:

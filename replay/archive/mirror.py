@@ -1,7 +1,8 @@
 """A mirror: a folder that serves as a `--source`.
 
 Published files keep their site paths, and checkpoints lie under /checkpoints. A mirror is made to
-be shared, so no presigned query is written to it. Nothing is written outside it.
+be shared, so no presigned query is written to it; a file is otherwise never rewritten.
+Nothing is written outside it.
 """
 
 import json
@@ -16,7 +17,7 @@ from replay.sources.links import site_parts, without_query
 from replay.store.files import write_bytes, write_json
 from replay.wording import redact
 
-_LINK_WITH_QUERY = re.compile(r"(https?://|^/)\S*\?\S")
+_SECRET_PARAMETER = re.compile(r"[?&][\w-]{0,40}?(sig|token|credential|key|auth|secret|policy)[\w-]{0,40}=", re.I)
 _HEAD_POINTER = "current_url"
 """Readers follow this key unasked. Without its query it leads nowhere, so it is dropped whole."""
 
@@ -28,20 +29,42 @@ def mirror_link(checkpoint_id: str, name: str | None = None) -> str:
     return f"/checkpoints/{checkpoint_id}.json"
 
 
-def scrubbed(value: Any) -> Any:
-    """A copy of a JSON value in which no link has a query."""
+def _is_presigned(text: str) -> bool:
+    is_link = text.startswith("/") or "http://" in text or "https://" in text
+    return is_link and _SECRET_PARAMETER.search(text) is not None
+
+
+def _scrubbed(value: Any) -> Any:
+    """A copy of a JSON value in which no link is presigned."""
     if isinstance(value, dict):
-        return {key: scrubbed(each) for key, each in value.items()}
+        return {key: _scrubbed(each) for key, each in value.items()}
     if isinstance(value, list):
-        return [scrubbed(each) for each in value]
-    if isinstance(value, str) and _LINK_WITH_QUERY.search(value):
+        return [_scrubbed(each) for each in value]
+    if isinstance(value, str) and _is_presigned(value):
         is_prose = " " in value
         return redact(value) if is_prose else without_query(value)
     return value
 
 
-def _is_signed(data: Any) -> bool:
-    return isinstance(data, dict) and "signature" in data and "payload" in data
+def shareable(raw: bytes) -> bytes | None:
+    """A published file byte for byte, unless it holds a presigned link, which is a credential.
+
+    Such a file loses those queries. A signed one could then no longer be verified, and a malformed
+    one cannot be cleaned, so both are left out. So is an error page.
+    """
+    try:
+        data = jsontext.parse(raw, "the file", jsontext.MAX_BATCH_BYTES, last_key_wins=True)
+    except InputError:
+        may_hold_secret = _SECRET_PARAMETER.search(raw.replace(b"\0", b"").decode("latin-1"))
+        return None if may_hold_secret or jsontext.is_error_page(raw) else raw
+    clean = _scrubbed(data)
+    if clean == data:
+        return None if jsontext.is_error_page(raw) else raw
+    if isinstance(data, dict) and "signature" in data and "payload" in data:
+        return None
+    if isinstance(clean, dict) and clean.get(_HEAD_POINTER) != data.get(_HEAD_POINTER):
+        del clean[_HEAD_POINTER]
+    return json.dumps(clean, indent=1).encode()
 
 
 class Mirror:
@@ -60,21 +83,10 @@ class Mirror:
         return path
 
     def write_published(self, link: str, raw: bytes) -> None:
-        """Write a JSON file byte for byte, unless it holds a presigned link.
-
-        Such a file is written without its queries. A signed one could then no longer be verified,
-        so it is left out.
-        """
-        data = jsontext.parse(raw, link, jsontext.MAX_BATCH_BYTES)
-        clean = scrubbed(data)
-        if clean == data:
-            write_bytes(self.path(link), raw)
-            return
-        if _is_signed(data):
-            return
-        if isinstance(clean, dict) and clean.get(_HEAD_POINTER) != data.get(_HEAD_POINTER):
-            del clean[_HEAD_POINTER]
-        write_bytes(self.path(link), json.dumps(clean, indent=1).encode())
+        """Write as much of a published file as can be shared."""
+        shared = shareable(raw)
+        if shared is not None:
+            write_bytes(self.path(link), shared)
 
     def add_checkpoint(self, checkpoint_id: str, files: Mapping[str, str]) -> dict[str, Path]:
         """List a checkpoint, and return where the caller must put each of its files."""

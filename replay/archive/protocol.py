@@ -49,9 +49,6 @@ class Archivable(Protocol):
     def export_before_files(self, mirror: Mirror) -> Collection[str]:
         """Write the versions that the publisher picks itself. Return the links to leave alone."""
 
-    def export_after_files(self, mirror: Mirror) -> None:
-        """Write whatever replaces an archived file."""
-
     def checkpoint_ids(self) -> Collection[str]:
         """The checkpoints that the archived files name, whether or not the store has them."""
 

@@ -14,8 +14,29 @@ class CheckpointSaver:
 
     store: Store
     progress: Progress
+    sound: set[str] = field(default_factory=set)
+    """The stored files that have been read back and had their hash. A watch reads each only once."""
     saved: list[str] = field(default_factory=list)
     """The ids of what was not in the store before, in the order of saving."""
+
+    def drop_damaged(self, bundle_id: str) -> list[str]:
+        """Read a stored checkpoint back, and set aside what has rotted, so that it is fetched again.
+
+        Returns the names of the files that were damaged.
+        """
+        if not self.store.has_bundle(bundle_id):
+            return []
+        files = {name: sha for name, sha in (self.store.bundle(bundle_id) or {}).items() if sha not in self.sound}
+        self.progress.start("Verifying the stored copy", len(files))
+        damaged = []
+        for name, sha in files.items():
+            if self.store.is_sound(sha):
+                self.sound.add(sha)
+            else:
+                damaged.append(name)
+                self.store.set_aside_cause(sha)
+            self.progress.advance(1)
+        return damaged
 
     def save(self, source: CheckpointSource, *, like: str | None = None) -> None:
         """Fetch, hash and store a checkpoint, unless the store has it.

@@ -7,11 +7,11 @@ from replay.audit.options import Options
 from replay.audit.step import Outcome, PublishedStep, Role
 from replay.checkpoints.checkpoint import Checkpoint
 from replay.checkpoints.sources import CheckpointSource
-from replay.errors import HashMismatchError, InputError, SourceError
+from replay.errors import HashMismatchError, InputError, NotFoundError, SourceError
 from replay.findings import Attempt, Findings, check
 from replay.progress import Progress
 from replay.store.store import DamagedObjectError
-from replay.trust import Basis, CannotRunError
+from replay.trust import CannotRunError, basis_of_wrong_bytes, nothing_to_check
 
 
 class StepCheckpoints:
@@ -21,7 +21,7 @@ class StepCheckpoints:
         self._options = options
         self._progress = progress
         self._stack = stack
-        self.wrong_bytes: list[str] = []
+        self.wrong_bytes: list[HashMismatchError] = []
         self.opened: dict[Role, Checkpoint] = {}
         self.sources = {role: Attempt(partial(self._find, role)) for role in step.evidence.checkpoints}
         self._checkpoints = {role: Attempt(partial(self._open, role)) for role in step.evidence.checkpoints}
@@ -74,8 +74,10 @@ class StepCheckpoints:
     def _unobtainable(self, role: Role, error: SourceError) -> Exception:
         if role in self._options.given:
             return InputError(f"--{role}: {error}")
-        if excuse := self._outcome.checkpoints[role].excuse:
-            return CannotRunError(excuse, excused=True)
+        excuse = self._outcome.checkpoints[role].excuse
+        # An excuse is for what is absent, not for what could not be read.
+        if excuse and isinstance(error, NotFoundError):
+            return excuse.error()
         return CannotRunError(f"no {role}: {error}; supply it with --{role}, or archive each head while it is current")
 
     def _open(self, role: Role) -> Checkpoint:
@@ -84,7 +86,7 @@ class StepCheckpoints:
         except HashMismatchError as error:
             if role in self._options.given:
                 raise InputError(f"--{role}: {error}; give the right checkpoint") from None
-            self.wrong_bytes.append(str(error))
+            self.wrong_bytes.append(error)
             raise CannotRunError(f"the {role}'s files do not have their published hashes") from None
         except SourceError as error:
             raise self._unobtainable(role, error) from None
@@ -103,9 +105,11 @@ def file_hashes(found: Findings, checkpoints: StepCheckpoints, roles: list[Role]
     """Open every checkpoint that the audit will use."""
     for role in roles:
         checkpoints.or_none(role)
-    found.note(Basis.RECORD, *checkpoints.wrong_bytes)
+    for error in checkpoints.wrong_bytes:
+        remedy = "; copy the file again" if error.is_local else ""
+        found.note(basis_of_wrong_bytes(in_users_copy=error.is_local), f"{error}{remedy}")
     if not roles:
         checkpoints.sources[Role.HEAD]()
-        raise CannotRunError("no check that needs a checkpoint can run", excused=True)
+        raise nothing_to_check("no check that needs a checkpoint can run")
     checkpoints.get(Role.HEAD)
     return f"every file of the {', '.join(checkpoints.opened)} has its published hash"

@@ -64,7 +64,8 @@ def audit_range(
     run_path = runs / f"{digest([how, *series.range_key, since_last, __version__])}.json"
     seen = _load(seen_path) if since_last else {}
     state = _load(run_path)
-    numbers = [number for number in series.numbers if number not in seen.get("audited", ())]
+    audited = set(seen.get("audited", ()))
+    numbers = [number for number in series.numbers if number not in audited]
     entries = []
     for place, number in enumerate(numbers, 1):
         if state.get(str(number), {}).get("exit_code") not in (0, 1):
@@ -110,7 +111,7 @@ def _audit_one(series: Series, number: int, options: Options, require: Sequence[
         return entry | {"verdict": NO_REPORT, "exit_code": EXIT_NO_REPORT, "note": redact(str(error))}
     undecided = [each for each in report.checks if each.undecided]
     faults = [each for each in report.checks if each.status == "fail"] or undecided
-    has_doubts = any(each.status == "warn" or each.id in require for each in undecided)
+    has_doubts = any(each.status == "warn" or each.id in (*require, "source.files") for each in undecided)
     is_withheld = bool(step.evidence.withheld_scope) and report.verdict is Verdict.INCONCLUSIVE and not has_doubts
     gate = report.sections.get("gate") or {}
     return entry | {

@@ -24,7 +24,7 @@ from replay.training.optimizers.adamw import AdamW
 from replay.training.optimizers.capped import CappedStep
 from replay.training.plan import Lora, Plan, Stage, Weights
 from replay.training.rows import Readout, Row
-from replay.trust import Check
+from replay.trust import Check, Excuse
 
 T = TypeVar("T")
 Evidence = TypeVar("Evidence", bound="Outcome | Trace", covariant=True)
@@ -72,8 +72,8 @@ class Listed:
 
     find: Callable[[], CheckpointSource]
     """Raises SourceError if it cannot be had."""
-    excuse: str | None = None
-    """Set if the protocol does not promise this checkpoint, so that its absence leaves nothing undecided."""
+    excuse: Excuse | None = None
+    """Set if the protocol does not promise this checkpoint, so that its absence may leave nothing undecided."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,8 @@ class OwnFindings:
     sections: Mapping[str, Any] = field(default_factory=dict)
     assumption: str | None = None
     """What the plan takes on our word or the user's. A replay that rests on it can doubt, but never accuse."""
+    objective_assumption: str | None = None
+    """The same for what moves only the loss and the gradient, and so leaves the log-probs sure."""
 
 
 @dataclass(frozen=True)
@@ -266,3 +268,5 @@ class PublishedStep(Generic[Evidence]):
     store: Store
     with_source: Callable[[Report], Report] = lambda report: report
     """Adds where the files came from. It is called last, since files are fetched only as checks need them."""
+    fetched_again: Callable[[], "PublishedStep[Evidence]"] | None = None
+    """For a step that came over a network: the same one, from files fetched past any cache."""

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from replay.commands import shared
 from replay.commands.shared import Output, argument, option
+from replay.report import Report
 
 
 def gate_reveal(
@@ -44,8 +45,9 @@ def ledger(
     from replay.rendering.progress import TerminalProgress
 
     output = Output(as_json, html, require, verbose)
+    site = Source(source, authority, offline, shared.parse_time(as_of))
     with TerminalProgress() as progress:
-        report = audit_ledger(Source(source, authority, offline, shared.parse_time(as_of)), file, progress)
+        report = site.judge(lambda site: audit_ledger(site, file, progress))
     output.emit(report)
 
 
@@ -67,7 +69,12 @@ def grades(
     from replay.publishers.affine.source import Source
     from replay.rendering.progress import TerminalProgress
 
-    output, publisher = Output(as_json, html, require, verbose), Source(source, authority, offline).open()
+    output = Output(as_json, html, require, verbose)
+
+    def audit(site: Source) -> Report:
+        publisher = site.open()
+        return audit_grades(publisher, publisher.resolve(epoch), tasks, head, timeout, progress)
+
     with TerminalProgress() as progress:
-        report = audit_grades(publisher, publisher.resolve(epoch), tasks, head, timeout, progress)
+        report = Source(source, authority, offline).judge(audit)
     output.emit(report)

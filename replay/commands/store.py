@@ -11,7 +11,7 @@ from replay.rendering.views import Grid
 from replay.report import Report
 from replay.store import upkeep
 from replay.store.store import Store
-from replay.trust import Check
+from replay.trust import Basis, Finding, conclude, nothing_to_check, skipped
 from replay.wording import count, size
 
 
@@ -45,10 +45,16 @@ def verify(
     with TerminalProgress() as progress:
         files, faults = upkeep.faults(store, progress, repair=repair)
     remedy = "set aside" if repair else "run `replay store verify --repair`"
-    checks = [Check("store.files", "warn" if repair else "fail", f"{fault}; {remedy}") for fault in faults]
-    gaps = [f"checkpoint {each[:12]} is incomplete: unfinished, or a file is lost" for each in upkeep.incomplete(store)]
-    checks += [Check("store.files", "warn", gap) for gap in gaps + ["it is empty; check REPLAY_CACHE"] * (not files)]
-    checks.append(Check("store.read", "pass", summary := f"{count(files, 'file')} read, {len(faults):,} at fault"))
+    # The user asked about this very copy, so its damage is the subject, and not an obstacle.
+    findings = [Finding(Basis.ODDITY if repair else Basis.RECORD, f"{fault}; {remedy}") for fault in faults]
+    for each in upkeep.incomplete(store):
+        findings.append(Finding(Basis.ODDITY, f"checkpoint {each[:12]} is incomplete: unfinished, or a file is lost"))
+    checks = [conclude("store.files", [finding], proved="") for finding in findings]
+    summary = f"{count(files, 'file')} read, {len(faults):,} at fault"
+    if files:
+        checks.append(conclude("store.read", [], summary))
+    else:
+        checks.append(skipped("store.read", nothing_to_check("the store is empty; check REPLAY_CACHE")))
     scope = "your own copies; a fault here says nothing of the publisher"
     Output(as_json).emit(Report(f"store at {store.root}", scope, tuple(checks), (f"{summary}.",)))
 

@@ -11,13 +11,17 @@ from urllib.parse import quote
 from replay import jsontext
 from replay.errors import InputError, NotFoundError, RefusedError, SourceError
 from replay.hashing import sha256
+from replay.sources import exported
 from replay.sources.links import is_url, public_name, site_parts, without_query
 from replay.store.history import Version
-from replay.store.store import Store
+from replay.store.store import DamagedObjectError, Store
 from replay.wording import moment
 
 if TYPE_CHECKING:
     from replay.sources.http import Http
+
+MAX_FETCHES = 4
+"""Of one file, in search of the same bytes twice in a row."""
 
 
 @dataclass(frozen=True)
@@ -27,8 +31,10 @@ class Fetched:
     data: Any
 
     @classmethod
-    def parse(cls, name: str, raw: bytes, limit: int = jsontext.MAX_DOCUMENT_BYTES) -> "Fetched":
-        return cls(name, raw, jsontext.parse(raw, name, limit))
+    def parse(
+        cls, name: str, raw: bytes, limit: int = jsontext.MAX_DOCUMENT_BYTES, *, last_key_wins: bool = False
+    ) -> "Fetched":
+        return cls(name, raw, jsontext.parse(raw, name, limit, last_key_wins=last_key_wins))
 
 
 class Site:
@@ -43,17 +49,25 @@ class Site:
         as_of: float | None = None,
         archiving: bool = False,
         mirror_of: str | None = None,
+        fresh: bool = False,
     ) -> None:
+        """With `fresh`, every file is fetched past any cache."""
         text = os.fspath(source).strip()
         self.folder = None if is_url(text) else Path(text).expanduser().resolve()
         self._base = text.partition("?")[0].rstrip("/")
         self.origin = self.folder.as_uri() if self.folder else without_query(self._base)
-        self.store, self.as_of, self._archiving, self._mirror_of = store, as_of, archiving, mirror_of
+        self.store = store
+        self.as_of = as_of
+        self._archiving = archiving
+        self._mirror_of = mirror_of
+        self._fresh = fresh
         self.offline = offline or as_of is not None
         self.inputs: dict[str, str] = {}
         """The hash of every file read."""
         self.edits: dict[str, str] = {}
         """Files that should be written once, but changed or vanished."""
+        self.unreadable: dict[str, str] = {}
+        """Files that an audit went on without, though they are not known to be absent, and why."""
         self.copies: dict[str, bytes] | None = None
         """If set, it collects the bytes of every file read."""
         if self.folder and not self.folder.is_dir() and not self.replaying:
@@ -63,6 +77,14 @@ class Site:
     def replaying(self) -> bool:
         """Whether the store stands in for the source. Offline, a folder that was never archived is read as it is."""
         return self.offline and (self.folder is None or bool(self.archived_links()))
+
+    @property
+    def is_over_http(self) -> bool:
+        return self.folder is None and not self.offline
+
+    def afresh(self) -> "Site":
+        """The same source with nothing read yet, which fetches every file past any cache."""
+        return Site(self._base, self.store, mirror_of=self._mirror_of, fresh=True)
 
     @cached_property
     def http(self) -> "Http":
@@ -97,75 +119,148 @@ class Site:
         return "/".join([self._base, *map(quote, parts)]) + "".join(link.partition("?")[1:])
 
     def versions(self, link: str) -> list[Version]:
-        name = self.name(link)
-        versions = self.store.history.versions(name if is_url(name) else self.origin + name)
+        """Oldest first: those that an export brought along, then those that our store saw."""
+        versions = [*self._exported_versions.get(self.name(link), ()), *self._stored_versions(link)]
         return [version for version in versions if self.as_of is None or version.first_seen <= self.as_of]
+
+    def _stored_versions(self, link: str) -> list[Version]:
+        return self.store.history.versions(self._url(link))
+
+    def _url(self, link: str) -> str:
+        """The name under which the store keeps a link's history."""
+        name = self.name(link)
+        return name if is_url(name) else self.origin + name
 
     def archived_links(self) -> list[str]:
         return [url[len(self.origin) :] for url, _ in self.store.history if url.startswith(self.origin + "/")]
 
     def stored(self, link: str, sha: str, limit: int = jsontext.MAX_DOCUMENT_BYTES) -> Fetched:
-        return Fetched.parse(self.name(link), self.store.read(sha), limit)
+        """One of a link's versions."""
+        return Fetched.parse(self.name(link), self.version_bytes(link, sha, limit), limit)
 
-    def read(self, link: str, *, rolling: bool = False, limit: int = jsontext.MAX_DOCUMENT_BYTES) -> Fetched:
-        """One JSON file. A rolling file is rewritten as the run goes on; any other should never change."""
-        if self.replaying or (self.offline and is_url(self.relative(link))):
-            fetched = self._recall(link, limit, newest=rolling or self.as_of is not None)
+    def version_bytes(self, link: str, sha: str, limit: int = jsontext.MAX_DOCUMENT_BYTES) -> bytes:
+        """Raises DamagedObjectError if the copy in the store, or in the export, no longer has its hash."""
+        if self.replaying or self.store.has(sha) or self.name(link) not in self._exported_versions:
+            return self.store.read(sha)
+        kept = exported.version_link(sha)
+        with suppress(NotFoundError):
+            raw = self.fetch(kept, limit, sha=sha)
+            if sha256(raw) == sha:
+                return raw
+        raise DamagedObjectError(f"{kept}, a version of {self.name(link)}, is damaged or gone; copy the export again")
+
+    def read(
+        self, link: str, *, rolling: bool = False, limit: int = jsontext.MAX_DOCUMENT_BYTES, sha: str | None = None
+    ) -> Fetched:
+        """One JSON file. A rolling file is rewritten as the run goes on; any other should never change.
+
+        `sha` is the hash that was published for it. Such a file is a miner's, and is read as the publisher reads it.
+        """
+        name = self.name(link)
+        if self.replaying and sha and self.store.has(sha):
+            raw = self.store.read(sha)
+        elif self.replaying or (self.offline and is_url(self.relative(link))):
+            raw = self.recall(link, limit, newest=rolling or self.as_of is not None)
         else:
             try:
-                fetched = self.read_live(link, limit)
+                raw = self.fetch(link, limit, rolling=rolling, sha=sha)
             except NotFoundError:
                 if not any(version.sha256 for version in self.versions(link)):
                     raise
-                fetched = self._recall(link, limit, newest=True)
-                self.edits[fetched.name] = (
-                    f"{fetched.name} cannot be had from the source, so the archived copy was used"
-                )
-        self.noted(fetched)
-        if not rolling:
-            self._note_edits(link, fetched.name)
-        return fetched
-
-    def noted(self, fetched: Fetched) -> Fetched:
-        self.inputs[fetched.name] = sha256(fetched.raw)
+                raw = self.recall(link, limit, newest=True)
+                self.edits[name] = f"{name} cannot be had from the source, so the archived copy was used"
+        fetched = Fetched.parse(name, raw, limit, last_key_wins=sha is not None)
+        self.inputs[name] = sha256(raw)
         if self.copies is not None:
-            self.copies[fetched.name] = fetched.raw
+            self.copies[name] = raw
+        if not rolling:
+            self._note_edits(link, name)
         return fetched
 
-    def read_live(self, link: str, limit: int = jsontext.MAX_DOCUMENT_BYTES) -> Fetched:
-        name, place = self.name(link), self.locate(link)
+    def fetch(self, link: str, limit: int, *, rolling: bool = False, sha: str | None = None) -> bytes:
+        """What the source holds at a link now. A malformed file is recorded too, as evidence, but no error page is."""
+        place = self.locate(link)
         recording = self._archiving or isinstance(place, str)
-        url = name if is_url(name) else self.origin + name
         try:
-            raw = self.http.read(place, limit) if isinstance(place, str) else _read_local(place, limit)
+            if isinstance(place, str):
+                raw = self._fetch_until_sure(link, place, limit, rolling=rolling, sha=sha)
+            else:
+                raw = _read_local(place, limit)
         except NotFoundError as error:
             # A refusal may only be a bad moment at the server, so it is no proof that a file was deleted.
-            if recording and self.versions(link) and not isinstance(error, RefusedError):
-                self.store.history.record(url, None)
+            if recording and self._stored_versions(link) and not isinstance(error, RefusedError):
+                self.store.history.record(self._url(link), None)
             raise
-        # A file that is malformed is evidence too, but an error page is not the file.
-        if recording and raw.strip() and not jsontext.looks_like_html(raw):
-            self.store.history.record(url, self.store.put(raw))
-        return Fetched.parse(name, raw, limit)
+        if recording and not jsontext.is_error_page(raw):
+            self.store.history.record(self._url(link), self.store.put(raw))
+        return raw
 
-    def _recall(self, link: str, limit: int, *, newest: bool) -> Fetched:
+    def _fetch_until_sure(self, link: str, url: str, limit: int, *, rolling: bool, sha: str | None) -> bytes:
+        """Bytes count once they have the published hash, or have come twice in a row.
+
+        So a fault of the network or of a cache is never blamed on the publisher, nor kept as its file.
+        """
+        seen = self._stored_versions(link)
+        expected = sha or (seen[-1].sha256 if seen else None)
+        for attempt in range(MAX_FETCHES):
+            raw = self.http.read(url, limit, fresh=self._fresh or attempt > 0)
+            if sha256(raw) in (sha, expected):
+                return raw
+            expected = sha256(raw)
+        if rolling:  # It may hold the time, or newly signed links.
+            return raw
+        raise SourceError(f"{self.name(link)}: each download gave other bytes; check the network and try again")
+
+    def recall(self, link: str, limit: int, *, newest: bool) -> bytes:
+        """The first or the newest version that is JSON, or else the one furthest from it."""
         kept = [version.sha256 for version in self.versions(link) if version.sha256]
         if not kept:
             raise NotFoundError(f"{self.name(link)}: not in the store; run `replay archive` while online")
         *preferred, last = reversed(kept) if newest else kept
         for sha in preferred:
+            raw = self.version_bytes(link, sha, limit)
             with suppress(InputError):
-                return self.stored(link, sha, limit)
-        return self.stored(link, last, limit)
+                jsontext.parse(raw, link, limit, last_key_wins=True)
+                if not jsontext.is_error_page(raw):
+                    return raw
+        return self.version_bytes(link, last, limit)
 
     def _note_edits(self, link: str, name: str) -> None:
         used = self.inputs[name]
         versions = self.versions(link)
-        if name not in self.edits and (
-            any(each.sha256 not in (used, None) for each in versions) or (versions and not versions[-1].sha256)
-        ):
+        was_edited = any(each.sha256 not in (used, None) for each in versions)
+        has_vanished = bool(versions) and versions[-1].sha256 is None
+        if name not in self.edits and (was_edited or has_vanished):
             seen = ", ".join(f"{(each.sha256 or 'gone')[:12]} at {moment(each.first_seen)}" for each in versions)
             self.edits[name] = f"{name} changed after it was published (seen as {seen}); this audit read {used[:12]}"
+
+    @cached_property
+    def export_marker(self) -> dict[str, Any] | None:
+        """Its archive.json, if the source is an export."""
+        if self.origin == self._mirror_of:
+            return None
+        limit = jsontext.MAX_DOCUMENT_BYTES
+        try:
+            if self.replaying:
+                seen = [version.sha256 for version in self._stored_versions(exported.MARKER) if version.sha256]
+                raw = self.store.read(seen[-1]) if seen else None
+            else:
+                raw = self.fetch(exported.MARKER, limit, rolling=True)
+            data = None if raw is None else jsontext.parse(raw, exported.MARKER)
+        except (InputError, DamagedObjectError) as error:
+            self.unreadable[exported.MARKER] = str(error)
+            return None
+        except SourceError:  # Most sources are no export, and a server may say so in any way.
+            return None
+        return data if exported.is_marker(data) else None
+
+    @cached_property
+    def _exported_versions(self) -> exported.Histories:
+        try:
+            return exported.kept_versions(self.export_marker) if self.export_marker else {}
+        except InputError as error:
+            self.unreadable[exported.MARKER] = str(error)
+            return {}
 
 
 def _read_local(path: Path, limit: int) -> bytes:

@@ -133,6 +133,16 @@ class Store:
         self.whole_path(sha).unlink(missing_ok=True)
         self.patch_path(sha).unlink(missing_ok=True)
 
+    def set_aside_cause(self, sha: str) -> None:
+        """Move to damaged/ the file to blame for this one's failing its hash: itself, or one that it is patched on."""
+        chain = [sha]
+        with suppress(SourceError):
+            chain += self.bases(sha)
+        cause = next((each for each in reversed(chain) if not self.is_sound(each)), sha)
+        for path in (self.whole_path(cause), self.patch_path(cause)):
+            with suppress(FileNotFoundError):
+                path.replace(self.folder("damaged") / path.name)
+
     def copy_out(self, sha: str, target: Path, *, link: bool = False) -> None:
         """Rebuild the file at the target, checking its hash. A link costs no disk, but must never be written to."""
         if link:

@@ -17,7 +17,7 @@ from replay.findings import Attempt
 from replay.progress import Progress
 from replay.report import Report
 from replay.store.files import write_bytes
-from replay.trust import Check, resting_on, skipped
+from replay.trust import Check, accuses, resting_on, skipped
 from replay.wording import count, join_truncated
 
 if TYPE_CHECKING:
@@ -29,6 +29,8 @@ LEFT_FOR_DEEPER = {
     "full": (),
 }
 SEED_BITS = 48
+APART_FROM_OBJECTIVE = ("replay.logprobs", "replay.k3", "replay.support")
+"""The checks of a replay that no reward, advantage or coefficient can move."""
 
 
 @dataclass
@@ -52,7 +54,7 @@ def judge_outcome(step: PublishedStep[Outcome], own: OwnFindings, options: Optio
             _judge_checkpoints(step, own, options, progress, draft)
         except InputError as error:
             # A proven fault is worth more to the user than the error that followed it.
-            if not any(each.status == "fail" for each in (*own.checks, *draft.checks)):
+            if not accuses((*own.checks, *draft.checks)):
                 raise
             draft.checks.append(skipped("replay.inputs", error))
     checks = [_settled_by_id(each) for each in draft.checks] if draft.reproduced else draft.checks
@@ -108,7 +110,9 @@ def _judge_checkpoints(
         draft.sections["inputs"] = {role.value: checkpoint.id for role, checkpoint in checkpoints.opened.items()}
         if options.depth == "full":
             checks = _judge_replay(Attempt(lambda: _replay(step, weights, stack)), weights, draft)
-            draft.checks += resting_on(own.assumption, checks)
+            for each in checks:
+                of_objective = None if each.id in APART_FROM_OBJECTIVE else own.objective_assumption
+                draft.checks += resting_on(own.assumption or of_objective, [each])
     checkpoints.compact_candidate()
 
 

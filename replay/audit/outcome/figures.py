@@ -17,7 +17,7 @@ from replay.findings import Findings, check, contrast
 from replay.training.derail import Derail, is_liable, kept_tokens
 from replay.training.losses.dual_clip import DualClipObjective, k3
 from replay.training.rows import mean
-from replay.trust import Basis, CannotRunError
+from replay.trust import Basis, nothing_to_check
 from replay.wording import count
 
 if TYPE_CHECKING:
@@ -170,6 +170,8 @@ def derail(found: Findings, source: "Source") -> str:
     published = replayed.outcome.rows.or_none()
     if published is None:
         return _derail_totals(found, replayed, rule, liable)
+    if not liable:
+        raise nothing_to_check("no scored rollout is both capped and losing, so none can be cut")
     for index in liable:
         stated = published[replayed.rows[index]].derail_index
         margins = rule.window_means(_logp(scored, index)) - rule.threshold
@@ -207,7 +209,7 @@ def _derail_totals(found: Findings, replayed: "Replayed", rule: Derail, liable: 
 
 def _whole_replay(source: "Source") -> "Replayed":
     if not source().weights.options.replays:
-        raise CannotRunError("--sample runs forward passes alone", excused=True)
+        raise nothing_to_check("--sample runs forward passes alone")
     return source()
 
 

@@ -17,7 +17,7 @@ from replay.findings import Attempt, Findings, check
 from replay.hashing import digest
 from replay.models.layout import model_tensors
 from replay.progress import Progress
-from replay.trust import Basis, CannotRunError, Check
+from replay.trust import Basis, CannotRunError, Check, nothing_to_check
 from replay.wording import brief
 
 Reader = Callable[[StoredTensor, int, int], Array]
@@ -102,12 +102,14 @@ def _input_master(found: Findings, masters: Masters) -> str:
         checkpoints.sources[Role.MASTER]()
     checkpoints.sources[Role.HEAD]()
     if (Role.MASTER if carried else Role.HEAD) not in checkpoints.wanted():
-        raise CannotRunError("no check that needs the master can run", excused=True)
+        raise nothing_to_check("no check that needs the master can run")
+    if not carried and claims.head_digest.value is None and claims.input_digest.value is None:
+        raise nothing_to_check("the master is the head itself, upcast, and no digest of either is stated")
     head = model_tensors(checkpoints.get(Role.HEAD))
     claims.head_digest.expect_if_stated(found, masters.digest(head, StoredTensor.bits))
     if not carried:
         claims.input_digest.expect_if_stated(found, masters.digest(head, StoredTensor.values))
-        return "the master is the head itself, upcast, and any stated digest is true"
+        return "the master is the head itself, upcast, as its digest shows"
 
     master = checkpoints.get(Role.MASTER)
     actual = masters.digest(master.tensors, StoredTensor.bits)

@@ -8,16 +8,17 @@ from replay.audit.options import Options
 from replay.audit.outcome.masters import Masters
 from replay.audit.outcome.probes import ProbeDraw, probes_wanted
 from replay.audit.outcome.scan import Change, WeightScan
+from replay.audit.outcome.side_files import compare_side_files
 from replay.audit.step import Outcome, Role
 from replay.bf16 import Array
-from replay.checkpoints.checkpoint import INDEX_FILE, SHARD_SUFFIX, Checkpoint, layout_differences
+from replay.checkpoints.checkpoint import Checkpoint, layout_differences
 from replay.checkpoints.tensors import StoredTensor, first_difference
 from replay.checkpoints.unread import unread_weights
 from replay.findings import Attempt, Findings, check, contrast
 from replay.models.layout import OUTPUT, is_never_loaded, model_tensors, tied_original
 from replay.progress import Progress
 from replay.training.optimizers.capped import with_rounding
-from replay.trust import Basis, CannotRunError, Check
+from replay.trust import Basis, CannotRunError, Check, nothing_to_check
 from replay.wording import brief, count
 
 NORM_TOLERANCE = 1e-3
@@ -112,31 +113,10 @@ def _tensors(found: Findings, weights: PublishedWeights) -> str:
 @check("weights.files")
 def _files(found: Findings, weights: PublishedWeights) -> str:
     head, candidate = weights.pair()
-    names = sorted(name for name in head.files.keys() | candidate.files.keys() if not name.endswith(SHARD_SUFFIX))
-    for name in names:
-        old = head.files.get(name)
-        new = candidate.files.get(name)
-        if old == new:
-            continue
-        if name == INDEX_FILE and (new is None or _index_is_true(candidate)):
-            found.note(Basis.ODDITY, f"{name} changed: the tensors are sharded anew")
-        elif old and new and name.endswith("config.json") and _settings(head, name) == _settings(candidate, name):
-            found.note(Basis.ODDITY, f"{name} was saved again, with the same settings")
-        else:
-            found.equal(f"the candidate's {name}: SHA-256", old or "no such file", new or "none")
     unread = unread_weights(head, candidate)
     found.note(Basis.UNEXPLAINED, *unread.unchecked)
     found.note(Basis.ODDITY, *unread.harmless)
-    return f"{count(len(names), 'file')} besides the weights are the head's"
-
-
-def _index_is_true(checkpoint: Checkpoint) -> bool:
-    shards = {name: tensor.path.name for name, tensor in checkpoint.tensors.items()}
-    return checkpoint.json(INDEX_FILE).get("weight_map") == shards
-
-
-def _settings(checkpoint: Checkpoint, name: str) -> dict[str, object]:
-    return checkpoint.json(name) | {"transformers_version": None}
+    return compare_side_files(found, head, candidate)
 
 
 def _expect_same(found: Findings, expected: StoredTensor, tensor: StoredTensor, why: str) -> None:
@@ -153,12 +133,15 @@ def _frozen(found: Findings, weights: PublishedWeights) -> str:
     trained = model_tensors(head)
     scales = rules.optimizer.scales(trained) if rules else dict.fromkeys(trained, 1.0)
     frozen = [name for name in head.tensors if not scales.get(name) and name in candidate.tensors]
-    if OUTPUT in frozen and (embedding := tied_original(head)):
+    embedding = tied_original(head) if OUTPUT in frozen else None
+    if embedding:
         frozen.remove(OUTPUT)
         _expect_same(found, candidate.tensors[embedding], candidate.tensors[OUTPUT], "tied to the embedding")
     for name in frozen:
         _expect_same(found, head.tensors[name], candidate.tensors[name], "frozen")
-    return f"{count(len(frozen), 'frozen tensor')} are untouched" if frozen else "no tensor is frozen"
+    if not frozen and not embedding:
+        raise nothing_to_check("no tensor is frozen")
+    return f"{count(len(frozen), 'frozen tensor')} are untouched" if frozen else "the tied matrix is stored alike twice"
 
 
 @check("weights.bounds")

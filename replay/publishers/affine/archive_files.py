@@ -19,11 +19,12 @@ from replay.publishers.affine.publisher import (
     turn_link,
 )
 from replay.publishers.affine.turn.record import Turn
+from replay.sources.exported import VERSIONS_FOLDER
 
 RECENT_EPOCHS = 30
 """A watch keeps asking for the unlisted turns and reveals of this many of the newest epochs."""
 ROLLING = (MANIFEST, CURRENT_ROUND, "/gate/zbar.json", *(index.link for index in INDEXES))
-_WRITTEN_ONCE = ("/k1/turns/", "/gate/reveal/", "/gate/heldout/", "/checkpoints/")
+_WRITTEN_ONCE = ("/k1/turns/", "/gate/reveal/", "/gate/heldout/", "/checkpoints/", VERSIONS_FOLDER)
 
 
 def is_rolling(link: str) -> bool:
@@ -58,7 +59,7 @@ def batch_files(turn: Turn) -> Iterator[BatchFile]:
 def archived_turns(publisher: AffinePublisher, epoch: int) -> list[Turn]:
     """Each readable version of an epoch's turn in the store, oldest first."""
     versions = publisher.archived("turn", turn_link(epoch))
-    return [Turn(document.name, document.data) for _, document in versions]
+    return [Turn(document.name, document.data, faults=document.faults) for _, document in versions]
 
 
 @dataclass
@@ -76,22 +77,26 @@ class FileWalk:
         """Save the rolling files, then each epoch's reveal, turn and batch, then the gate's rounds."""
         self._save_rolling_files()
         rows = []
+        epochs = set()
         for index in INDEXES:
             if index is not ROUNDS:
-                rows += self.publisher.all_rows(index)
-        epochs = sorted({row.get("epoch", row.get("epoch_index")) for row in rows})
-        round_ids = [row.get("heldout_round") for row in rows]
+                listed = self.publisher.all_rows(index)
+                rows += listed
+                epochs |= {row[index.key] for row in listed}
+        round_ids = [row.hint("heldout_round") for row in rows]
         round_ids += [row["round_id"] for row in self.publisher.all_rows(ROUNDS)]
 
-        self._save_epochs(epochs)
+        self._save_epochs(sorted(epochs))
+        linked = {row["round_id"] for row in self.publisher.all_rows(ROUNDS) if row.hint("reveal")}
         for round_id in dict.fromkeys(each for each in round_ids if isinstance(each, str)):
-            self.crawl.save(round_link(round_id))
+            self.crawl.save(round_link(round_id), listed=round_id in linked)
 
     def _save_rolling_files(self) -> None:
         site = self.publisher.site
         # Read outside the crawl, so that an unreachable site ends the visit at its first file.
         try:
-            site.read_live(MANIFEST)
+            raw = site.fetch(MANIFEST, jsontext.MAX_DOCUMENT_BYTES, rolling=True)
+            jsontext.parse(raw, MANIFEST)
         except (NotFoundError, InputError):
             self.crawl.save(MANIFEST)
         for link in ROLLING:
@@ -101,7 +106,7 @@ class FileWalk:
             raise NotFoundError(f"{site.origin}: has no mining.json and no index; check --source")
 
     def _save_epochs(self, epochs: list[int]) -> None:
-        published = set(self.publisher.epochs())
+        published = set(self.publisher.decided_epochs())
         revealed = {row["epoch"] for row in self.publisher.all_rows(REVEALS)}
         is_first_visit = not self.saved_turns
         self.crawl.progress.start("Saving turns", len(epochs))
@@ -109,7 +114,7 @@ class FileWalk:
             # Most epochs have no reveal, so a watch asks again only for recent or listed ones.
             is_worth_a_guess = is_first_visit or epoch > epochs[-1] - RECENT_EPOCHS
             if is_worth_a_guess or epoch in revealed:
-                self.crawl.save(reveal_link(epoch))
+                self.crawl.save(reveal_link(epoch), listed=epoch in revealed)
             if is_worth_a_guess or epoch in published:
                 self._save_turn(epoch, listed=epoch in published)
             self.crawl.progress.advance(1)
@@ -131,7 +136,7 @@ class FileWalk:
         site = self.publisher.site
         for file in batch_files(turn):
             link = site.nearest(file.link, file.usual_path)
-            self.crawl.save(link, jsontext.MAX_BATCH_BYTES, listed=True)
+            self.crawl.save(link, jsontext.MAX_BATCH_BYTES, listed=True, sha=file.sha256)
             if not site.store.has(file.sha256):
                 oddity = f"no copy of {file.usual_path} has the hash that turn {epoch} gives"
                 self.crawl.oddities.append(oddity)

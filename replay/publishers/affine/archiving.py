@@ -1,25 +1,24 @@
 """Affine's site as `replay.archive` sees it, and the parts of a mirror that only Affine has.
 
-A visit's work is in `archive_files` and `archive_weights`. An export adds four things to the
-archived files: each epoch's manifest, batches at their usual paths, merged indexes and fp32 masters.
+A visit's work is in `archive_files` and `archive_weights`. An export adds two things to the
+archived files: batches at their usual paths, and fp32 masters.
 """
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from replay.archive.crawl import Crawl
-from replay.archive.mirror import Mirror, scrubbed
+from replay.archive.mirror import Mirror
 from replay.archive.saver import CheckpointSaver
 from replay.document import Document
-from replay.errors import InputError
+from replay.findings import Attempt
 from replay.hashing import digest
 from replay.publishers.affine import archive_files, archive_weights, provenance
 from replay.publishers.affine.archive_files import FileWalk, archived_turns, batch_files
 from replay.publishers.affine.archive_weights import NamedCheckpoints
-from replay.publishers.affine.publisher import INDEXES, MANIFEST, AffinePublisher, manifest_link, master_link
+from replay.publishers.affine.publisher import MANIFEST, AffinePublisher, master_link
 from replay.publishers.affine.turn.masters import master_files
 from replay.publishers.affine.turn.recipe import FIELDS
 from replay.publishers.affine.turn.record import Turn
@@ -76,32 +75,22 @@ class AffineArchive:
         return provenance.with_source(report, self.publisher)
 
     def export_before_files(self, mirror: Mirror) -> set[str]:
-        """Write each epoch's manifest, and each batch file in the version that its turn names."""
-        self._export_manifests(mirror)
+        """Write each batch file in the version that its turn names."""
         store = self.site.store
         hashes = {}
         for turn in self._archived_turns:
             for file in batch_files(turn):
-                if store.has(file.sha256):
+                if store.is_sound(file.sha256):
                     hashes[file.usual_path] = file.sha256
         for usual_path, sha in hashes.items():
             write_bytes(mirror.path(usual_path), store.read(sha))
         return set(hashes)
 
-    def export_after_files(self, mirror: Mirror) -> None:
-        """Give each index back the rows that have dropped out of it."""
-        for index in INDEXES:
-            newest = self.publisher.rolling(index.kind, index.link)
-            rows = self.publisher.all_rows(index)
-            if newest and len(rows) > len(newest[index.rows]):
-                merged = newest.data | {index.rows: [row.data for row in rows]}
-                write_json(mirror.path(index.link), scrubbed(merged))
-
     def checkpoint_ids(self) -> set[str]:
         """Those of the turns, and the heads that so far only a current.json has named."""
         paths = ("training.input_checkpoint", "candidate.id", FIELDS["reference"])
-        ids = {turn.get(path) for turn in self._archived_turns for path in paths}
-        ids |= {pointer.get("payload.checkpoint") for pointer in self._archived_pointers()}
+        ids = {turn.hint(path) for turn in self._archived_turns for path in paths}
+        ids |= {pointer.hint("payload.checkpoint") for pointer in self._archived_pointers()}
         return {each for each in ids if each}
 
     def export_companions(self, mirror: Mirror, checkpoint_id: str) -> dict[Path, str]:
@@ -109,33 +98,23 @@ class AffineArchive:
         listing = self.publisher.rolling("master", master_link(checkpoint_id))
         if listing is None:
             return {}
-        files = master_files(listing)
-        if not self.site.store.has_bundle(digest(files)):
+        files = Attempt(lambda: master_files(listing)).or_none()
+        if not files or not self.site.store.has_bundle(digest(files)):
             return {}
-        targets = add_master(mirror, checkpoint_id, files, listing.get("epoch"))
+        targets = add_master(mirror, checkpoint_id, files, listing.hint("epoch"))
         return {targets[name]: sha for name, sha in files.items()}
-
-    def _export_manifests(self, mirror: Mirror) -> None:
-        """Oldest first, so that each epoch is left with its last manifest."""
-        for version in self.site.versions(MANIFEST):
-            if not version.sha256:
-                continue
-            with suppress(InputError):
-                manifest = Document.of("manifest", self.site.stored(MANIFEST, version.sha256))
-                link = manifest_link(manifest["training.epoch_index"])
-                write_json(mirror.path(link), scrubbed(manifest.data))
 
     @cached_property
     def _archived_turns(self) -> list[Turn]:
         turns = []
-        for epoch in self.publisher.epochs():
+        for epoch in self.publisher.decided_epochs():
             turns += archived_turns(self.publisher, epoch)
         return turns
 
     def _archived_pointers(self) -> list[Document]:
         """Every current.json in the store that an archived manifest links to."""
         manifests = self.publisher.archived("manifest", MANIFEST)
-        links = {manifest.get("current_url") for _, manifest in manifests}
+        links = {manifest.hint("current_url") for _, manifest in manifests}
         pointers = []
         for link in links:
             if link:

@@ -6,52 +6,59 @@ can only raise a doubt.
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from fractions import Fraction
 
 from replay.findings import Findings, contrast
 from replay.publishers.affine import real_run
-from replay.publishers.affine.manifest import announced_values
-from replay.publishers.affine.publisher import AffinePublisher
+from replay.publishers.affine.gate.records import Records
+from replay.publishers.affine.manifest import LAGGING, announced_values, malformed_values
 from replay.publishers.affine.turn.recipe import Stated
-from replay.trust import Basis
+from replay.trust import Basis, basis_of_difference
 
 MIN_SHARE_ANNOUNCED = Fraction(1, 3)
 """Manifests count as a witness only if they state at least this share of the declared values."""
 
 
-def attest(
-    found: Findings,
-    values: Mapping[str, Stated],
-    publisher: AffinePublisher | None,
-    epoch: int,
-    run_id: str | None,
-) -> list[str]:
-    """Hold the values against the epoch's manifests and our table.
+@dataclass
+class Attestation:
+    witnesses: list[str] = field(default_factory=list)
+    """A description of each. With none, the values are self-declared."""
+    confirmed: set[str] = field(default_factory=set)
+    """The names of the values that a manifest or our table gives too."""
 
-    Returns a description of each witness that there was. With none, the values are self-declared.
-    """
-    if publisher is None:
-        return []
+
+def attest(found: Findings, values: Mapping[str, Stated], records: Records) -> Attestation:
+    """Hold the values of one epoch against its manifests and our table."""
+    attestation = Attestation()
+    if records.publisher is None:
+        return attestation
     declared = {name: stated for name, stated in values.items() if not stated.is_assumed}
-    if epoch in real_run.RELAXED_BAR_EPOCHS:
+    if records.epoch in real_run.RELAXED_BAR_EPOCHS:
         declared.pop("z_min", None)
 
-    witnesses = []
-    manifests = [announced_values(manifest) for manifest in publisher.manifests_of(epoch)]
+    manifests = []
+    for manifest in records.publisher.manifests_of(records.epoch):
+        announced = announced_values(manifest, by_round=records.is_of_a_round)
+        if "head" in announced and announced["head"].value == records.first("candidate"):
+            del announced["head"]  # It was written after the promotion.
+        manifests.append(announced)
+        if not manifest.is_stale:
+            found.note(Basis.UNREAD, *malformed_values(manifest, by_round=records.is_of_a_round))
     covered = _compare_with_manifests(found, declared, manifests)
     if declared and covered >= MIN_SHARE_ANNOUNCED * len(declared):
-        witnesses.append(f"the manifest of epoch {epoch}, which states {covered} of these {len(declared)} values")
-    if publisher.is_real_run(run_id):
-        _compare_with_table(found, declared, epoch)
-        witnesses.append(real_run.TABLE)
-    return witnesses
+        stating = f"which states {covered} of these {len(declared)} values"
+        attestation.witnesses.append(f"the manifest of epoch {records.epoch}, {stating}")
+    given = [(name, stated.value) for manifest in manifests for name, stated in manifest.items()]
+    if records.is_real_run:
+        _compare_with_table(found, declared, records.epoch)
+        attestation.witnesses.append(real_run.TABLE)
+        given += real_run.values_at(records.epoch).items()
+    attestation.confirmed = {name for name, value in given if name in declared and declared[name].value == value}
+    return attestation
 
 
-def _compare_with_manifests(
-    found: Findings,
-    declared: Mapping[str, Stated],
-    manifests: list[dict[str, Stated]],
-) -> int:
+def _compare_with_manifests(found: Findings, declared: Mapping[str, Stated], manifests: list[dict[str, Stated]]) -> int:
     """Returns how many of the declared values some manifest states."""
     covered = 0
     for name, stated in declared.items():
@@ -61,13 +68,10 @@ def _compare_with_manifests(
         contrary = [each for each in announced if each.value != stated.value]
         if not contrary:
             continue
-        difference = contrast(stated.origin, contrary[0].value, stated.value)
-        finding = f"{difference}, against {contrary[0].origin}"
-        # A manifest that changed during the epoch supports either value. Only unanimity accuses.
-        if len(contrary) == len(announced):
-            found.note(Basis.RECORD, finding)
-        else:
-            found.note(Basis.INFERENCE, finding)
+        # A manifest that was replaced during the epoch supports either value.
+        was_replaced = len(contrary) < len(announced)
+        basis = basis_of_difference(in_summary=True, is_outcome=name not in LAGGING, is_stale=was_replaced)
+        found.note(basis, f"{contrast(stated.origin, contrary[0].value, stated.value)}, against {contrary[0].origin}")
     return covered
 
 

@@ -48,6 +48,17 @@ def listed_files(document: Document, path: str, checkpoint_id: str | None) -> di
     return files
 
 
+def known_files(publisher: AffinePublisher, checkpoint_id: str) -> dict[str, str] | None:
+    """A checkpoint's files, if our store or the source lists them. The id vouches for the list, wherever it is from."""
+    if files := publisher.site.store.bundle(checkpoint_id):
+        return files
+    with suppress(ReplayError):
+        return listed_files(publisher.read("checkpoint", mirror_link(checkpoint_id)), "files", checkpoint_id)
+    with suppress(ReplayError):
+        return listed_files(publisher.opening, "payload.checkpoint.files", checkpoint_id)
+    return None
+
+
 def given_checkpoint(
     site: Site,
     place: str,
@@ -92,7 +103,7 @@ def find_checkpoint(
     files = files or site.store.bundle(checkpoint_id)
     if given:
         return given_checkpoint(
-            site, given, checkpoint_id, files, look_up=partial(_file_list, publisher, checkpoint_id)
+            site, given, checkpoint_id, files, look_up=partial(known_files, publisher, checkpoint_id)
         )
 
     def from_store() -> CheckpointSource:
@@ -117,26 +128,17 @@ def find_checkpoint(
     routes: list[Callable[[], CheckpointSource]] = [from_store, from_mirror, from_signed_chain]
     if on_hub and checkpoint_id == real_run.REFERENCE_ID:
         routes.append(from_hub)
-    errors: list[SourceError | MissingFieldError] = []
+    errors: list[SourceError | InputError] = []
     for route in routes:
         try:
             return route()
-        except (SourceError, MissingFieldError) as error:
+        except (SourceError, InputError) as error:
             errors.append(error)
     reasons = "; ".join(dict.fromkeys(str(error) for error in errors))
     raise _overall_error(errors)(f"{checkpoint_id[:12]} cannot be had ({reasons})")
 
 
-def _file_list(publisher: AffinePublisher, checkpoint_id: str) -> dict[str, str] | None:
-    """A checkpoint's files, if the source lists them. The id vouches for the list, wherever it comes from."""
-    with suppress(ReplayError):
-        return listed_files(publisher.read("checkpoint", mirror_link(checkpoint_id)), "files", checkpoint_id)
-    with suppress(ReplayError):
-        return listed_files(publisher.opening, "payload.checkpoint.files", checkpoint_id)
-    return None
-
-
-def _overall_error(errors: list[SourceError | MissingFieldError]) -> type[SourceError]:
+def _overall_error(errors: list[SourceError | InputError]) -> type[SourceError]:
     """A checkpoint is plainly absent only if no route broke down or was refused."""
     if not all(isinstance(error, NotFoundError | MissingFieldError) for error in errors):
         return SourceError

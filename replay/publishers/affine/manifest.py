@@ -10,7 +10,6 @@ _LOSS = "training.loss."
 _OPTIMIZER = "training.optimizer."
 _GATE = "training.promotion_gate."
 
-# The manifest's microbatch.count and rank_tokens describe the turn before, so they are not here.
 _FIELDS = {
     "head": "training.head.checkpoint",
     "lr": _OPTIMIZER + "learning_rate",
@@ -34,6 +33,8 @@ _FIELDS = {
     "derail_tail": _LOSS + "derail_tail",
     "token_budget": _LOSS + "execution.microbatch.token_budget",
     "max_rows": _LOSS + "execution.microbatch.max_rows",
+}
+_SAMPLED_GATE_FIELDS = {
     "cap_max": _GATE + "cap_hit_max",
     "pool": _GATE + "sample_pool",
     "z_min": _GATE + "z_min",
@@ -41,13 +42,30 @@ _FIELDS = {
     "min_tasks": _GATE + "min_tasks",
     "sample_size": _GATE + "sample_size",
 }
+_ROUND_GATE_FIELDS = {"z_min": _GATE + "heldout.bar_z", "z_inclusive": _GATE + "heldout.z_inclusive"}
+
+LAGGING = ("token_budget", "max_rows", "loss_scale", "aggregation")
+"""A manifest copies these from the turn before."""
 
 
-def announced_values(manifest: Document) -> dict[str, Stated]:
-    """Each value that the manifest states, with the place where it does."""
+def announced_values(manifest: Document, *, by_round: bool = False) -> dict[str, Stated]:
+    """Each value that the manifest states, with the place where it does. Malformed ones are left out."""
     values = {}
-    for name, path in _FIELDS.items():
-        value = manifest.get(path)
+    for name, path in _paths(manifest, by_round=by_round).items():
+        value = manifest.hint(path)
         if value is not None:
             values[name] = Stated(value, manifest.where(path))
     return values
+
+
+def malformed_values(manifest: Document, *, by_round: bool) -> list[str]:
+    """Why each value that `announced_values` left out could not be read."""
+    return manifest.faults_at(*_paths(manifest, by_round=by_round).values(), _GATE + "heldout.from_epoch")
+
+
+def _paths(manifest: Document, *, by_round: bool) -> dict[str, str]:
+    """Once turns are judged in rounds, a manifest keeps the earlier gate's thresholds beside the live ones."""
+    rounds_from = manifest.hint(_GATE + "heldout.from_epoch")
+    if rounds_from is not None and manifest.hint("training.epoch_index", rounds_from) < rounds_from:
+        return _FIELDS if by_round else _FIELDS | _SAMPLED_GATE_FIELDS
+    return _FIELDS | (_ROUND_GATE_FIELDS if by_round or rounds_from is not None else _SAMPLED_GATE_FIELDS)

@@ -13,10 +13,12 @@ from replay.trust import Basis
 _UNPINNED = "who the publisher is: the authority key is unpinned, taken from the site itself (use --authority)"
 
 
-@check("source.files")
+@check("source.files", advice=True)
 def _source_files(found: Findings, publisher: AffinePublisher) -> str:
-    notes = [publisher.moved_on, *publisher.site.edits.values(), *publisher.unreadable.values()]
-    found.note(Basis.ODDITY, *[note for note in notes if note])
+    """Every side file was read or is absent. One that is unreadable might have shown a fault."""
+    moved_on = publisher.moved_on
+    found.note(Basis.UNREAD, *publisher.unreadable.values())
+    found.note(Basis.ODDITY, *filter(None, [moved_on]), *publisher.site.edits.values(), *publisher.malformed_fields)
     return ""
 
 
@@ -24,7 +26,6 @@ def with_source(report: Report, publisher: AffinePublisher) -> Report:
     """The report with its `source` and `inputs` sections. Call it after the last file is read."""
     checks = report.checks
     source_files = _source_files(publisher)
-    # It can only warn, so a pass would prove nothing.
     if source_files.status != "pass":
         checks = (*checks, source_files)
 

@@ -5,22 +5,25 @@ are rewritten as the run goes on, and old rows drop out, so the store's earlier 
 Only the chain from the manifest to the current head is signed.
 """
 
-from dataclasses import dataclass
-from functools import cache, cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from replay.archive.mirror import mirror_link as mirror_link
 from replay.document import Document
-from replay.errors import InputError, NotFoundError, ReplayError, SourceError
-from replay.hashing import digest, is_sha256
+from replay.errors import InputError, MissingFieldError, NotFoundError, ReplayError, SourceError
+from replay.hashing import digest, is_sha256, sha256
 from replay.publishers.affine import copies, real_run
 from replay.publishers.affine.signatures import signature_fault
 from replay.publishers.affine.turn.record import Turn, parse_epoch
-from replay.sources.site import Site
+from replay.sources import exported
+from replay.sources.site import Fetched, Site
+from replay.store.store import DamagedObjectError
 from replay.wording import brief
 
 MANIFEST = "/mining.json"
 CURRENT_ROUND = "/gate/heldout/current.json"
 LORA_SCHEMA = "sn120-v2-public-1"
+MAX_UNLISTED_TRIED = 16
+"""Our limit on requests for the latest turn, among epochs that its index leaves out."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,13 @@ REVEALS = Index("reveal-index", "/gate/reveal/index.json", "reveals")
 ROUNDS = Index("rounds-index", "/gate/heldout/index.json", "rounds", "round_id")
 K1 = Index("k1", "/k1.json", "turns", "epoch_index")
 INDEXES = (TURNS, GATE_INDEX, LEDGER, REVEALS, ROUNDS, K1)
+_SUMMARY_KINDS = ("manifest", *(index.kind for index in INDEXES))
+_VERDICT_KEYS = {TURNS: "decision", GATE_INDEX: "decision", LEDGER: "decision", K1: "verdict"}
+
+
+def read_document(kind: str, fetched: Fetched) -> Document:
+    """A file of this kind, salvaged, and marked as a record or a summary."""
+    return replace(Document.salvaged(kind, fetched), is_summary=kind in _SUMMARY_KINDS)
 
 
 def turn_link(epoch: int) -> str:
@@ -61,7 +71,7 @@ def round_link(round_id: str) -> str:
 
 
 def manifest_link(epoch: int) -> str:
-    """Where an export keeps each epoch's manifest."""
+    """Where a mirror may keep one epoch's manifest."""
     return f"/manifests/{epoch}.json"
 
 
@@ -94,23 +104,48 @@ class AffinePublisher:
         elif self._is_default_source:
             self._pinned_authority = real_run.AUTHORITY
         self._rolling: dict[str, Document | None] = {}
-        self.unreadable: dict[str, str] = {}
-        """Files that only serve for cross-checks, and could not be read."""
+        self._copies: dict[tuple[str, str], Document | None] = {}
+        self._rows: dict[Index, list[Document]] = {}
+        self._read: list[Document] = []
+        self.unreadable = site.unreadable
+
+    def afresh(self) -> "AffinePublisher":
+        """The same publisher over HTTP, with every file to be fetched again."""
+        return AffinePublisher(self.site.afresh(), self._pinned_authority)
+
+    @property
+    def malformed_fields(self) -> list[str]:
+        """Those of the files and rows that have been read."""
+        return [message for document in self._read for message in document.faults.values()]
 
     def read(self, kind: str, link: str, *, rolling: bool = False) -> Document:
-        """One file, validated against the schema of its kind."""
-        return Document.of(kind, self.site.read(link, rolling=rolling))
+        """One file, salvaged. Raises InputError if it is not of its kind."""
+        fetched = self.site.read(link, rolling=rolling)
+        document = replace(read_document(kind, fetched), is_stale=rolling and self._was_merged(link, fetched))
+        self._read.append(document)
+        return document
+
+    def _was_merged(self, link: str, fetched: Fetched) -> bool:
+        """Whether an export wrote rows back into this index, so that any of its rows may be stale."""
+        marker = self.site.export_marker
+        if marker is None or not exported.has_merged_indexes(marker):
+            return False
+        return link in (index.link for index in INDEXES) and sha256(fetched.raw) not in str(marker.get("files"))
+
+    def side_file(self, kind: str, link: str, *, rolling: bool = False) -> Document | None:
+        """A file that an audit can go on without. If it is unreadable and not just absent, that is noted."""
+        try:
+            return self.read(kind, link, rolling=rolling)
+        except NotFoundError:
+            return None
+        except ReplayError as error:
+            self.unreadable[link] = str(error)
+            return None
 
     def rolling(self, kind: str, link: str) -> Document | None:
-        """A rolling file, read once. None if it is absent or faulty, which stops nothing."""
+        """A rolling side file, read once."""
         if link not in self._rolling:
-            self._rolling[link] = None
-            try:
-                self._rolling[link] = self.read(kind, link, rolling=True)
-            except NotFoundError:
-                pass
-            except ReplayError as error:
-                self.unreadable[link] = str(error)
+            self._rolling[link] = self.side_file(kind, link, rolling=True)
         return self._rolling[link]
 
     def archived(self, kind: str, link: str, epoch: int | None = None) -> list[tuple[float, Document]]:
@@ -120,12 +155,8 @@ class AffinePublisher:
         """
         versions = [version for version in self.site.versions(link) if version.sha256]
 
-        @cache
         def read(place: int) -> Document | None:
-            try:
-                return Document.of(kind, self.site.stored(link, str(versions[place].sha256)))
-            except ReplayError:
-                return None
+            return self._copy(kind, link, str(versions[place].sha256))
 
         def newest_epoch(place: int) -> int:
             copy = read(place)
@@ -138,41 +169,67 @@ class AffinePublisher:
                 readable.append((versions[place].first_seen, copy))
         return readable
 
-    def entry(self, index: Index, epoch: int) -> Document | None:
-        """An epoch's row. Once it has dropped out of the live index, the newest archived one."""
+    def _copy(self, kind: str, link: str, sha: str) -> Document | None:
+        if (link, sha) not in self._copies:
+            self._copies[link, sha] = None
+            try:
+                self._copies[link, sha] = replace(read_document(kind, self.site.stored(link, sha)), is_stale=True)
+            except DamagedObjectError as error:
+                self.unreadable[f"{link} {sha}"] = f"an archived copy of {link}: {error}"
+            except ReplayError:
+                pass  # It was malformed as published, or a repair has set it aside.
+        return self._copies[link, sha]
+
+    def rows_where(self, index: Index, **wanted: object) -> list[Document]:
+        """The live index's rows with these values, or else those of the newest archived copy that has any."""
         live = self.rolling(index.kind, index.link)
+        rows = self.rows_of(index, live, **wanted) if live else []
+        if rows:
+            return rows
+        for _, copy in reversed(self.archived(index.kind, index.link)):
+            if rows := self.rows_of(index, copy, **wanted):
+                return rows
+        return []
+
+    def entries(self, index: Index, epoch: int) -> list[Document]:
+        """An epoch's rows. Only one that was run twice has more than one."""
+        return self.rows_where(index, **{index.key: epoch})
+
+    def rows_of(self, index: Index, copy: Document, **wanted: object) -> list[Document]:
+        """The rows with these values in one copy of an index."""
         try:
-            rows = live.rows(index.kind, index.rows, epoch) if live else []
-            if rows:
-                return rows[-1]
-            for _, copy in reversed(self.archived(index.kind, index.link)):
-                rows = copy.rows(index.kind, index.rows, epoch)
-                if rows:
-                    return rows[-1]
+            rows = copy.rows(index.kind, index.rows, **wanted)
         except InputError as error:
-            self.unreadable[index.link] = str(error)
-        return None
+            if not copy.is_stale:
+                self.unreadable[index.link] = str(error)
+            return []
+        if not copy.is_stale:
+            self._read += [row for row in rows if row.faults]
+        return rows
 
     def all_rows(self, index: Index) -> list[Document]:
         """The live index merged with every archived copy. The newest copy of each row wins."""
-        oldest_first = [copy for _, copy in self.archived(index.kind, index.link)]
-        live = self.rolling(index.kind, index.link)
-        if live:
-            oldest_first.append(live)
-        merged: dict[object, list[Document]] = {}
-        for copy in oldest_first:
-            merged |= self._rows_by_key(index, copy)
-        rows = [row for group in merged.values() for row in group]
-        return sorted(rows, key=lambda row: row[index.key])
+        if index not in self._rows:
+            live = self.rolling(index.kind, index.link)
+            oldest_first = [copy for _, copy in self.archived(index.kind, index.link)]
+            if live:
+                oldest_first = [*(copy for copy in oldest_first if copy.data != live.data), live]
+            merged: dict[object, list[Document]] = {}
+            for copy in oldest_first:
+                merged |= self.rows_by_key(index, copy)
+            rows = [row for group in merged.values() for row in group]
+            self._rows[index] = sorted(rows, key=lambda row: row[index.key])
+        return self._rows[index]
 
-    def _rows_by_key(self, index: Index, copy: Document) -> dict[object, list[Document]]:
+    def rows_by_key(self, index: Index, copy: Document) -> dict[object, list[Document]]:
         """Rows that share a key are all kept, so that an audit can see the repeat."""
         grouped: dict[object, list[Document]] = {}
-        try:
-            for row in copy.rows(index.kind, index.rows):
+        for row in self.rows_of(index, copy):
+            try:
                 grouped.setdefault(row[index.key], []).append(row)
-        except InputError as error:
-            self.unreadable[index.link] = str(error)
+            except MissingFieldError as error:
+                if not copy.is_stale:
+                    self.unreadable.setdefault(index.link, str(error))
         return grouped
 
     @property
@@ -184,14 +241,14 @@ class AffinePublisher:
         """The announcements made during one epoch: live, archived, or kept by an export."""
         held = [self.manifest]
         held += [copy for _, copy in self.archived("manifest", MANIFEST, epoch)]
-        if self.site.folder:
+        if self.site.folder or self.site.export_marker:
             held.append(self.rolling("manifest", manifest_link(epoch)))
-        return [copy for copy in held if copy and copy.get("training.epoch_index") == epoch]
+        return [copy for copy in held if copy and copy.hint("training.epoch_index") == epoch]
 
     @property
     def moved_on(self) -> str | None:
         """A note for the user if the site now runs the LoRA protocol, and otherwise None."""
-        if self.manifest is None or self.manifest.get("schema") != LORA_SCHEMA:
+        if self.manifest is None or self.manifest.hint("schema") != LORA_SCHEMA:
             return None
         last = max(self.epochs(), default=f"about {real_run.LAST_KNOWN_EPOCH}")
         return f"{MANIFEST} is of the LoRA protocol ({LORA_SCHEMA}), not supported yet; the last epoch that is: {last}"
@@ -201,7 +258,7 @@ class AffinePublisher:
         """The key that signatures are held against: the pinned one, or else the manifest's own."""
         if self._pinned_authority:
             return self._pinned_authority
-        stated = self.manifest.get("authority") if self.manifest else None
+        stated = self.manifest.hint("authority") if self.manifest else None
         return stated.lower() if stated else None
 
     @property
@@ -211,33 +268,68 @@ class AffinePublisher:
 
     def is_real_run(self, run_id: str | None = None) -> bool:
         """Whether our table of the real run applies. A turn cannot escape it by renaming its run."""
-        announced = self.manifest.get("run_id") if self.manifest else None
+        announced = self.manifest.hint("run_id") if self.manifest else None
         return self._is_default_source or real_run.RUN_ID in (run_id, announced)
 
     def epochs(self) -> list[int]:
         """In order, every epoch that the index of turns lists or once listed."""
         return sorted({row["epoch"] for row in self.all_rows(TURNS)})
 
+    def decided_epochs(self) -> list[int]:
+        """In order, every epoch that should have a turn: any file gives it a decided candidate, or pays for it."""
+        epochs = {row["epoch"] for row in self.all_rows(REVEALS)}
+        for index, key in _VERDICT_KEYS.items():
+            for row in self.all_rows(index):
+                verdict = row.hint(key)
+                if verdict in ("green", "timeout-promote") or (verdict == "red" and row.hint("candidate")):
+                    epochs.add(row[index.key])
+        k1 = self.rolling(K1.kind, K1.link)
+        epochs |= {payee["green_epoch"] for payee in (k1.hint("payees", []) if k1 else [])}
+        first = real_run.FIRST_TURN_EPOCH if self.is_real_run() else 0
+        return sorted({epoch for epoch in epochs if epoch >= first}.union(self.epochs()))
+
     def resolve(self, epoch: int | str) -> int:
         """The number of an epoch as the user wrote it, which may be `latest`."""
         if str(epoch).strip().lower() != "latest":
             return parse_epoch(str(epoch))
-        known = self.epochs()
-        if not known:
+        listed = self.epochs()
+        newer = [number for number in self.decided_epochs() if not listed or number > listed[-1]]
+        # A decision is announced a little before its turn is published.
+        for number in reversed(newer[-MAX_UNLISTED_TRIED:]):
+            if self.has_turn(number):
+                return number
+        if not listed:
             reason = self.unreadable.get(TURNS.link) or self.moved_on or f"{TURNS.link} is missing or lists no turn"
             raise NotFoundError(f"{reason}; name an epoch, or check --source")
-        return known[-1]
+        return listed[-1]
+
+    def has_turn(self, epoch: int) -> bool:
+        """Whether anything stands at an epoch's link. If it is malformed or unreadable, its audit will say so."""
+        try:
+            self.site.read(turn_link(epoch))
+        except NotFoundError:
+            return False
+        except ReplayError:
+            pass
+        return True
 
     def turn(self, epoch: int) -> Turn:
-        """An epoch's turn.json. If there is none, the error says which turns the source has."""
+        """An epoch's turn.json, salvaged. If there is none, the error says which turns the source has."""
         try:
-            return Turn.of("turn", self.site.read(turn_link(epoch)))
+            return Turn.salvaged("turn", self.site.read(turn_link(epoch)))
         except NotFoundError as error:
             known = self.epochs()
             hint = "check the epoch and --source"
-            if known:
+            if epoch in self.decided_epochs():
+                hint = "the site lists this turn as decided, so it is not published yet or was taken down"
+            elif known:
                 hint = f"this source has turns from {known[0]} to {known[-1]}"
             raise NotFoundError(f"{error}; {self.moved_on or hint}") from None
+
+    def side_turn(self, epoch: int) -> Turn | None:
+        """A turn as a side file of another audit."""
+        document = self.side_file("turn", turn_link(epoch))
+        return Turn(document.name, document.data, faults=document.faults) if document else None
 
     @cached_property
     def opening(self) -> Document:
@@ -250,7 +342,7 @@ class AffinePublisher:
 
     def follow_chain(self, manifest: Document | None) -> Document:
         """mining.json -> current.json -> opening.json, each link checked before the next is followed."""
-        if manifest is None or not manifest.get("current_url") or not self.authority:
+        if manifest is None or not manifest.has("current_url") or not self.authority:
             raise NotFoundError(f"{MANIFEST} gives no link to the current head")
         current = self._signed("current", manifest["current_url"])
         opening = self._signed("opening", current["payload.manifest_url"])
@@ -262,6 +354,8 @@ class AffinePublisher:
 
     def _signed(self, kind: str, link: str) -> Document:
         envelope = self.read(kind, link, rolling=True)
+        if unsigned := [message for path, message in envelope.faults.items() if not path.startswith("payload.")]:
+            raise InputError(unsigned[0])
         fault = signature_fault(envelope.data, str(self.authority))
         if fault:
             raise BrokenChainError(f"{envelope.name}: {fault}")

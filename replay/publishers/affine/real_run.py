@@ -12,6 +12,8 @@ RUN_ID = "affine-mimo9b-grpo-20261013"
 AUTHORITY = "3301134b38401196d006a621ac4a772bb4b0e6afa15a7d34a0d1ae5f2c630bcd"
 TABLE = "our table of the real run, as of 2026-11-14"
 """How reports name this module as the origin of a value."""
+FIRST_TURN_EPOCH = 196
+"""Earlier epochs were judged, but have no turn.json."""
 LAST_KNOWN_EPOCH = 1311
 TASKS_SHA256 = "77a4524abc279d0e6e95ec87d0e5604f501c8e409ac5ab656ecabf060ab50fe3"
 """The hash of the file of tasks that the run draws from."""
@@ -34,6 +36,8 @@ SCALED_SHARES = (
 """From epoch 581 until 3 November, shares were scaled by private factors."""
 RELAXED_BAR_EPOCHS = range(513, 553)
 """The gate's bar fell with the time since the last GREEN, so no one value can be expected."""
+ROUNDS_FROM_EPOCH = 271
+"""From here on, turns are judged in rounds, and the summaries keep showing the earlier gate's thresholds."""
 BATCH_KEPT_FROM_EPOCH = 296
 """From here on, a batch's tasks are no longer taken out of the gate's sample."""
 CAP_BY_ROLLOUTS_FROM_EPOCH = 507

@@ -1,13 +1,18 @@
 """The user's choice of site, and of how far to trust and reach it."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from replay.errors import ReplayError
 from replay.publishers.affine import real_run
 from replay.publishers.affine.publisher import AffinePublisher
+from replay.report import Report
+from replay.sources.links import is_url
 from replay.sources.site import Site
 from replay.store.store import Store
+from replay.trust import accuses, unconfirmed
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,8 @@ class Source:
     offline: bool = False
     as_of: float | None = None
     """Read the store as it stood at this Unix time."""
+    fresh: bool = False
+    """Fetch every file past any cache."""
 
     @property
     def named(self) -> str | os.PathLike[str] | None:
@@ -36,8 +43,20 @@ class Source:
             as_of=self.as_of,
             archiving=archiving,
             mirror_of=real_run.SOURCE,
+            fresh=self.fresh,
         )
         return AffinePublisher(site, self.authority)
+
+    def judge(self, audit: Callable[["Source"], Report]) -> Report:
+        """Run an audit of this source's documents. A mismatch over HTTP is judged anew, on files fetched again."""
+        report = audit(self)
+        url = report.sections.get("source", {}).get("url", "")
+        if not accuses(report.checks) or self.offline or self.as_of is not None or not is_url(url):
+            return report
+        try:
+            return audit(replace(self, fresh=True))
+        except ReplayError as error:
+            return replace(report, checks=tuple(unconfirmed(report.checks, error)))
 
     def beside(self, file: Path) -> AffinePublisher | None:
         """The publisher for a file that the user gives.

@@ -1,10 +1,11 @@
 """`verify gate-reveal`: finding a decision's files, and choosing the audit of its era."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from replay import jsontext
 from replay.document import Document
-from replay.errors import InputError, NotFoundError, UnknownRecipeError
+from replay.errors import InputError, MissingFieldError, NotFoundError, RefusedError, ReplayError, UnknownRecipeError
 from replay.findings import Findings, check
 from replay.hashing import is_sha256, sha256
 from replay.publishers.affine.attestation import attest, self_declared
@@ -17,13 +18,13 @@ from replay.publishers.affine.gate.records import GateAudit, Records
 from replay.publishers.affine.gate.sample_checks import reveal_seed_checks
 from replay.publishers.affine.gate.withheld import audit_withheld
 from replay.publishers.affine.provenance import with_source
-from replay.publishers.affine.publisher import GATE_INDEX, LEDGER, AffinePublisher, reveal_link
+from replay.publishers.affine.publisher import GATE_INDEX, REVEALS, AffinePublisher, read_document, reveal_link
 from replay.publishers.affine.source import Source
 from replay.publishers.affine.turn.recipe import Stated
 from replay.publishers.affine.turn.record import Turn, epoch_number
 from replay.report import Report
 from replay.sources.site import Fetched
-from replay.trust import Basis, CannotRunError
+from replay.trust import Basis, CannotRunError, Excuse, accuses
 from replay.wording import brief
 
 
@@ -32,16 +33,21 @@ def audit_target(target: str, source: Source, block_hash: str | None = None) -> 
     path = Path(target).expanduser()
     is_epoch = target.strip().lower() == "latest" or epoch_number(target) is not None
     if not is_epoch and (path.exists() or "." in target or "/" in target):
-        return _audit_file(path, source.beside(path), block_hash)
-    publisher = source.open()
-    return _audit_epoch(publisher, publisher.resolve(target), block_hash)
+        return source.judge(lambda site: _audit_file(path, site.beside(path), block_hash))
+    return source.judge(lambda site: _audit_epoch(site.open(), target, block_hash))
 
 
-def _audit_epoch(publisher: AffinePublisher, epoch: int, block_hash: str | None) -> Report:
-    records = gather(publisher, epoch, _turn_if_any(publisher, epoch))
+def _audit_epoch(publisher: AffinePublisher, target: str, block_hash: str | None) -> Report:
+    epoch = publisher.resolve(target)
+    records = gather(publisher, epoch, publisher.side_turn(epoch))
     if not records.claims:
         publisher.turn(epoch)  # Raises, and says which epochs there are.
-    return _report(records, inputs={}, block_hash=block_hash)
+    report = _report(records, inputs={}, block_hash=block_hash)
+    if not accuses(report.checks):
+        for link, reason in publisher.unreadable.items():
+            if link.startswith((reveal_link(epoch), "/gate/heldout/r")):
+                raise InputError(reason)
+    return report
 
 
 def _audit_file(path: Path, publisher: AffinePublisher | None, block_hash: str | None) -> Report:
@@ -50,29 +56,28 @@ def _audit_file(path: Path, publisher: AffinePublisher | None, block_hash: str |
     reveal = None
     round_file = None
     if isinstance(fetched.data, dict) and "round_id" in fetched.data:
-        round_file = Document.of("round", fetched)
+        round_file = read_document("round", fetched)
         epoch = rounds.main_epoch(round_file)
     else:
-        reveal = Document.of("reveal", fetched)
+        reveal = read_document("reveal", fetched)
         epoch = reveal["epoch"]
-    records = gather(publisher, epoch, _turn_if_any(publisher, epoch), reveal, round_file)
+    records = gather(publisher, epoch, publisher.side_turn(epoch) if publisher else None, reveal, round_file)
     return _report(records, inputs={fetched.name: sha256(fetched.raw)}, block_hash=block_hash)
 
 
-def _turn_if_any(publisher: AffinePublisher | None, epoch: int) -> Turn | None:
-    if publisher is None:
-        return None
+def read_reveal(publisher: AffinePublisher, epoch: int) -> Document | None:
+    """A bucket refuses a file that it lacks, so a refusal shows nothing unless the reveal is listed."""
+    link = reveal_link(epoch)
     try:
-        return publisher.turn(epoch)
+        return publisher.read("reveal", link)
+    except RefusedError as error:
+        if publisher.entries(REVEALS, epoch):
+            publisher.unreadable[link] = str(error)
     except NotFoundError:
-        return None
-
-
-def _reveal_if_any(publisher: AffinePublisher, epoch: int) -> Document | None:
-    try:
-        return publisher.read("reveal", reveal_link(epoch))
-    except NotFoundError:
-        return None
+        pass
+    except ReplayError as error:
+        publisher.unreadable[link] = str(error)
+    return None
 
 
 def gather(
@@ -83,15 +88,15 @@ def gather(
     round_file: Document | None = None,
 ) -> Records:
     """Collect what is published of one decision. A file that is given replaces the site's."""
-    index_row = None
-    ledger_row = None
+    in_summaries: list[Claim] = []
     if publisher:
-        index_row = publisher.entry(GATE_INDEX, epoch)
-        ledger_row = publisher.entry(LEDGER, epoch)
+        for index, claim_of in claims.CLAIM_OF_ROW.items():
+            rows = publisher.entries(index, epoch)
+            in_summaries += [claim_of(row) for row in rows if row.hint("status") != "skip"]
         if reveal is None:
-            reveal = _reveal_if_any(publisher, epoch)
+            reveal = read_reveal(publisher, epoch)
         if round_file is None and (reveal is None or rounds.is_of_a_round(reveal)):
-            round_file = rounds.find_round(publisher, epoch, pointers=[reveal, index_row])
+            round_file = rounds.find_round(publisher, epoch, [reveal, *publisher.entries(GATE_INDEX, epoch)])
 
     stated: list[Claim] = []
     if reveal:
@@ -101,31 +106,25 @@ def gather(
     if round_file:
         rows = rounds.rows_of(round_file, epoch)
         stated += [claims.of_round_turn(row) for row in rows]
-        if rows:
+        # A turn that was not judged may have been trained on another head than the round's.
+        if rows and not any(claim.was_not_judged for claim in (*stated, *in_summaries)):
             stated.append(claims.of_round(round_file))
-    if index_row:
-        stated.append(claims.of_gate_index(index_row))
-    if ledger_row:
-        stated.append(claims.of_ledger(ledger_row))
-
-    if any(claim.was_not_judged for claim in stated):
-        # Such a turn may have been trained on another head than the round's.
-        stated = [claim for claim in stated if claim.document is not round_file]
-    return Records(epoch, publisher, turn, reveal, round_file, stated)
+    return Records(epoch, publisher, turn, reveal, round_file, *claims.of_one_run([*stated, *in_summaries]))
 
 
-def audit_records(records: Records, *, excuse_red: bool = False) -> GateAudit:
+def audit_records(records: Records, red_excuse: Excuse | None = None) -> GateAudit:
     """Run the checks of the decision's era, or those that remain when its grades are not public.
 
-    `excuse_red` is for a turn's audit, where a RED's withheld grades are no part of the main
+    `red_excuse` is for the audit of a RED turn, where the withheld grades are no part of the main
     question.
     """
     is_red = records.first("decision") == "red"
     why = "RED grades are withheld or deleted" if is_red else "its grades are not published, or not yet"
-    no_grades = CannotRunError(f"epoch {records.epoch}: {why}", excused=is_red and excuse_red)
+    reason = f"epoch {records.epoch}: {why}"
+    no_grades = replace(red_excuse, reason=reason).error() if is_red and red_excuse else CannotRunError(reason)
     try:
         return _audit_by_era(records, no_grades)
-    except UnknownRecipeError as error:
+    except (UnknownRecipeError, MissingFieldError) as error:
         return audit_withheld(records, CannotRunError(str(error)))
 
 
@@ -135,7 +134,7 @@ def _audit_by_era(records: Records, no_grades: CannotRunError) -> GateAudit:
         era = rounds.era_of(records.round)
         if rows and era == "D":
             return audit_era_d(records, records.round, no_grades)
-        if rows and rows[0].get("candidate_per_task"):
+        if rows and rows[0].hint("candidate_per_task", rows[0].has("candidate_per_task")):
             return audit_era_c(records, records.round, rows[0])
 
     if records.reveal is None:
@@ -155,14 +154,14 @@ def threshold_values(records: Records) -> dict[str, Stated]:
     # In reverse, so that the first claim to state a value wins.
     for claim in reversed(records.claims):
         for name in (*claims.THRESHOLDS, "head"):
-            if claim.get(name) is not None:
+            if claim.get(name) is not None and not claim.document.is_stale:
                 values[name] = Stated(claim.get(name), claim.where(name))
 
     reveal = records.reveal
     if reveal is None or rounds.is_of_a_round(reveal):
         return values
-    pool = reveal.get("pool")
-    sample = reveal.get("sample_indices")
+    pool = reveal.hint("pool")
+    sample = reveal.hint("sample_indices")
     if pool and sample is not None:
         values["pool"] = Stated(pool, reveal.where("pool"))
         # A sample of the whole pool does not show what size was asked for.
@@ -173,10 +172,10 @@ def threshold_values(records: Records) -> dict[str, Stated]:
 
 @check("recipe.attested")
 def _check_attested(found: Findings, records: Records) -> str:
-    run_id = records.turn.run_id if records.turn else None
-    witnesses = attest(found, threshold_values(records), records.publisher, records.epoch, run_id)
+    witnesses = attest(found, threshold_values(records), records).witnesses
     if not witnesses:
         found.note(Basis.ODDITY, self_declared("the thresholds are", records.epoch))
+        return ""
     return f"the thresholds agree with {' and '.join(witnesses)}"
 
 
@@ -184,7 +183,7 @@ def _parse_block_hash(text: str, records: Records) -> str:
     digits = text.strip().lower().removeprefix("0x")
     if not is_sha256(digits):
         raise InputError(f"--block-hash: {brief(text)!r} is not a block hash; give its 64 hex digits")
-    if records.round is None or records.round.get("block_hash") is None:
+    if records.round is None or not records.round.has("block_hash"):
         raise InputError(f"--block-hash: no block seeded the gate of epoch {records.epoch}; leave the flag out")
     return f"0x{digits}"
 
@@ -201,4 +200,8 @@ def _report(records: Records, inputs: dict[str, str], block_hash: str | None) ->
         not_checked=audit.not_checked,
         sections={"epoch": records.epoch, "gate": audit.section, "inputs": inputs},
     )
+    if not accuses(report.checks):
+        # A proven fault is worth more to the user than a malformed field beside it.
+        for file in filter(None, (records.reveal, records.round)):
+            file.require_well_formed()
     return with_source(report, records.publisher) if records.publisher else report

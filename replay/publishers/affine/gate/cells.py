@@ -53,8 +53,10 @@ class Cell:
             if stated != expected:
                 faults.append(f"{key} expected {expected} ({why}), found {stated}")
 
-        if self.w is not None and self.u is not None:
-            require("n", self.n, self.c + self.w + self.u + self.grader_errors, "c + w + u + x")
+        graded = self.c + (self.w or 0) + (self.u or 0) + self.grader_errors
+        # A count that is left out could make up a shortfall.
+        if graded > self.n or None not in (self.w, self.u, self.x):
+            require("n", self.n, graded, "c + w + u + x")
         if self.lengths is not None:
             require("n", self.n, len(self.lengths), "the number of lengths")
             if self.tok is not None:
@@ -70,7 +72,7 @@ Cells = dict[str, Cell]
 
 
 def read_cells(document: Document, path: str) -> Cells:
-    """The table of cells at `path`. Raises InputError if one is malformed."""
+    """The table of cells at `path`. Raises MissingFieldError if one is malformed."""
     cells = {}
     for task, value in document[path].items():
         cell = _parse_cell(value)
@@ -87,6 +89,7 @@ def _parse_cell(value: Any) -> Cell | None:
     if type(value) is not dict or not all(key in value for key in _REQUIRED):
         return None
 
+    value = {key: member for key, member in value.items() if member is not None or key in _REQUIRED}
     lengths = value.get("L", [])
     if type(lengths) is not list:
         return None

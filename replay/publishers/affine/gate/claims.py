@@ -5,11 +5,16 @@ file's keys, so that all can be compared.
 """
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from replay.document import Document
+from replay.findings import Findings
+from replay.publishers.affine import real_run
+from replay.publishers.affine.publisher import GATE_INDEX, K1, LEDGER, TURNS
+from replay.trust import Basis, basis_of_difference
+from replay.wording import brief
 
 THRESHOLDS = ("z_min", "z_inclusive", "cap_max", "min_tasks")
 FIGURES = (
@@ -39,6 +44,15 @@ FIGURES = (
 )
 """The keys of the publisher's `evaluated`, over all eras: `h_` is the head, `c_` the candidate."""
 
+OUTCOMES = ("decision", "commitment", "head", "candidate", "uid", "hotkey")
+"""The values on which a summary can accuse."""
+VERDICTS = ("green", "red")
+
+_UNDECIDED = ("pending", "no_decision", "timeout-promote", "blocked")
+"""What the summaries say of an epoch that the gate has not judged."""
+_FILLED_IN = {"z_min": -1.0, "cap_max": 0.2, "min_tasks": 200}
+"""What the ledger's writer puts where a decision carries no thresholds."""
+_OVERRIDE_KEYS = ("signed_verdict", "regate", "rejudge")
 _NOT_JUDGED_MARKS = ("heldout fail-closed:", "(not judged, no promotion)")
 _VERDICT_IN_REVEAL = re.compile(r"DECISION\.json \((green|red)\b")
 """A reveal has no key for its verdict, which stands only in the text of `revealed_after`."""
@@ -53,15 +67,34 @@ class Claim:
     """From our name to the path in the document."""
 
     def get(self, name: str) -> Any:
-        """The stated value, or None. An empty string states nothing."""
+        """The stated value, or None. An empty string, a malformed value and an unknown verdict state nothing."""
         if name not in self.paths:
             return None
-        path = self.paths[name]
-        value = self.document.get(path)
-        if path == "revealed_after" and value:
-            match = _VERDICT_IN_REVEAL.match(value)
-            return match[1] if match else None
+        value = self.document.hint(self.paths[name])
+        if name == "decision":
+            return self._verdict(value)
         return None if value == "" else value
+
+    def _verdict(self, word: str | None) -> str | None:
+        if word and self.paths["decision"] == "revealed_after":
+            match = _VERDICT_IN_REVEAL.match(word)
+            return match[1] if match else None
+        return word if word in VERDICTS else None
+
+    def basis(self, name: str) -> Basis:
+        """What a finding rests on if this file's value is not what it should be."""
+        document = self.document
+        is_outcome = name in OUTCOMES
+        return basis_of_difference(in_summary=document.is_summary, is_outcome=is_outcome, is_stale=document.is_stale)
+
+    def note_unread(self, found: Findings) -> None:
+        """Note each value that `get` passed over although the file states it."""
+        document = self.document
+        found.note(Basis.UNREAD, *document.faults_at(*self.paths.values()))
+        word = document.hint(self.paths["decision"]) if "decision" in self.paths else None
+        if word and word not in _UNDECIDED and self.get("decision") is None:
+            basis = Basis.SUMMARY if document.is_summary else Basis.UNREAD
+            found.note(basis, f"{self.where('decision')} is {brief(word)!r}, which names no verdict that we know")
 
     def where(self, name: str) -> str:
         """The file and path of a value, for a message."""
@@ -72,6 +105,10 @@ class Claim:
         """RED by a timeout or a closed round, whatever the grades."""
         reasons = self.get("reasons") or ()
         return any(mark in reason for reason in reasons for mark in _NOT_JUDGED_MARKS)
+
+    def without(self, *names: str) -> "Claim":
+        """The claim as if its file did not state these."""
+        return replace(self, paths={name: path for name, path in self.paths.items() if name not in names})
 
 
 def _same_names(*names: str, under: str = "") -> dict[str, str]:
@@ -124,14 +161,18 @@ def of_gate_index(row: Document) -> Claim:
 
 
 def of_ledger(row: Document) -> Claim:
-    """An entry of /gate.json."""
+    """An entry of /gate.json, without thresholds that its writer only filled in."""
     paths = {
         **_OUTCOME,
         **_INDEX_FIGURES,
         **_same_names("z", "n"),
         **_same_names(*THRESHOLDS, under="thresholds."),
     }
-    return Claim(row, paths)
+    claim = Claim(row, paths)
+    stated = {name: claim.get(name) for name in _FILLED_IN if claim.get(name) is not None}
+    if stated and stated.items() <= _FILLED_IN.items() and row["epoch"] >= real_run.ROUNDS_FROM_EPOCH:
+        return claim.without(*THRESHOLDS)
+    return claim
 
 
 def of_round(round_file: Document) -> Claim:
@@ -145,20 +186,72 @@ def of_round_turn(row: Document) -> Claim:
         **_same_names("candidate", "decision", "reasons"),
         **_same_names(*FIGURES, under="evaluated."),
     }
-    if row.get("evaluated") is None:
+    if not row.has("evaluated"):
         paths |= _same_names("z", "gain")
     return Claim(row, paths)
 
 
+def is_overridden(row: Document) -> bool:
+    """Whether a row of /k1.json shows that the operator replaced the gate's verdict, for pay."""
+    return any(row.hint(key) for key in _OVERRIDE_KEYS)
+
+
 def of_k1(row: Document) -> Claim:
-    """A row of /k1.json. Its verdict is left out, since an operator can replace that."""
+    """A row of /k1.json. It shows an epoch that was never judged as `red`, with a `chart_status` that says why."""
     paths = {
-        **_same_names("head", "candidate", "z", "n", "h_pass", "c_pass"),
+        **_same_names("head", "candidate", "uid", "hotkey", "z", "n", "h_pass", "c_pass"),
+        "decision": "verdict",
         "c_cap_rate": "cap",
     }
-    return Claim(row, paths)
+    claim = Claim(row, paths)
+    if is_overridden(row) or (row.hint("verdict") == "red" and row.has("chart_status")):
+        return claim.without("decision")
+    return claim
 
 
 def of_turns_index(row: Document) -> Claim:
     """A row of /k1/turns/index.json."""
-    return Claim(row, _same_names("candidate", "decision"))
+    return Claim(row, _same_names("candidate", "decision", "uid"))
+
+
+CLAIM_OF_ROW = {LEDGER: of_ledger, GATE_INDEX: of_gate_index, TURNS: of_turns_index, K1: of_k1}
+"""The summaries that repeat a decision, in order of precedence."""
+
+
+def of_one_run(stated: Sequence[Claim]) -> tuple[list[Claim], list[Claim]]:
+    """The claims that are to be compared, by precedence, and those that are of another run of their epoch.
+
+    An epoch that was run twice has two candidates, and the ledger marks the first as superseded.
+    """
+    last_of_file = {claim.document.name: claim for claim in stated}
+    marked = [claim for claim in stated if _is_superseded(claim, by=last_of_file[claim.document.name])]
+    first_candidates = {claim.get("candidate") for claim in marked} - {None}
+    in_records = [claim.get("candidate") for claim in stated if not claim.document.is_summary]
+    wants_first_run = next(filter(None, in_records), None) in first_candidates
+
+    kept: list[Claim] = []
+    others: list[Claim] = []
+    for claim in stated:
+        is_first_run = claim in marked or claim.get("candidate") in first_candidates
+        is_other_run = claim.document.is_summary and is_first_run != wants_first_run
+        (others if is_other_run else kept).append(claim)
+    kept.sort(key=lambda claim: claim.document.is_stale)
+
+    decision = next(filter(None, (claim.get("decision") for claim in kept)), None)
+    if decision == "red" and any(claim.was_not_judged for claim in kept):
+        # Such a decision carries the gate library's defaults.
+        kept = [claim.without(*THRESHOLDS) for claim in kept]
+    if decision:
+        # After an override, a row's figures are those of another judging.
+        kept = [claim.without(*FIGURES, "head", "candidate") if _shows_override(claim) else claim for claim in kept]
+    return kept, others
+
+
+def _is_superseded(claim: Claim, by: Claim) -> bool:
+    """A row that does not say is superseded if a later row of its file has another candidate."""
+    document = claim.document
+    return document.is_summary and document.hint("superseded", claim.get("candidate") != by.get("candidate"))
+
+
+def _shows_override(claim: Claim) -> bool:
+    return claim.document.is_summary and is_overridden(claim.document)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from replay.document import Document
+from replay.errors import MissingFieldError
 from replay.findings import Attempt, Findings, check
 from replay.publishers.affine import real_run
 from replay.publishers.affine.gate import draws, era_c_maths, sample_checks
@@ -20,8 +21,8 @@ from replay.publishers.affine.gate.records import (
     inspect_cells,
 )
 from replay.publishers.affine.gate.scoring import Decision
-from replay.trust import Basis, CannotRunError
-from replay.wording import count
+from replay.trust import Basis, nothing_to_check
+from replay.wording import brief, count
 
 _MIN_BLOCKS = 2
 """The selection, and one for the baseline."""
@@ -45,7 +46,10 @@ class _RoundTurn:
     @cached_property
     def blocks(self) -> list[Cells]:
         """The head's cells: the selection, then the baseline's blocks."""
-        numbers = range(max(_MIN_BLOCKS, len(self.file["baseline.blocks"])))
+        # The lists of seeds show a block that the file has lost.
+        reveal = self.records.reveal
+        seeds = self.file.hint("baseline.plan_seeds") or (reveal.hint("plan_seed.head_blocks", ()) if reveal else ())
+        numbers = range(max(_MIN_BLOCKS, len(self.file["baseline.blocks"]), len(seeds)))
         return [read_cells(self.file, f"baseline.blocks.{block}.per_task") for block in numbers]
 
     @property
@@ -58,6 +62,9 @@ class _RoundTurn:
 
     @cached_property
     def kept(self) -> list[int]:
+        if lost := self.baseline_blocks[0].keys() - self.selection.keys():
+            where = self.file.where("baseline.blocks.0.per_task")
+            raise MissingFieldError(f"{where} lacks task {brief(min(lost))}, which the next block grades")
         return era_c_maths.kept_tasks(self.selection, self.file.integers("indices"))
 
     @cached_property
@@ -141,7 +148,7 @@ def _check_plan_seeds(found: Findings, turn: _RoundTurn) -> str:
         found.field(reveal, "plan_seed.head_blocks", seeds)
         found.field(reveal, "plan_seed.candidate", seeds[_CANDIDATE_SEED_BLOCK])
         found.field(reveal, "sample_seed", file["seed"])
-        found.field(reveal, "sample_indices", file["indices"])
+        found.equal(reveal.where("sample_indices"), file.integers("indices"), reveal.integers("sample_indices"))
         found.field(reveal, "pool", file["pool"])
     return f"the seeds of the round and its {len(seeds)} blocks follow from the set's"
 
@@ -166,7 +173,8 @@ def _check_baseline(found: Findings, turn: _RoundTurn) -> str:
     """The kept tasks and the baseline follow from the blocks, wherever they are repeated."""
     records = turn.records
     file = turn.file
-    found.optional(file, "baseline.kept", turn.kept)
+    if file.has("baseline.kept"):
+        found.equal(file.where("baseline.kept"), turn.kept, file.integers("baseline.kept"))
     # sample_size counts the kept tasks, but the size of the whole set is let pass too.
     if records.first("sample_size") != len(file["indices"]):
         records.require_equal(found, {"sample_size": len(turn.kept)})
@@ -187,8 +195,9 @@ def _check_baseline(found: Findings, turn: _RoundTurn) -> str:
 def _require_same_cells(found: Findings, document: Document, path: str, expected: Cells) -> None:
     stated = read_cells(document, path)
     for task in sorted(expected.keys() | stated.keys()):
-        where = document.where(f"{path}.{task}") + " [n, c, b]"
-        found.equal(where, _counts(expected.get(task)), _counts(stated.get(task)))
+        where = document.where(f"{path}.{brief(task)}") + " [n, c, b]"
+        basis = Basis.RECORD if task in expected and task in stated else Basis.UNREAD
+        found.equal(where, _counts(expected.get(task)), _counts(stated.get(task)), basis=basis)
 
 
 def _counts(cell: Cell | None) -> list[int] | None:
@@ -215,7 +224,7 @@ def _could_flip(turn: _RoundTurn, ungraded: list[int]) -> bool:
     return decision.colour != colour
 
 
-@check("gate.sigma")
+@check("gate.sigma", advice=True)
 def _check_sigma(found: Findings, turn: _RoundTurn) -> str:
     """The stated run noise is the blocks' own, or a floor above it. A difference never accuses."""
     stated = turn.stated_sigma
@@ -240,7 +249,7 @@ def _check_sigma(found: Findings, turn: _RoundTurn) -> str:
         found.equal(where, pooled, stated, TOLERANCE, basis=Basis.INFERENCE)
         if turn.colour(stated) != turn.colour(measured):
             warn_that_it_decides("a pooled value")
-        raise CannotRunError("the run noise is pooled over rounds that are not revealed", excused=True)
+        raise nothing_to_check("the run noise is pooled over rounds that are not revealed")
 
     # Where no floor is known, the stated value may itself be one.
     expected = max(measured, stated if floor is None else floor)

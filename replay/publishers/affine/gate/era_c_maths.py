@@ -60,7 +60,7 @@ def run_sigma(selection: Cells, blocks: Sequence[Cells], kept: Iterable[int]) ->
 
 
 def decide(
-    tasks: Iterable[int],
+    tasks: Sequence[int],
     selection: Cells,
     baseline: Cells,
     candidate: Cells,
@@ -100,7 +100,8 @@ def decide(
         reasons.append(f"gain {gain:.5f} <= 0")
     reasons += thresholds.z_reason("weighted_z", z)
     reasons += thresholds.cap_reason(figures["c_cap_rate"])
-    return Decision(figures, reasons, differences)
+    unsure = ("c_cap_rate", "h_cap_rate_set") if len(selection) < set_size else ()
+    return Decision(figures, reasons, differences, len(tasks) - len(pairs), unsure)
 
 
 def _weighted_mean_and_error(differences: Sequence[float], weights: Sequence[float]) -> tuple[float, float]:

@@ -29,9 +29,10 @@ from replay.publishers.affine.gate.scoring import Pairs, pair_up
 from replay.publishers.affine.gate.withheld import (
     check_stated_figures,
     explain_stated_figures,
+    require_same_figures,
     require_verdict_fits_figures,
 )
-from replay.trust import Basis, CannotRunError
+from replay.trust import Basis, CannotRunError, nothing_to_check
 from replay.wording import brief, count, join_truncated
 
 VERSION = "sn120-prior-baseline-v1"
@@ -90,7 +91,7 @@ def audit_era_d(records: Records, file: Document, no_grades: CannotRunError) -> 
     ]
     summary, section = explain_stated_figures(records, era="D")
     green = file.part("green_turn")
-    if green.get("epoch") != records.epoch:
+    if green.hint("epoch") != records.epoch:
         checks += [check_stated_figures(records, no_grades), check_agreement(records)]
         return GateAudit(checks, RED_SCOPE, summary, section)
 
@@ -143,7 +144,7 @@ def _check_commitment(found: Findings, records: Records, file: Document) -> str:
     # A file written before the draw holds the secret's commitment instead.
     for claim in records.claims:
         if claim.get("commitment") not in (None, to_secret):
-            found.equal(claim.where("commitment"), to_draw, claim.get("commitment"))
+            found.equal(claim.where("commitment"), to_draw, claim.get("commitment"), basis=claim.basis("commitment"))
     timing = compare_early_commitments(found, records, to_draw, also_allowed=to_secret)
     return f"the secret and the draw give their commitments; {timing}"
 
@@ -153,7 +154,7 @@ def _check_block_hash(found: Findings, records: Records, file: Document) -> str:
     block = file["block_number"]
     if records.block_hash is None:
         reason = f"the hash of block {block} is the publisher's word; give --block-hash"
-        raise CannotRunError(reason, excused=True)
+        raise nothing_to_check(reason)
     stated = "0x" + file["block_hash"].lower().removeprefix("0x")
     found.equal(file.where("block_hash"), records.block_hash, stated)
     return f"block {block} has the hash that you read from the chain"
@@ -220,7 +221,7 @@ def _check_coverage(found: Findings, records: Records, file: Document, green: Do
         # Whether unpaired cells count is not known, so either way of counting will do.
         if_paired = _total_mismatches(records, side, paired_cells, with_cap_rate=is_task_level)
         if_all = _total_mismatches(records, side, all_cells, with_cap_rate=is_task_level)
-        found.note(Basis.RECORD, *(if_paired if len(if_paired) <= len(if_all) else if_all))
+        found.take(min(if_paired, if_all, key=lambda trial: len(trial.all)))
 
     unpaired = drawn - scored
     tasks_in_doubt = unpaired + sum(pair.head.grader_errors / pair.head.n for pair in paired)
@@ -231,11 +232,11 @@ def _check_coverage(found: Findings, records: Records, file: Document, green: Do
 
     z = paired_z([pair.difference for pair in paired])
     if z < _OPPOSING_Z:
-        found.note(Basis.INFERENCE, f"with every task weighted alike the cells give z = {z:.2f}, far from a GREEN")
+        found.note(Basis.UNEXPLAINED, f"with every task weighted alike the cells give z = {z:.2f}, far from a GREEN")
     return f"{scored:,} of {drawn:,} drawn tasks are paired, and give the published counts"
 
 
-def _total_mismatches(records: Records, side: str, cells: list[Cell], *, with_cap_rate: bool) -> list[str]:
+def _total_mismatches(records: Records, side: str, cells: list[Cell], *, with_cap_rate: bool) -> Findings:
     """How the published totals of one side, `h` or `c`, differ from those of these cells."""
     summed = total(cells)
     expected: dict[str, float | None] = {f"{side}_rollouts": summed.n, f"{side}_cap_hits": summed.b}
@@ -243,7 +244,7 @@ def _total_mismatches(records: Records, side: str, cells: list[Cell], *, with_ca
         expected[f"{side}_cap_rate"] = cap_rate(cells)
     trial = Findings()
     records.require_equal(trial, expected)
-    return trial.contradictions
+    return trial
 
 
 @check("gate.decision")
@@ -254,21 +255,27 @@ def _check_decision(found: Findings, records: Records, file: Document, green: Do
     se = stated["se"]
     z = gain / se if se else 0.0
     records.require_equal(found, {"z": z, "gain": gain, "delta": gain, "se": se, "decision": "green"})
+    require_same_figures(found, records)
     require_verdict_fits_figures(found, records)
     if gain <= 0 or stated["cover"] < file.get("settings.min_cover", _MIN_COVER):
         figures = f"gain {gain:.5f}, coverage {stated['cover']:.3f}"
-        found.note(Basis.RECORD, f"decision expected red ({figures}), found green")
+        is_stated = gain <= 0 or file.has("settings.min_cover")
+        found.note(Basis.RECORD if is_stated else Basis.INFERENCE, f"decision expected red ({figures}), found green")
 
     # Not `Document.part`, which would split a name that has a dot in it.
     environments = {
         name: Document(stated.name, figures, f"{stated.prefix}per_env.{name}.")
         for name, figures in stated["per_env"].items()
     }
+    if file.get("pool.per_env", {}).keys() - environments.keys():
+        raise CannotRunError(f"{stated.where('per_env')} lacks an environment of the pool")
     summed_gain = sum(env["share"] * env["gain"] for env in environments.values())
     found.field(stated, "gain", summed_gain, TOLERANCE)
     se_task = math.hypot(*(env["share"] * env["se"] for env in environments.values()))
     run_noise = max(stated.get("sigma_run_floor", 0), stated.get("se_run", 0))
-    found.field(stated, "se", math.hypot(se_task, run_noise), TOLERANCE)
+    states_noise = stated.has("sigma_run_floor") or stated.has("se_run")
+    basis = Basis.RECORD if states_noise or se < se_task else Basis.UNREAD
+    found.field(stated, "se", math.hypot(se_task, run_noise), TOLERANCE, basis)
 
     for name, env in environments.items():
         _inspect_environment(found, file, name, env, pairs)
@@ -282,8 +289,8 @@ def _inspect_environment(found: Findings, file: Document, name: str, env: Docume
         found.field(env, "share", size / max(1, file["pool.tasks"]), TOLERANCE)
 
     gain = env["gain"]
-    head_pass = env.get("h_pass", env.get("c_pass", 0) - gain)
-    found.optional(env, "c_pass", gain + head_pass, _PASS_RATE_TOLERANCE)
+    if env.has("h_pass"):
+        found.optional(env, "c_pass", gain + env["h_pass"], _PASS_RATE_TOLERANCE)
 
     differences = [pair.difference for task, pair in pairs().items() if _environment(task) == name]
     if differences and len(differences) == env.get("n"):

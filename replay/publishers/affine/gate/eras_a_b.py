@@ -4,7 +4,7 @@ Era A draws a sample for each epoch, and era B keeps a standing sample for many.
 same, and one reveal holds all that is needed to recompute it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from replay.document import Document
 from replay.errors import UnknownRecipeError
@@ -18,7 +18,7 @@ from replay.trust import Basis
 from replay.wording import brief
 
 
-def decide(tasks: Iterable[int], head: Cells, candidate: Cells, thresholds: Thresholds) -> Decision:
+def decide(tasks: Sequence[int], head: Cells, candidate: Cells, thresholds: Thresholds) -> Decision:
     """The plain paired test. `tasks` are the sample without the batch, in the sample's order."""
     pairs = list(pair_up(tasks, head, candidate).values())
     differences = [pair.difference for pair in pairs]
@@ -36,7 +36,7 @@ def decide(tasks: Iterable[int], head: Cells, candidate: Cells, thresholds: Thre
         *thresholds.z_reason("paired_z", z),
         *thresholds.cap_reason(capped),
     ]
-    return Decision(figures, reasons, differences)
+    return Decision(figures, reasons, differences, unpaired=len(tasks) - len(pairs))
 
 
 def audit_eras_a_b(records: Records, reveal: Document) -> GateAudit:
@@ -69,7 +69,7 @@ def audit_eras_a_b(records: Records, reveal: Document) -> GateAudit:
         sample_checks.check_decision(records, decision),
         check_agreement(records),
     ]
-    era = "B" if reveal.get("standing_id") else "A"
+    era = "B" if reveal.has("standing_id") else "A"
     return sample_checks.conclude(era, records, checks, decision)
 
 

@@ -14,11 +14,14 @@ from replay.publishers.affine.gate.cells import Cells
 from replay.publishers.affine.gate.claims import Claim
 from replay.publishers.affine.publisher import CURRENT_ROUND, GATE_INDEX, ROUNDS, AffinePublisher
 from replay.publishers.affine.turn.record import Turn
-from replay.trust import Basis, CannotRunError, Check
+from replay.trust import ACCUSING, Basis, Check, nothing_to_check
 from replay.wording import count, moment
 
 TOLERANCE = 1e-9
 """For figures published as full doubles: wide enough for their rounding, and for little else."""
+_FEWEST_DECIMALS = 2
+_MOST_DECIMALS = 8
+"""A figure that shows more is taken to be a full double."""
 
 
 @dataclass(frozen=True)
@@ -43,16 +46,19 @@ class Records:
     round: Document | None = None
     claims: list[Claim] = field(default_factory=list)
     """In order of precedence."""
+    other_runs: list[Claim] = field(default_factory=list)
+    """What summaries say of another run of the same epoch."""
     block_hash: str | None = None
     """The auditor's own reading of the chain."""
 
+    def source_of(self, name: str) -> Claim | None:
+        """The first claim that states a value."""
+        return next((claim for claim in self.claims if claim.get(name) is not None), None)
+
     def first(self, name: str) -> Any:
         """The value in the first claim that states it, or None."""
-        for claim in self.claims:
-            value = claim.get(name)
-            if value is not None:
-                return value
-        return None
+        claim = self.source_of(name)
+        return claim.get(name) if claim else None
 
     def required(self, name: str) -> Any:
         """As `first`, but raises MissingFieldError if no claim states the value."""
@@ -75,9 +81,27 @@ class Records:
         return Thresholds(**values)
 
     @property
-    def states_thresholds(self) -> bool:
-        """Whether claims state all four. If not, some are only the usual ones, and cannot accuse."""
-        return all(self.first(name) is not None for name in claims.THRESHOLDS)
+    def verdict_basis(self) -> Basis:
+        """What a finding rests on that the verdict does not follow from the thresholds."""
+        of_round = rounds.stated_thresholds(self.round) if self.round else {}
+        if self.epoch in real_run.RELAXED_BAR_EPOCHS:
+            of_round.pop("z_min", None)
+        if any(self.first(name) is None and name not in of_round for name in claims.THRESHOLDS):
+            return Basis.INFERENCE
+        source = self.source_of("decision")
+        return source.basis("decision") if source else Basis.UNREAD
+
+    @property
+    def was_not_judged(self) -> bool:
+        """RED by a timeout or a closed round, whatever the grades."""
+        return any(claim.was_not_judged for claim in self.claims)
+
+    @property
+    def is_of_a_round(self) -> bool:
+        """Whether the decision is of era C or D, as far as its files show."""
+        if self.reveal:
+            return rounds.is_of_a_round(self.reveal)
+        return bool(self.round or self.first("heldout_round") or self.epoch >= real_run.ROUNDS_FROM_EPOCH)
 
     @property
     def is_real_run(self) -> bool:
@@ -86,16 +110,18 @@ class Records:
             return False
         return self.publisher.is_real_run(self.turn.run_id if self.turn else None)
 
-    def require_equal(self, found: Findings, values: Mapping[str, Any], basis: Basis = Basis.RECORD) -> None:
-        """Every file that states one of these values must state it so.
+    def require_equal(self, found: Findings, values: Mapping[str, Any], basis: Basis | None = None) -> None:
+        """Every file that states one of these values must state it so. A summary may round it.
 
-        A difference is a failure, unless `into` names another list of `found`.
+        `basis` replaces a record's or an outcome's where the expected value rests on something weaker.
         """
         for name, expected in values.items():
             for claim in self.claims:
                 stated = claim.get(name)
-                if stated is not None:
-                    found.equal(claim.where(name), expected, stated, TOLERANCE, basis)
+                if stated is None or (claim.document.is_summary and is_rounding(stated, of=expected)):
+                    continue
+                own = claim.basis(name)
+                found.equal(claim.where(name), expected, stated, TOLERANCE, basis if basis and own in ACCUSING else own)
 
     def require_agreement(self, found: Findings, names: Iterable[str]) -> None:
         """Every file that states one of these values must state it as the first does."""
@@ -106,25 +132,37 @@ class Records:
         return len({claim.document.name for claim in self.claims if claim.get(name) is not None})
 
 
+def rounding_slack(figure: float) -> float:
+    """How far a summary's figure may lie from the one that it rounds, going by the decimals that it shows."""
+    for decimals in range(_FEWEST_DECIMALS, _MOST_DECIMALS + 1):
+        if round(figure, decimals) == figure:
+            return 0.5 * 10**-decimals
+    return 0.0
+
+
+def is_rounding(stated: Any, *, of: Any) -> bool:
+    return isinstance(stated, float) and isinstance(of, float) and abs(stated - of) <= rounding_slack(stated)
+
+
 @check("gate.records")
 def check_agreement(found: Findings, records: Records) -> str:
     """All files name the same epoch, checkpoints, thresholds and verdict."""
-    reveal = records.reveal
-    if records.turn:
-        found.field(records.turn, "epoch", records.epoch)
-    if reveal:
-        found.field(reveal, "epoch", records.epoch)
-        if reveal.get("revealed_after") and not claims.of_reveal(reveal).get("decision"):
-            found.note(Basis.UNREAD, f"{reveal.where('revealed_after')} names no verdict")
+    for record in (records.turn, records.reveal):
+        if record:
+            found.field(record, "epoch", records.epoch)
+    for claim in records.claims:
+        claim.note_unread(found)
+    for claim in records.other_runs:
+        found.note(Basis.SUMMARY, f"{claim.document.where()} is of another run of epoch {records.epoch}")
 
     records.require_agreement(found, ("head", "candidate", "decision", *claims.THRESHOLDS))
-    bar = records.first("z_min")
-    if records.round and bar is not None and records.epoch not in real_run.RELAXED_BAR_EPOCHS:
-        found.optional(records.round, "bar_z", bar)
+    bar = records.source_of("z_min")
+    if records.round and bar and records.epoch not in real_run.RELAXED_BAR_EPOCHS:
+        found.optional(records.round, "bar_z", bar.get("z_min"), basis=bar.basis("z_min"))
 
+    if all(records.count_files_stating(name) < 2 for name in ("head", "candidate", "decision")):
+        raise nothing_to_check("there is no other file to compare with; give --source")
     files = len({claim.document.name for claim in records.claims})
-    if files < 2:
-        raise CannotRunError("there is no other file to compare with; give --source", excused=True)
     return f"{files} files name the same head, candidate, thresholds and verdict"
 
 
@@ -147,7 +185,7 @@ def inspect_cells(found: Findings, tables: Iterable[CellTable]) -> str:
             where = f"{table.where}.{task}"
             found.note(Basis.RECORD, *[f"{where}.{fault}" for fault in cell.faults()])
             # That a capped sample is never graded is our inference, so this cannot accuse.
-            if cell.u is not None and cell.b > cell.u + cell.grader_errors:
+            if cell.u is not None and cell.b > cell.n - cell.c - (cell.w or 0):
                 found.note(
                     Basis.INFERENCE, f"{where} has {cell.b} cap hits, more than its unresolved and errored samples"
                 )
@@ -159,6 +197,8 @@ def inspect_cells(found: Findings, tables: Iterable[CellTable]) -> str:
                     Basis.INFERENCE,
                     f"{table.where} has {count(odd, 'cell')} without the stated {table.samples} samples",
                 )
+    if not total:
+        raise nothing_to_check("no cell is published")
     return f"{count(total, 'cell')} add up"
 
 
@@ -174,7 +214,8 @@ def compare_early_commitments(found: Findings, records: Records, expected: str, 
     for seen, saved in early:
         if saved not in (expected, also_allowed):
             what = f"the commitment saved at {moment(seen)}, before the decision, was changed since:"
-            found.equal(what, saved, expected)
+            is_other_run = any(claim.get("commitment") in (saved, None) for claim in records.other_runs)
+            found.equal(what, saved, expected, basis=Basis.SUMMARY if is_other_run else Basis.OUTCOME)
     first_seen, _ = early[0]
     return f"it was archived at {moment(first_seen)}, before the decision"
 
@@ -184,8 +225,8 @@ def _early_in_gate_index(records: Records) -> Iterator[tuple[float, str]]:
     if records.publisher is None:
         return
     for seen, index in records.publisher.archived(GATE_INDEX.kind, GATE_INDEX.link, records.epoch):
-        for row in index.rows(GATE_INDEX.kind, GATE_INDEX.rows, records.epoch):
-            if row.get("decision") is None and row.get("commitment"):
+        for row in records.publisher.rows_of(GATE_INDEX, index, epoch=records.epoch):
+            if not row.has("decision") and row.hint("commitment"):
                 yield seen, row["commitment"]
 
 
@@ -193,18 +234,17 @@ def _early_in_rounds(records: Records) -> Iterator[tuple[float, str]]:
     """The same, from archived copies of the round while it was open and had not judged this turn."""
     if records.publisher is None or records.round is None:
         return
-    opened = records.round.get("opened_epoch")
+    opened = records.round.hint("opened_epoch")
+    round_id = records.round["round_id"]
     copies = []
     for seen, index in records.publisher.archived(ROUNDS.kind, ROUNDS.link, opened):
-        copies += [(seen, row) for row in index.rows(ROUNDS.kind, ROUNDS.rows)]
+        copies += [(seen, row) for row in records.publisher.rows_of(ROUNDS, index, round_id=round_id)]
     copies += records.publisher.archived("round", CURRENT_ROUND, opened)
 
     for seen, row in copies:
-        if row["round_id"] != records.round["round_id"]:
-            continue
-        if row.get("closed") or not row.get("commitment"):
+        if row.hint("round_id") != round_id or row.has("closed") or not row.hint("commitment"):
             continue
         # Era C's index only counts the turns, so there any turn could be this one.
-        turns = row.get("turns")
+        turns = row.hint("turns")
         if not turns or (isinstance(turns, list) and not rounds.rows_of(row, records.epoch)):
             yield seen, row["commitment"]

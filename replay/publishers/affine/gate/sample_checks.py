@@ -11,11 +11,11 @@ from replay import explain
 from replay.document import Document
 from replay.findings import Attempt, Findings, check
 from replay.publishers.affine import real_run
-from replay.publishers.affine.gate import draws, rounds
+from replay.publishers.affine.gate import draws
 from replay.publishers.affine.gate.cells import Cell, Cells
 from replay.publishers.affine.gate.records import GateAudit, Records, compare_early_commitments
 from replay.publishers.affine.gate.scoring import Decision, pair_up
-from replay.trust import DOUBTING, Basis, CannotRunError, Check
+from replay.trust import Basis, CannotRunError, Check, nothing_to_check
 from replay.wording import brief, count, join_truncated
 
 SCOPE = "the arithmetic holds; the grades are the publisher's claim"
@@ -29,7 +29,7 @@ def batch_tasks(records: Records, file: Document) -> list[int]:
     """The trained tasks that the gate leaves out. The list may be null once none is left out."""
     is_free_file = records.turn is not None and records.turn.is_free_file
     may_be_null = records.epoch >= real_run.BATCH_KEPT_FROM_EPOCH or is_free_file
-    if may_be_null and file.get("batch_tasks") is None:
+    if may_be_null and not file.has("batch_tasks"):
         return []
     return file.integers("batch_tasks")
 
@@ -71,7 +71,7 @@ def check_draw(found: Findings, records: Records, file: Document, *, seed_path: 
 
     records.require_equal(found, {"set_size": len(sample)})
     # In a round, a decision's sample_size counts only the kept tasks.
-    if records.round is None and not rounds.is_of_a_round(file):
+    if records.round is None and not records.is_of_a_round:
         records.require_equal(found, {"sample_size": len(sample)})
     return f"the seed draws these {len(sample):,} of {pool:,} tasks"
 
@@ -93,7 +93,8 @@ def check_batch(
 
     reveal = records.reveal
     if reveal:
-        found.optional(reveal, "evaluated_tasks", evaluated)
+        if reveal.has("evaluated_tasks"):
+            found.equal(reveal.where("evaluated_tasks"), evaluated, reveal.integers("evaluated_tasks"))
         found.equal(reveal.where("batch_tasks"), sorted(batch), sorted(batch_tasks(records, reveal)))
     if records.round is None:
         records.require_equal(found, {"batch_overlap": overlap})
@@ -101,7 +102,7 @@ def check_batch(
     turn = records.turn
     if turn is None:
         reason = "there is no turn.json to compare the batch list with"
-        raise CannotRunError(reason, excused=records.publisher is None)
+        raise nothing_to_check(reason) if records.publisher is None else CannotRunError(reason)
     if turn.is_free_file or (not batch and records.epoch >= real_run.BATCH_KEPT_FROM_EPOCH):
         found.equal(batch_file.where("batch_tasks"), [], batch)
         return "no task is taken out of the sample, as is the rule since free files began"
@@ -110,7 +111,7 @@ def check_batch(
     return f"the batch is the turn's, and its {count(overlap, 'task')} in the sample did not count"
 
 
-@check("gate.coverage")
+@check("gate.coverage", advice=True)
 def check_coverage(
     found: Findings,
     tasks: Attempt[list[int]],
@@ -128,7 +129,7 @@ def check_coverage(
     undrawn = sorted(graded - {str(task) for task in gradable()})
     if undrawn:
         shown = join_truncated(brief(task) for task in undrawn)
-        found.note(Basis.INFERENCE, f"there are grades for tasks that were not drawn: {shown}")
+        found.note(Basis.UNEXPLAINED, f"there are grades for tasks that were not drawn: {shown}")
 
     pairs = pair_up(tasks(), head(), candidate())
     unpaired = len(tasks()) - len(pairs)
@@ -166,19 +167,22 @@ def _fill_gaps(cells: Cells, tasks: Sequence[int], *, favoured: bool) -> Cells:
 def check_decision(found: Findings, records: Records, decision: Attempt[Decision]) -> str:
     """The cells give the published figures, verdict and reasons."""
     ours = decision()
-    records.require_equal(found, ours.figures)
+    scored = records.source_of("n")
+    if scored and ours.figures["n"] < scored.get("n") and ours.unpaired:
+        raise CannotRunError(f"{scored.where('n')} is {scored.get('n'):,}, but only {ours.figures['n']:,} have cells")
+    for name, figure in ours.figures.items():
+        records.require_equal(found, {name: figure}, Basis.UNREAD if name in ours.unsure else None)
     published = records.required("decision")
 
-    if any(claim.was_not_judged for claim in records.claims) and published == "red":
+    if records.was_not_judged and published == "red":
         reasons = brief(records.first("reasons"), limit=200)
-        found.note(Basis.INFERENCE, f"RED without a judgement: {reasons}")
+        found.note(Basis.UNEXPLAINED, f"RED without a judgement: {reasons}")
     else:
-        basis = Basis.RECORD if records.states_thresholds else Basis.INFERENCE
+        basis = Basis.INFERENCE if records.verdict_basis is Basis.INFERENCE else None
         records.require_equal(found, {"decision": ours.colour}, basis)
-        if not found.contradictions and not found.texts(*DOUBTING):
+        if ours.colour == published:
             # The wording of a reason may change without the rule changing.
-            basis = Basis.ODDITY if ours.reasons else Basis.RECORD
-            records.require_equal(found, {"reasons": ours.reasons}, basis)
+            records.require_equal(found, {"reasons": ours.reasons}, Basis.ODDITY if ours.reasons else None)
     return f"the cells give {ours.colour.upper()} with z = {ours.figures['z']:.4f}, as published"
 
 

@@ -21,6 +21,10 @@ class Decision:
     """Why it is RED. Empty for GREEN."""
     differences: Sequence[float]
     """One for each paired task."""
+    unpaired: int = 0
+    """Tasks that should have been scored, and lack a cell."""
+    unsure: tuple[str, ...] = ()
+    """The figures that would be otherwise if a cell had been lost from the file."""
 
     @property
     def colour(self) -> str:

@@ -10,7 +10,7 @@ from replay.errors import MissingFieldError
 from replay.findings import Findings, check
 from replay.paired import Thresholds
 from replay.publishers.affine.gate.claims import FIGURES
-from replay.publishers.affine.gate.records import GateAudit, Records, check_agreement
+from replay.publishers.affine.gate.records import GateAudit, Records, check_agreement, rounding_slack
 from replay.trust import Basis, CannotRunError, Check, skipped
 from replay.wording import brief
 
@@ -32,44 +32,62 @@ def audit_withheld(records: Records, no_grades: CannotRunError, seed_checks: Seq
 @check("gate.decision")
 def check_stated_figures(found: Findings, records: Records, no_grades: CannotRunError) -> str:
     """Can fail on the stated figures, but never passes on them."""
+    require_same_figures(found, records)
     require_verdict_fits_figures(found, records)
     raise no_grades
 
 
-def missed_thresholds(records: Records, thresholds: Thresholds) -> list[str]:
-    """The thresholds that the stated figures miss. A figure that is not stated misses none."""
+def missed_thresholds(records: Records, thresholds: Thresholds, *, leniency: int = 0) -> list[str]:
+    """The thresholds that the stated figures miss. A figure that is not stated misses none.
+
+    With a leniency of 1, a summary's rounded figure is read in the candidate's favour, and with -1 against it.
+    """
+
+    def shift(name: str) -> float:
+        source = records.source_of(name)
+        return leniency * rounding_slack(source.get(name)) if source and source.document.is_summary else 0.0
+
     tasks = records.first("n")
     z = records.first("z")
     cap_rate = records.first("c_cap_rate")
     missed = []
     if tasks is not None:
         missed += thresholds.count_reason("too few tasks ", tasks)
-    if z is not None:
-        missed += thresholds.z_reason("z", z)
-    if cap_rate is not None:
-        missed += thresholds.cap_reason(cap_rate)
+    if z is not None and not thresholds.clears(z + shift("z")):
+        missed += thresholds.z_reason("z", z) or ["z may be at the bar"]
+    if cap_rate is not None and thresholds.cap_reason(cap_rate - shift("c_cap_rate")):
+        missed += thresholds.cap_reason(cap_rate) or ["the cap rate may be at its limit"]
     return missed
 
 
-def require_verdict_fits_figures(found: Findings, records: Records) -> None:
-    """The files state the same figures, a GREEN meets every threshold, and a RED has a reason."""
-    colour = records.required("decision")
+def require_same_figures(found: Findings, records: Records) -> None:
+    """The files state the same figures and, outside a round, the same commitment."""
     records.require_agreement(found, ("z", "c_cap_rate", "n"))
     # In a round, an earlier file may hold the secret's commitment and a later one the draw's.
+    basis = Basis.SUMMARY if records.is_of_a_round else None
     if records.round is None and not records.first("heldout_round"):
-        records.require_agreement(found, ("commitment",))
+        records.require_equal(found, {"commitment": records.first("commitment")}, basis)
 
-    missed = missed_thresholds(records, records.thresholds)
-    if colour == "green" and missed:
-        found.note(Basis.RECORD, f"decision expected red ({'; '.join(missed)}), found green")
-    if colour == "red" and not missed and records.first("z") is not None:
-        reasons = records.first("reasons")
-        if not reasons:
-            found.note(
-                Basis.RECORD, "decision expected green (every threshold is met, and no reason is given), found red"
-            )
-        elif all(_is_about_a_stated_figure(reason, records) for reason in reasons):
-            found.note(Basis.INFERENCE, f"RED for {brief(reasons)}, but the figures meet every threshold")
+
+def require_verdict_fits_figures(found: Findings, records: Records) -> None:
+    """A GREEN meets every threshold, and a RED has a reason."""
+    colour = records.required("decision")
+    if colour == "green":
+        if missed := missed_thresholds(records, records.thresholds, leniency=1):
+            found.note(records.verdict_basis, f"decision expected red ({'; '.join(missed)}), found green")
+        return
+    z = records.first("z")
+    # No gate has had a bar under 0 since its decisions ceased to state their thresholds.
+    is_plainly_red = z is None or records.was_not_judged or (z <= 0 and records.first("z_min") is None)
+    if is_plainly_red or missed_thresholds(records, records.thresholds, leniency=-1):
+        return
+    reasons = records.required("reasons")
+    if not reasons:
+        for name in ("n", "c_cap_rate"):
+            records.required(name)
+        found.note(records.verdict_basis, "decision expected green (every threshold is met, with no reason), found red")
+    elif all(_is_about_a_stated_figure(reason, records) for reason in reasons):
+        found.note(Basis.UNEXPLAINED, f"RED for {brief(reasons)}, but the figures meet every threshold")
 
 
 def _is_about_a_stated_figure(reason: str, records: Records) -> bool:

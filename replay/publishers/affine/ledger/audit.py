@@ -4,20 +4,29 @@ from pathlib import Path
 from typing import Any
 
 from replay import jsontext
-from replay.document import Document
 from replay.errors import InputError, NotFoundError
+from replay.findings import Findings, check
 from replay.hashing import sha256
 from replay.progress import Progress
 from replay.publishers.affine import real_run
 from replay.publishers.affine.gate import draws
-from replay.publishers.affine.ledger import incidents, lineage, pay, queue, verdicts
+from replay.publishers.affine.ledger import incidents, lineage, miners, pay, queue, verdicts
 from replay.publishers.affine.ledger.history import INDEXES, Epoch, History, describe_span
 from replay.publishers.affine.provenance import with_source
-from replay.publishers.affine.publisher import GATE_INDEX, K1, LEDGER, LORA_SCHEMA, TURNS, AffinePublisher, Index
+from replay.publishers.affine.publisher import (
+    GATE_INDEX,
+    K1,
+    LEDGER,
+    LORA_SCHEMA,
+    TURNS,
+    AffinePublisher,
+    Index,
+    read_document,
+)
 from replay.publishers.affine.source import Source
 from replay.report import Report
 from replay.sources.site import Fetched
-from replay.trust import Check
+from replay.trust import Basis, accuses
 
 NOT_CHECKED = (
     "the arithmetic of each gate: use `verify gate-reveal`",
@@ -37,6 +46,7 @@ def audit_ledger(source: Source, path: Path | None, progress: Progress) -> Repor
         lineage.check_lineage(history),
         verdicts.check_thresholds(history),
         verdicts.check_agreement(history),
+        miners.check_miners(history),
         incidents.check_scores(history),
         incidents.check_gaps(history),
         queue.check_one_turn_each(history),
@@ -46,7 +56,12 @@ def audit_ledger(source: Source, path: Path | None, progress: Progress) -> Repor
         incidents.check_reveals(history, progress),
     ]
     if publisher and not path:
-        checks += _unread_files(history, publisher)
+        checks.append(_check_files(history, publisher))
+    if given and not accuses(checks):
+        # A proven fault is worth more to the user than a malformed field beside it.
+        index = _recognise_index(given)
+        for document in (history.files[index], *history.files[index].rows(index.kind, index.rows)):
+            document.require_well_formed()
 
     # After the checks, which leave their notes on the epochs.
     timeline = [_timeline_row(epoch) for epoch in history.turns]
@@ -75,8 +90,8 @@ def _read_history(publisher: AffinePublisher | None, given: Fetched | None) -> H
                 files[index] = file
     if given:
         index = _recognise_index(given)
-        files[index] = Document.of(index.kind, given)
-        rows[index] = files[index].rows(index.kind, index.rows)
+        files[index] = read_document(index.kind, given)
+        rows[index] = [row for row in files[index].rows(index.kind, index.rows) if row.hint(index.key) is not None]
     return History.of(rows, files, publisher)
 
 
@@ -100,14 +115,13 @@ def _why_empty(publisher: AffinePublisher | None, path: Path | None) -> str:
     return reason or f"{path or 'the source'}: no gate.json or k1.json with a row in it; check it"
 
 
-def _unread_files(history: History, publisher: AffinePublisher) -> list[Check]:
+@check("ledger.files", advice=True)
+def _check_files(found: Findings, history: History, publisher: AffinePublisher) -> str:
     """A source cannot pass without both gate.json and k1.json."""
-    checks = []
     for index in (LEDGER, K1):
         if index not in history.files or index.link in publisher.unreadable:
-            reason = publisher.unreadable.get(index.link, f"{index.link} is missing")
-            checks.append(Check("ledger.files", "skipped", reason, undecided=True))
-    return checks
+            found.note(Basis.UNREAD, publisher.unreadable.get(index.link, f"{index.link} is missing"))
+    return f"{LEDGER.link} and {K1.link} were read"
 
 
 def _timeline_row(epoch: Epoch) -> dict[str, Any]:

@@ -2,33 +2,25 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 from replay.document import Document
 from replay.findings import Findings
 from replay.publishers.affine.gate import claims
 from replay.publishers.affine.gate.records import Records
-from replay.publishers.affine.publisher import GATE_INDEX, K1, LEDGER, TURNS, AffinePublisher, Index
-from replay.trust import Basis, CannotRunError
+from replay.publishers.affine.publisher import K1, LEDGER, AffinePublisher, Index
+from replay.trust import Basis, CannotRunError, nothing_to_check
 from replay.wording import count, join_truncated
 
-_CLAIM_OF_ROW = {
-    LEDGER: claims.of_ledger,
-    GATE_INDEX: claims.of_gate_index,
-    TURNS: claims.of_turns_index,
-    K1: claims.of_k1,
-}
-INDEXES = tuple(_CLAIM_OF_ROW)
+INDEXES = tuple(claims.CLAIM_OF_ROW)
 """The files that make a history, in order of precedence."""
-
-_OVERRIDE_KEYS = ("signed_verdict", "regate", "rejudge")
-"""Any of these in a row of k1.json shows that the operator replaced the verdict."""
 
 EPOCHS_SHOWN = 8
 """In one warning."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Epoch:
     """One epoch's row in each index that has one."""
 
@@ -38,31 +30,35 @@ class Epoch:
     notes: list[str] = field(default_factory=list)
     """For the timeline."""
 
-    def add_row(self, index: Index, row: Document) -> None:
-        """Take in a row. One that skips the epoch claims nothing, and replaces no other."""
-        if row.get("status") == "skip":
-            self.rows.setdefault(index, row)
-            return
-        self.rows[index] = row
-        # An override shows only in k1.json, whose figures may then honestly differ from the rest.
-        if index is K1 and self.is_overridden and self.records.claims:
-            return
-        self.records.claims.append(_CLAIM_OF_ROW[index](row))
+    @classmethod
+    def of(cls, number: int, listed: list[tuple[Index, Document]]) -> Self:
+        """A row that skips the epoch claims nothing, and replaces no other. Nor does one of an earlier run."""
+        skips = {index: row for index, row in listed if row.hint("status") == "skip"}
+        stated = [claims.CLAIM_OF_ROW[index](row) for index, row in listed if row.hint("status") != "skip"]
+        kept, other_runs = claims.of_one_run(stated)
+        in_use = {claim.document for claim in kept}
+        rows = skips | {index: row for index, row in listed if row in in_use}
+        return cls(number, Records(number, claims=kept, other_runs=other_runs), rows)
 
     def get(self, name: str) -> Any:
         """A value by its name in `gate.claims`, from the first index that states it."""
         return self.records.first(name)
 
     def in_index(self, index: Index, path: str, default: Any = None) -> Any:
-        """A field of one index's row, by the publisher's own key."""
+        """A field of one index's row, by the publisher's own key. A malformed one counts as absent."""
         if index not in self.rows:
             return default
-        return self.rows[index].get(path, default)
+        return self.rows[index].hint(path, default)
 
     @property
     def is_overridden(self) -> bool:
         """Whether the operator replaced the gate's verdict."""
-        return any(self.in_index(K1, key) for key in _OVERRIDE_KEYS)
+        return K1 in self.rows and claims.is_overridden(self.rows[K1])
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether any of its rows is only in an archived copy, and so may have been corrected since."""
+        return any(row.is_stale for row in self.rows.values())
 
     @property
     def is_turn(self) -> bool:
@@ -80,7 +76,8 @@ class Epoch:
     def may_promote(self) -> bool:
         """Whether any file gives a ground for its candidate to become the head."""
         said = {self.get("decision"), self.in_index(K1, "verdict"), self.in_index(LEDGER, "applied")}
-        return self.is_overridden or "green" in said or "timeout-promote" in said
+        is_promoted = self.in_index(LEDGER, "verdict") == "promoted"
+        return self.is_overridden or is_promoted or "green" in said or "timeout-promote" in said
 
 
 @dataclass
@@ -101,21 +98,18 @@ class History:
         publisher: AffinePublisher | None,
     ) -> Self:
         """Group the rows by epoch. Their indexes must come in the order of `INDEXES`."""
-        epochs: dict[int, Epoch] = {}
+        by_number: dict[int, list[tuple[Index, Document]]] = {}
         for index, listed in rows.items():
             for row in listed:
-                number = row[index.key]
-                if number not in epochs:
-                    epochs[number] = Epoch(number, Records(number))
-                epochs[number].add_row(index, row)
-        return cls(dict(sorted(epochs.items())), files, publisher)
+                by_number.setdefault(row[index.key], []).append((index, row))
+        return cls({number: Epoch.of(number, by_number[number]) for number in sorted(by_number)}, files, publisher)
 
-    @property
+    @cached_property
     def turns(self) -> list[Epoch]:
         """The epochs that were not skipped."""
         return [epoch for epoch in self.epochs.values() if epoch.is_turn]
 
-    @property
+    @cached_property
     def k1_turns(self) -> list[Epoch]:
         """The turns that k1.json lists as such, and so gives a miner for."""
         listed = [epoch for epoch in self.turns if K1 in epoch.rows]
@@ -124,7 +118,8 @@ class History:
     def require_k1(self) -> Document:
         """The newest k1.json. Raises CannotRunError without it, excused if one file is audited alone."""
         if K1 not in self.files:
-            raise CannotRunError("k1.json was not read", excused=self.publisher is None)
+            reason = "k1.json was not read"
+            raise nothing_to_check(reason) if self.publisher is None else CannotRunError(reason)
         return self.files[K1]
 
     def epochs_in(self, index: Index) -> list[int]:

@@ -7,15 +7,15 @@ warning. Only a reveal that contradicts the indexes is a failure.
 from itertools import pairwise
 
 from replay.document import Document
-from replay.errors import NotFoundError, ReplayError
 from replay.findings import Findings, check
 from replay.hashing import digest
 from replay.progress import Progress
 from replay.publishers.affine.gate import claims
-from replay.publishers.affine.gate.records import TOLERANCE
+from replay.publishers.affine.gate.audit import read_reveal
+from replay.publishers.affine.gate.records import Records
 from replay.publishers.affine.ledger.history import EPOCHS_SHOWN, Epoch, History, describe_span, warn_of
 from replay.publishers.affine.publisher import REVEALS, reveal_link
-from replay.trust import Basis, CannotRunError
+from replay.trust import Basis, CannotRunError, nothing_to_check
 from replay.wording import count, join_truncated
 
 _HEAD_RATE_DROP = 0.15
@@ -26,7 +26,7 @@ _REUSED_SHARE = 0.9
 """Our choice: a head with more of its cells than this in an earlier candidate's probe reused it."""
 
 
-@check("ledger.scores")
+@check("ledger.scores", advice=True)
 def check_scores(found: Findings, history: History) -> str:
     """Warn of turns whose score is absent, or says nothing of the candidate."""
     turns = history.turns
@@ -60,12 +60,12 @@ def _odd_head_probes(turns: list[Epoch]) -> list[Epoch]:
             odd.append(epoch)
     for epoch in turns:
         z = epoch.get("z") or 0
-        if abs(z) > _IMPLAUSIBLE_Z and epoch.verdict == "green" and epoch not in odd:
+        if abs(z) > _IMPLAUSIBLE_Z and epoch.verdict == "green":
             odd.append(epoch)
-    return odd
+    return list(dict.fromkeys(odd))
 
 
-@check("ledger.gaps")
+@check("ledger.gaps", advice=True)
 def check_gaps(found: Findings, history: History) -> str:
     """Warn of epochs between the first and the last that no file has a row for."""
     spans = []
@@ -88,50 +88,52 @@ def check_reveals(found: Findings, history: History, progress: Progress) -> str:
     publisher = history.publisher
     listed = [row["epoch"] for row in publisher.all_rows(REVEALS)] if publisher else []
     if publisher is None or not listed:
-        raise CannotRunError("no index of reveals was read", excused=True)
+        raise nothing_to_check("no index of reveals was read")
 
     progress.start("Reading reveals", len(listed))
-    candidate_probes: list[set[str]] = []
+    probe_of: dict[str | None, set[str]] = {}
+    last_probe: set[str] = set()
     read = []
     reused = []
     deleted = []
     for number in listed:
         epoch = history.epochs.get(number)
         progress.advance(1)
-        try:
-            reveal = publisher.read("reveal", reveal_link(number))
-        except NotFoundError:
-            if epoch:
+        reveal = read_reveal(publisher, number)
+        if reveal is None:
+            if reveal_link(number) in publisher.unreadable:
+                found.note(Basis.UNREAD, publisher.unreadable[reveal_link(number)])
+            elif epoch:
                 deleted.append(epoch)
-            continue
-        except ReplayError as error:
-            found.note(Basis.UNREAD, str(error))
             continue
 
         head_probe = _cell_digests(reveal, "head_per_task")
         if epoch:
             read.append(epoch)
             _compare_reveal(found, epoch, reveal)
-            if any(len(head_probe & probe) > _REUSED_SHARE * len(head_probe) for probe in candidate_probes):
+            # The probes that there is to reuse: the head's own as a candidate, and the one just before.
+            probes = (probe_of.get(reveal.hint("head"), set()), last_probe)
+            if any(len(head_probe & probe) > _REUSED_SHARE * len(head_probe) for probe in probes):
                 reused.append(epoch)
-        candidate_probes.append(_cell_digests(reveal, "candidate_per_task"))
+        last_probe = probe_of[reveal.hint("candidate")] = _cell_digests(reveal, "candidate_per_task")
 
     explanation = "the head's grades are an earlier candidate's, which biases the baseline"
     warn_of(found, reused, note="reused probe", explanation=explanation)
     warn_of(found, deleted, note="reveal gone", explanation="the reveal is listed but deleted")
+    if not read:
+        raise nothing_to_check("no reveal of these epochs could be read")
     reveals = count(len(read), "reveal")
     return f"{reveals} agree with the indexes and have fresh baselines, over {describe_span(read)}"
 
 
 def _cell_digests(reveal: Document, path: str) -> set[str]:
     """Cells are compared one by one, since a candidate is not run on its own batch's tasks."""
-    return {digest(task_and_cell) for task_and_cell in reveal.get(path, {}).items()}
+    return {digest(task_and_cell) for task_and_cell in reveal.hint(path, {}).items()}
 
 
 def _compare_reveal(found: Findings, epoch: Epoch, reveal: Document) -> None:
-    if epoch.is_overridden:
-        return
+    in_summaries = [*epoch.records.claims, *epoch.records.other_runs]
     revealed = claims.of_reveal(reveal)
-    for name in ("head", "candidate", "decision", "z"):
-        if revealed.get(name) is not None and epoch.get(name) is not None:
-            found.equal(revealed.where(name), epoch.get(name), revealed.get(name), TOLERANCE)
+    revealed.note_unread(found)
+    kept, _ = claims.of_one_run([revealed, *in_summaries])
+    Records(epoch.number, claims=kept).require_agreement(found, ("head", "candidate", "decision", "z"))

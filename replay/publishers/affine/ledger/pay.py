@@ -2,25 +2,23 @@
 
 import json
 
-import base58
-
 from replay.document import Document
 from replay.findings import Findings, check
 from replay.hashing import sha256
 from replay.publishers.affine import real_run
-from replay.publishers.affine.gate.records import TOLERANCE
+from replay.publishers.affine.gate.records import TOLERANCE, is_rounding
 from replay.publishers.affine.ledger.history import Epoch, History, describe_span, warn_of
 from replay.publishers.affine.publisher import K1
-from replay.trust import DOUBTING, Basis, CannotRunError
+from replay.publishers.affine.turn.miner import public_key
+from replay.trust import Basis, CannotRunError, basis_of_difference, nothing_to_check
 from replay.wording import count, join_truncated
 
 MAX_PAYEES = 10
 """The publisher's rule. A payee who has left is dropped afterwards, and is not replaced."""
 
-_SS58_PUBLIC_KEY = slice(1, 33)
-"""A decoded address is one byte of prefix, the key, and a checksum."""
-_MAX_ADDRESS_LENGTH = 64
-"""Longer than any address. Decoding base58 takes quadratic time."""
+_KNOWN_VERDICTS = ("green", "red", "pending", "timeout-promote", "blocked")
+_SHARE_TOLERANCE = 5e-3
+"""A share that is shown beside a payee may be rounded."""
 
 
 @check("ledger.payees")
@@ -30,33 +28,14 @@ def check_payees(found: Findings, history: History) -> str:
     turns = history.k1_turns
     due = _greens_due(turns)
     payees = file.each("payees")
-    paid = [payee["green_epoch"] for payee in payees]
-    newest_first = sorted(set(paid), reverse=True)[:MAX_PAYEES]
-    found.equal(file.where("payees") + " (epochs, newest first)", newest_first, paid)
-    uids = {payee["uid"] for payee in payees}
-    found.equal(file.where("payees") + " (distinct uids)", len(payees), len(uids))
+    paid = [payee.hint("green_epoch") for payee in payees]
+    _check_list(found, file, payees)
 
-    # An archived row may be stale, and only k1.json shows overrides. So only the file's own rows
-    # can accuse it.
-    own_rows = {row.get("epoch_index") for row in file.each("turns")}
     unseen = []
-    for payee, number in zip(payees, paid, strict=True):
-        verdict = history.epochs[number].verdict if number in history.epochs else None
-        predates_rows = bool(turns) and number < turns[0].number
-        if number in due:
-            row = due[number].rows[K1]
-            found.field(payee, "uid", row["uid"])
-            found.field(payee, "hotkey", row["hotkey"])
-            if number in own_rows and row.get("z") is not None:
-                found.optional(payee, "z", row["z"], TOLERANCE)
-        elif number in own_rows or verdict == "red":
-            expected = f"one of {join_truncated(due, limit=MAX_PAYEES) or 'no epoch'}"
-            basis = Basis.RECORD if number in own_rows else Basis.INFERENCE
-            found.equal(payee.where("green_epoch"), expected, number, basis=basis)
-        elif verdict == "pending" or (predates_rows and len(due) < MAX_PAYEES):
-            unseen.append(number)
-        else:
-            found.note(Basis.INFERENCE, f"{payee.where('green_epoch')} is {number}, for which no GREEN turn is listed")
+    for payee in payees:
+        with found.allow_missing():
+            if not _check_payee(found, history, payee, due):
+                unseen.append(payee["green_epoch"])
 
     unpaid = [epoch for number, epoch in due.items() if number not in paid]
     explanation = "GREEN but not a payee, which is right only if the hotkey has left its uid"
@@ -65,21 +44,77 @@ def check_payees(found: Findings, history: History) -> str:
     older = ""
     if unseen:
         older = f"; epochs {join_truncated(unseen, limit=MAX_PAYEES)} are older than the rows"
-    if not due:
-        raise CannotRunError(f"no GREEN turn is among the rows{older}", excused=True)
+    if len(unseen) == len(payees):
+        raise nothing_to_check(f"no paid turn is among the rows{older}")
     confirmed = count(len(payees) - len(unseen), "payee")
     return f"{confirmed} are the newest GREENs of {describe_span(turns)}{older}"
 
 
+def _check_list(found: Findings, file: Document, payees: list[Document]) -> None:
+    """Nobody is paid twice, and no more are paid than the rule allows."""
+    where = file.where("payees")
+    if len(payees) > MAX_PAYEES:
+        found.equal(f"{where} (count)", f"at most {MAX_PAYEES}", len(payees), basis=Basis.OUTCOME)
+    with found.allow_missing():
+        uids = {payee["uid"] for payee in payees}
+        found.equal(f"{where} (distinct uids)", len(payees), len(uids), basis=Basis.OUTCOME)
+    with found.allow_missing():
+        epochs = [payee["green_epoch"] for payee in payees]
+        found.equal(f"{where} (distinct epochs)", len(payees), len(set(epochs)), basis=Basis.OUTCOME)
+        found.equal(f"{where} (epochs, newest first)", sorted(epochs, reverse=True), epochs, basis=Basis.SUMMARY)
+
+
+def _check_payee(found: Findings, history: History, payee: Document, due: dict[int, Epoch]) -> bool:
+    """Returns False if the payee's turn is older than the rows, so that there is nothing to compare with."""
+    number = payee["green_epoch"]
+    epoch = history.epochs.get(number)
+    row = epoch.rows.get(K1) if epoch else None
+    # An archived row may be stale, and only k1.json shows overrides. So only its live rows can accuse it.
+    basis = basis_of_difference(in_summary=True, is_outcome=True, is_stale=row is None or row.is_stale)
+    if row and number in due:
+        for key in ("uid", "hotkey"):
+            with found.allow_missing():
+                found.field(payee, key, row[key], basis=basis)
+        z = row.hint("z")
+        if z is not None and not row.is_stale and not is_rounding(payee.hint("z"), of=z):
+            found.optional(payee, "z", z, TOLERANCE)
+        return True
+
+    verdict = epoch.verdict if epoch else None
+    turns = history.k1_turns
+    predates_rows = bool(turns) and number < turns[0].number
+    if row and not row.is_stale and row.hint("status") != "skip" and row["verdict"] not in _KNOWN_VERDICTS:
+        found.note(Basis.UNEXPLAINED, f"{payee.where()} is paid for epoch {number}, whose verdict is not one we know")
+    elif (row and not row.is_stale) or verdict == "red":
+        expected = f"one of {join_truncated(due, limit=MAX_PAYEES) or 'no epoch'}"
+        found.equal(payee.where("green_epoch"), expected, number, basis=_weakened_by_gaps(basis, epoch, turns))
+    elif verdict == "pending" or (predates_rows and len(due) < MAX_PAYEES):
+        return False
+    else:
+        found.note(Basis.UNEXPLAINED, f"{payee.where('green_epoch')} is {number}, for which no GREEN turn is listed")
+    return True
+
+
+def _weakened_by_gaps(basis: Basis, epoch: Epoch | None, turns: list[Epoch]) -> Basis:
+    """Whether a GREEN is too old to be paid depends on every later row's uid and verdict. Its own may lag."""
+    if epoch is None or epoch.verdict in ("red", "timeout-promote", "blocked"):
+        return basis
+    if epoch.verdict != "green":
+        return Basis.UNEXPLAINED
+    later = [turn for turn in turns if turn.number >= epoch.number and turn.verdict == "green"]
+    is_sure = all(turn.in_index(K1, "verdict") == "green" and turn.in_index(K1, "uid") is not None for turn in later)
+    return basis if is_sure else Basis.UNEXPLAINED
+
+
 def _greens_due(turns: list[Epoch]) -> dict[int, Epoch]:
     """Each uid's newest GREEN, up to the limit: by epoch, newest first."""
-    by_uid: dict[int, Epoch] = {}
+    by_uid: dict[object, Epoch] = {}
     for epoch in reversed(turns):
-        verdict = epoch.in_index(K1, "verdict")
+        verdict = epoch.in_index(K1, "verdict", "pending")
         if verdict == "pending":
             verdict = epoch.verdict
         if verdict == "green" and len(by_uid) < MAX_PAYEES:
-            by_uid.setdefault(epoch.rows[K1]["uid"], epoch)
+            by_uid.setdefault(epoch.in_index(K1, "uid", f"of epoch {epoch.number}"), epoch)
     return {epoch.number: epoch for epoch in by_uid.values()}
 
 
@@ -92,27 +127,24 @@ def check_shares(found: Findings, history: History) -> str:
     if not paid:
         has_green = any(epoch.verdict == "green" for epoch in history.k1_turns)
         reason = "with no payee, frozen scores from before the turns are used"
-        raise CannotRunError(reason, excused=is_floored or not has_green)
+        raise nothing_to_check(reason) if is_floored or not has_green else CannotRunError(reason)
 
     share = 1 / len(paid)
-    scores = {"m": [[_public_key(payee), share] for payee in paid]}
-    basis = Basis.INFERENCE if _were_shares_scaled(history, file) or is_floored else Basis.RECORD
+    scores = {"m": [[public_key(payee, "hotkey"), share] for payee in paid]}
+    basis = Basis.OUTCOME
+    why = ""
+    if _were_shares_scaled(history, file) or is_floored:
+        basis = Basis.INFERENCE
+        why = "shares were scaled or floored at that time"
+    elif silent := [payee for payee in paid if not payee.has("still_registered")]:
+        basis = Basis.UNREAD
+        why = f"{silent[0].where('still_registered')} is missing"
     found.field(file, "score_sha256", sha256(json.dumps(scores)), basis=basis)
     for payee in paid:
-        found.optional(payee, "share", share, TOLERANCE, basis)
-    if found.texts(*DOUBTING):
-        found.note(Basis.INFERENCE, "shares were scaled or floored at that time")
+        found.optional(payee, "share", share, _SHARE_TOLERANCE, basis)
+    if why and found.all:
+        found.note(basis, why)
     return f"score_sha256 is that of {count(len(paid), 'equal share')} of {share:.4g}"
-
-
-def _public_key(payee: Document) -> str:
-    """The key inside a payee's hotkey, in hex."""
-    hotkey = payee["hotkey"]
-    try:
-        decoded = base58.b58decode(hotkey[:_MAX_ADDRESS_LENGTH])
-    except ValueError:
-        raise payee.malformed("hotkey", hotkey, "an SS58 address") from None
-    return decoded[_SS58_PUBLIC_KEY].hex()
 
 
 def _were_shares_scaled(history: History, file: Document) -> bool:

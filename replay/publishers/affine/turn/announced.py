@@ -13,9 +13,11 @@ from replay.publishers.affine.attestation import attest, self_declared
 from replay.publishers.affine.gate.audit import threshold_values
 from replay.publishers.affine.gate.records import Records
 from replay.publishers.affine.manifest import announced_values
+from replay.publishers.affine.turn.free_file import SIGNED_SETTINGS
 from replay.publishers.affine.turn.inputs import TurnInputs
 from replay.publishers.affine.turn.recipe import FIELDS, MINER_DEFAULTS, Stated, miner_settings
 from replay.trust import Basis
+from replay.wording import brief
 
 _TRAINER_PATHS = {
     "kl": FIELDS["kl"],
@@ -23,6 +25,7 @@ _TRAINER_PATHS = {
     "max_rows": "training.microbatch.max_rows",
 }
 """Values that a manifest announces, and that are read from the turn rather than from our recipe."""
+_SIZES_OF_STEP = ("lr", "tensor_cap", "norm_cap", "loss_scale", "max_gradient_norm")
 
 
 @check("recipe.attested")
@@ -37,17 +40,38 @@ def recipe_attested(found: Findings, inputs: TurnInputs, gate: Records) -> str:
     if inputs.is_real and "top_k" in real_run.values_at(inputs.epoch) and "top_k" not in declared:
         found.note(Basis.INFERENCE, f"{turn.where('training.support_renorm')} is missing, against {real_run.TABLE}")
 
-    witnesses = attest(found, to_attest, inputs.publisher, inputs.epoch, turn.run_id)
+    attestation = attest(found, to_attest, gate)
+    witnesses = attestation.witnesses
     settings_are_signed = _check_miner_settings(found, inputs, declared)
+    inputs.recipe()  # Raises if the recipe is incomplete or unknown, so that it cannot pass.
+    for name in _emptying_settings(inputs):
+        if name in declared and name not in attestation.confirmed:
+            setting = f"{declared[name].origin} is {brief(declared[name].value)}"
+            found.note(Basis.UNEXPLAINED, f"{setting}, which nothing announced, and the step is empty")
+
     if not witnesses and not settings_are_signed:
         found.note(Basis.ODDITY, self_declared("the recipe is", inputs.epoch))
-    inputs.recipe()  # Raises if the recipe is incomplete or unknown, so that it cannot pass.
-
+        return ""
     if not witnesses:
         return f"the miner's settings are those signed; {self_declared('the rest is', inputs.epoch)}"
     if settings_are_signed:
         witnesses = [*witnesses, "the signed dispatch"]
     return f"the recipe and thresholds agree with {' and '.join(witnesses)}"
+
+
+def _emptying_settings(inputs: TurnInputs) -> list[str]:
+    """The settings that may be why a step teaches nothing. A replay of such a step would confirm any batch."""
+    turn = inputs.turn
+    values = inputs.values
+    names = [name for name in _SIZES_OF_STEP if values[name].value == 0]
+    if turn.sgd.hint("projected_changed_elements") == 0 or turn.hint("candidate.id") == turn.hint("turn.head", ""):
+        names += _SIZES_OF_STEP
+        names += ["freeze"] if values["freeze"].value else []
+    rows = turn.each("training.trajectories", optional=True)
+    if inputs.recipe().loss.support and rows and not any(row.hint("support_logq_mean") for row in rows):
+        # A token that is alone in its support has a log q of 0, and no gradient.
+        names += ["top_k", "top_p", "temperature"]
+    return names
 
 
 def _declared_values(inputs: TurnInputs, gate: Records) -> dict[str, Stated]:
@@ -57,7 +81,7 @@ def _declared_values(inputs: TurnInputs, gate: Records) -> dict[str, Stated]:
     # A manifest announces the trainer's own KL coefficient, which a miner may replace.
     values.pop("kl", None)
     for name, path in _TRAINER_PATHS.items():
-        if turn.get(path) is not None:
+        if turn.hint(path) is not None:
             values[name] = Stated(turn[path], turn.where(path))
     return values
 
@@ -80,7 +104,7 @@ def _check_miner_settings(found: Findings, inputs: TurnInputs, declared: dict[st
     file = None
     signed = {}
     if turn.is_free_file:
-        file = inputs.miner_file.or_none()
+        file = inputs.unverified_file.or_none()
         signed = miner_settings(turn.part("dispatch.train"))
     # The miner's own file outranks the dispatch's copy of it.
     asked = dict(signed)
@@ -91,10 +115,12 @@ def _check_miner_settings(found: Findings, inputs: TurnInputs, declared: dict[st
     request_is_known = bool(signed or file or not turn.is_free_file)
     if request_is_known:
         defaults = {name: stated.value for name, stated in declared.items()} | MINER_DEFAULTS
+        # A request with a setting left out may have asked for it.
+        is_whole = bool(signed) and (file is not None or not turn.part("dispatch.train").lacking(*SIGNED_SETTINGS))
         applied = miner_settings(turn.part("training.train_params"))
         recorded = miner_settings(turn.part("turn.train"))
         for settings in (signed, applied, recorded):
-            _compare_with_request(found, settings, asked, defaults, is_signed=bool(signed))
+            _compare_with_request(found, settings, asked, defaults, is_signed=is_whole)
     _check_applied_kl(found, inputs, declared, is_signed=bool(signed))
     return bool(signed and turn.get("dispatch.signature"))
 
@@ -117,10 +143,7 @@ def _compare_with_request(
         elif name in defaults and defaults[name] != stated.value:
             difference = contrast(stated.origin, defaults[name], stated.value)
             message = f"{difference}, which the miner did not ask for"
-            if is_signed:
-                found.note(Basis.RECORD, message)
-            else:
-                found.note(Basis.INFERENCE, message)
+            found.note(Basis.RECORD if is_signed else Basis.UNEXPLAINED, message)
 
 
 def _check_applied_kl(found: Findings, inputs: TurnInputs, declared: dict[str, Stated], *, is_signed: bool) -> None:
@@ -136,10 +159,10 @@ def _check_applied_kl(found: Findings, inputs: TurnInputs, declared: dict[str, S
     if wanted is None or applied is None or applied == wanted.value:
         return
     was_removed = applied == 0
-    if was_removed and inputs.is_real and turn.get("decision.decided_at", 0) >= real_run.KL_REMOVED_AT:
+    if was_removed and inputs.is_real and turn["decision.decided_at"] >= real_run.KL_REMOVED_AT:
         return
-    admits_removal = params.get("kl_ignored") is not None
+    admits_removal = params.has("kl_ignored")
     if was_removed and (admits_removal or not is_signed):
-        found.field(params, "kl_applied", wanted.value, basis=Basis.INFERENCE)
+        found.field(params, "kl_applied", wanted.value, basis=Basis.UNEXPLAINED)
     else:
         found.field(params, "kl_applied", wanted.value)

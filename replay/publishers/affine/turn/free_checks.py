@@ -9,14 +9,10 @@ from replay.findings import Findings, check
 from replay.hashing import digest, sha256
 from replay.publishers.affine.signatures import signature_fault
 from replay.publishers.affine.turn import free_file
-from replay.publishers.affine.turn.groups import has_content
 from replay.publishers.affine.turn.inputs import TurnInputs
 from replay.publishers.affine.turn.record import Turn
 from replay.trust import Basis, CannotRunError
 from replay.wording import count, join_truncated
-
-_FORMAT_WITH_SETTINGS = "affine-batch-v2"
-"""A file of this format may carry the miner's settings, which the dispatch then signs."""
 
 
 @check("dispatch.signature")
@@ -24,8 +20,8 @@ def signature(found: Findings, inputs: TurnInputs) -> str:
     """The publisher's key signed the dispatch that the turn shows."""
     turn = inputs.turn
     authority = inputs.publisher.authority
-    if turn.is_withheld and not turn.get("dispatch.signature"):
-        raise CannotRunError("a RED turn's signature is withheld", excused=True)
+    if turn.is_withheld and not turn.has("dispatch.signature"):
+        raise inputs.withheld("a RED turn's signature is withheld").error()
     envelope = free_file.dispatch_envelope(turn)
     signer = envelope["signer"]
     if authority is None:
@@ -33,9 +29,9 @@ def signature(found: Findings, inputs: TurnInputs) -> str:
 
     fault = signature_fault(envelope, authority or signer)
     if fault:
-        may_hide_settings = turn["format"] == _FORMAT_WITH_SETTINGS and turn.get("dispatch.train") is None
-        if may_hide_settings and signer == authority:
-            raise CannotRunError(f"{turn.where('dispatch.train')} is missing, and the signature probably covers it")
+        missing = free_file.missing_signed_fields(turn)
+        if missing and authority in (signer, None):
+            raise CannotRunError(f"{missing[0]}, and the signature probably covers it")
         found.note(Basis.RECORD, f"{turn.where('dispatch')}: {fault}")
     found.optional(turn, "dispatch.envelope_file_sha256", digest(envelope))
     return f"{signer[:12]} signed the head, the batch and the miner's settings, but not the result"
@@ -49,13 +45,26 @@ def file_hash(found: Findings, inputs: TurnInputs) -> str:
     expected = turn["turn.file_sha256"]
     actual = sha256(file.raw)
     found.optional(turn, "batch.sha256", expected)
-    if actual != expected and has_content(file, expected):
-        found.note(Basis.ODDITY, f"{file.name}: same content, other bytes (it was saved again)")
-    else:
-        found.equal(f"{file.name}: SHA-256", expected, actual)
+    if actual == expected:
         for path in ("turn.file_bytes", "batch.bytes"):
             found.optional(turn, path, len(file.raw))
+    elif inputs.has_dispatched_content or inputs.rebuilds_signed_hashes:
+        found.note(Basis.ODDITY, f"{file.name}: same content, other bytes (it was saved again)")
+    else:
+        found.equal(f"{file.name}: SHA-256", expected, actual, basis=_basis_of_other_content(inputs))
     return f"{file.name} has the hash that the turn gives"
+
+
+def _basis_of_other_content(inputs: TurnInputs) -> Basis:
+    """Other bytes accuse only if their content is shown to differ, which takes a tokenizer that is shown to fit."""
+    if inputs.unverified_file.error:
+        return Basis.COPY
+    if inputs.tokenised.error:
+        return Basis.UNREAD
+    groups = inputs.tokenised()
+    confirmed, misread = inputs.compare_signed_groups(groups)
+    has_lost_groups = len(groups) < inputs.turn["turn.tasks"]
+    return Basis.RECORD if has_lost_groups or (confirmed and misread) else Basis.INFERENCE
 
 
 @check("documents.selection")
@@ -110,21 +119,24 @@ def _check_signed_groups(found: Findings, turn: Turn, kept: list[Document]) -> N
 def _next_group_passes_a_cap(groups: list[Document], kept: int) -> bool:
     """Whether keeping one more group would have broken a cap that the real run has had."""
     prompts = kept + 1
-    rollouts = sum(len(group["rollouts"]) for group in groups[:prompts])
+    rollouts = sum(len(rollouts) for group in groups[:prompts] if isinstance(rollouts := group.get("rollouts"), list))
     return any(prompts > max_prompts or rollouts > max_rollouts for max_prompts, max_rollouts in free_file.KNOWN_CAPS)
 
 
-@check("documents.tokens")
+@check("documents.tokens", advice=True)
 def tokens(found: Findings, inputs: TurnInputs) -> str:
     """Our tokens give the hashes that were signed. The fault may be ours, so this never accuses."""
     turn = inputs.turn
     # Each raises if it cannot be had, which skips the check for that reason.
     inputs.groups()
     inputs.encoder()
-    if turn.is_withheld and not turn.get("dispatch.selected"):
-        raise CannotRunError("a RED turn's document hashes are withheld", excused=True)
-    signed = turn["dispatch.selected"]
-    misread = inputs.misread_groups()
+    if turn.is_withheld and not turn.has("dispatch.selected"):
+        raise inputs.withheld("a RED turn's document hashes are withheld").error()
+    signed = turn.each("dispatch.selected")
+    for row in signed:
+        with found.allow_missing():
+            row.require("document.sha256")
+    _, misread = inputs.compare_signed_groups(inputs.groups())
     if misread:
         causes = "the coordinator used another tokenizer or output cap (see --set), or other text"
         found.note(Basis.INFERENCE, f"the signed hashes of groups {join_truncated(misread)} do not rebuild: {causes}")

@@ -14,6 +14,7 @@ from replay.document import Document
 from replay.errors import InputError
 from replay.hashing import digest, sha256
 from replay.publishers.affine.turn.groups import Group, Rollout, Row
+from replay.publishers.affine.turn.recipe import MINER_NAMES
 from replay.publishers.affine.turn.record import Turn
 from replay.wording import brief
 
@@ -24,8 +25,24 @@ PROMPT_TEMPLATE = "<|im_start|>user\n{}<|im_end|><|im_start|>assistant\n"
 """The coordinator uses this, not the checkpoint's chat template."""
 KNOWN_CAPS = ((125, 1000), (250, 2000))
 """The most prompts and rollouts that the real run kept of a file: at first, and later."""
+_FORMAT_WITHOUT_SETTINGS = "affine-batch-v1"
 DISPATCH_VERSION = "sn120-ff-dispatch-v1"
 GROUP_VERSION = "sn120-ff-group-v1"
+
+_SIGNED_HEADER = (
+    "version",
+    "format",
+    "epoch",
+    "run_id",
+    "checkpoint",
+    "manifest_sha256",
+    "selected_task_count",
+    "selected_rollout_count",
+)
+_SIGNED_ROW = ("index", "prompt_sha256", "rollouts", "document.key", "document.sha256", "document.size")
+_TOP_SETTINGS = ("kl", "lr", "step_mult")
+SIGNED_SETTINGS = (*_TOP_SETTINGS, *(f"knobs.{name}" for name in MINER_NAMES if name not in _TOP_SETTINGS))
+_SIGNED_TRAIN = ("given", *SIGNED_SETTINGS, *(f"defaults.{name}" for name in _TOP_SETTINGS))
 
 
 class Encoder:
@@ -166,6 +183,19 @@ def untokenised_groups(turn: Turn, batch: Document) -> list[Group]:
     return groups
 
 
+def missing_signed_fields(turn: Turn) -> list[str]:
+    """What the real run's dispatches sign and this one does not show. Without it, a true signature would fail."""
+    dispatch = turn.part("dispatch")
+    missing = dispatch.part("header").lacking(*_SIGNED_HEADER)
+    for row in dispatch.each("selected"):
+        missing += row.lacking(*_SIGNED_ROW)
+    if dispatch.has("train"):
+        missing += dispatch.part("train").lacking(*_SIGNED_TRAIN)
+    elif turn.get("format") != _FORMAT_WITHOUT_SETTINGS:
+        missing.append(f"{dispatch.where('train')} is missing")
+    return missing
+
+
 def dispatch_envelope(turn: Turn) -> dict[str, Any]:
     """The signed envelope, rebuilt from the parts that the turn shows."""
     header = turn["dispatch.header"]
@@ -178,6 +208,6 @@ def dispatch_envelope(turn: Turn) -> dict[str, Any]:
         "training_requires_sampling_audit": False,
         "snapshot_key": f"private/ff/v1/turns/{turn['dispatch.header.epoch']}/{hotkey}.json",
     }
-    if turn.get("dispatch.train") is not None:
+    if turn.has("dispatch.train"):
         payload["train"] = turn["dispatch.train"]
     return {"payload": payload, "signer": turn["dispatch.signer"], "signature": turn["dispatch.signature"]}

@@ -6,14 +6,19 @@ file are pinned by a hash in the turn, and the helpers that read such files are 
 """
 
 import hashlib
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 from replay import jsontext
-from replay.errors import NotFoundError, ReplayError
+from replay.document import Document
+from replay.errors import InputError, MissingFieldError, ReplayError
 from replay.hashing import canonical, sha256
 from replay.sources.site import Fetched, Site
+from replay.trust import CannotRunError
 
 if TYPE_CHECKING:
     from replay.bf16 import Array
@@ -62,6 +67,8 @@ class Group:
     admission_sha256: str = ""
     """The digest under which the coordinator admitted it. Empty if there was no tokenizer."""
     free_file: bool = False
+    lacking: tuple[str, ...] = ()
+    """Fields that the digest should cover and the turn leaves out, so that ours may not be the coordinator's."""
 
     def trainer_input(self) -> dict[str, Any]:
         """The object that the trainer was handed, whose digest the turn publishes."""
@@ -97,30 +104,44 @@ def input_digests(groups: Sequence[Group]) -> tuple[list[str], str]:
     return group_digests, list_hash.hexdigest()
 
 
-def read_pinned(site: Site, link: str, sha: str, limit: int = jsontext.MAX_DOCUMENT_BYTES) -> Fetched:
-    """A file whose hash is published.
+def read_pinned(site: Site, holder: Document, path: str, usual: str, sha: str, limit: int) -> Fetched:
+    """A miner's file, by the link at a path of the turn, or else from its usual place.
 
-    Other bytes are returned only if a second, fresh copy has them too, so that a bad download is
-    never blamed on the publisher.
+    Raises CannotRunError if it cannot be had or is not JSON, and MissingFieldError if the link is refused.
     """
-    if site.replaying and site.store.has(sha):
-        return site.noted(site.stored(link, sha, limit))
-    first = site.read(link, limit=limit)
-    first_sha = sha256(first.raw)
-    if first_sha == sha:
-        return first
-    second = site.read(link, limit=limit)
-    if sha256(second.raw) not in (sha, first_sha):
-        raise NotFoundError(f"{first.name}: each download gave other bytes; check the network and try again")
-    return second
+    try:
+        link = site.nearest(holder.get(path), usual)
+        site.locate(link)
+    except MissingFieldError:
+        raise
+    except InputError as error:
+        raise holder.faulty(path, f"is a {error}") from None
+    try:
+        return site.read(link, limit=limit, sha=sha)
+    except ReplayError as error:
+        raise CannotRunError(f"the batch cannot be had: {error}") from None
+
+
+def read_as(kind: str, file: Fetched) -> Document:
+    """A miner's file. Raises CannotRunError if it is not of its kind, which is then all that is known of it."""
+    try:
+        return Document.of(kind, file)
+    except InputError as error:
+        raise CannotRunError(str(error)) from None
 
 
 def has_content(fetched: Fetched, sha: str) -> bool:
     """Whether the file is the one with that hash, apart from how it was saved."""
-    try:
-        text = jsontext.decode_text(fetched.raw, fetched.name, jsontext.MAX_BATCH_BYTES)
-    except ReplayError:
-        return False
-    text = text.replace("\r\n", "\n")
-    spellings = (text, text.rstrip("\n"), canonical(fetched.data))
-    return sha in [sha256(spelling) for spelling in spellings]
+    return any(sha256(spelling) == sha for spelling in _spellings(fetched))
+
+
+def _spellings(fetched: Fetched) -> Iterator[str | bytes]:
+    """The file's own text, and its content as Python and JavaScript usually write it."""
+    yield fetched.raw
+    with suppress(ReplayError):
+        text = jsontext.decode_text(fetched.raw, fetched.name, jsontext.MAX_BATCH_BYTES).replace("\r\n", "\n")
+        yield from (text, text.rstrip("\n"), text + "\n")
+    yield canonical(fetched.data)
+    for separators, ensure_ascii in product(((", ", ": "), (",", ":")), (True, False)):
+        text = json.dumps(fetched.data, separators=separators, ensure_ascii=ensure_ascii)
+        yield from (text, text + "\n")

@@ -6,10 +6,12 @@ these again. If the names disagree, the reports are not of the same step.
 
 from replay.findings import Findings, check
 from replay.hashing import digest
-from replay.publishers.affine.publisher import LEDGER
+from replay.publishers.affine.gate.claims import is_overridden
+from replay.publishers.affine.locate import known_files
+from replay.publishers.affine.publisher import K1, LEDGER
 from replay.publishers.affine.turn.inputs import TurnInputs
 from replay.publishers.affine.turn.record import Turn, epoch_number
-from replay.trust import Basis, CannotRunError
+from replay.trust import Basis, CannotRunError, nothing_to_check
 
 
 @check("turn.identity")
@@ -23,12 +25,14 @@ def identity(found: Findings, inputs: TurnInputs) -> str:
         found.optional(turn, "training.input.epoch", epoch_id)
 
     found.optional(turn, "training.input.run", turn.run_id)
-    manifest_sha = turn.get("dispatch.header.manifest_sha256")
+    manifest_sha = turn.hint("dispatch.header.manifest_sha256")
     if manifest_sha:
         found.optional(turn, "training.runtime_context.manifest_sha256", manifest_sha)
 
-    _check_step_number(found, turn)
-    _check_promotion(found, inputs)
+    with found.allow_missing():
+        _check_step_number(found, turn)
+    with found.allow_missing():
+        _check_promotion(found, inputs)
 
     found.field(turn, "dispatch.header.checkpoint", turn.head_id)
     for path in ("turn.head", "decision.head", "training.input.checkpoint"):
@@ -47,23 +51,28 @@ def _check_step_number(found: Findings, turn: Turn) -> None:
 
 
 def _check_promotion(found: Findings, inputs: TurnInputs) -> None:
-    """A RED candidate may be promoted only if the ledger says that its gate timed out."""
+    """A RED candidate may be promoted only if its gate timed out, or the operator judged it again."""
     turn = inputs.turn
     promoted = turn.get("promoted")
     if promoted is None:
         return
     found.optional(turn, "candidate.promoted", promoted)
     colour = turn.get("decision.decision")
-    if promoted and colour == "red" and not _gate_timed_out(inputs):
-        found.equal(turn.where("promoted"), expected=False, found=True)
+    if promoted and colour == "red" and (basis := _basis_against_promotion(inputs)):
+        found.equal(turn.where("promoted"), expected=False, found=True, basis=basis)
     elif promoted != (colour == "green"):
         ordinary = "a GREEN judged in parallel is paid but not applied, and a gate that times out promotes"
         found.note(Basis.ODDITY, f"the decision is {colour} and promoted is {promoted}; {ordinary}")
 
 
-def _gate_timed_out(inputs: TurnInputs) -> bool:
-    entry = inputs.publisher.entry(LEDGER, inputs.epoch)
-    return entry is not None and entry.get("applied") == "timeout-promote"
+def _basis_against_promotion(inputs: TurnInputs) -> Basis | None:
+    """None if a summary explains why a RED was promoted. It takes one that says otherwise to accuse."""
+    entries = inputs.publisher.entries(LEDGER, inputs.epoch)
+    rows = inputs.publisher.entries(K1, inputs.epoch)
+    said = {entry.hint("applied") for entry in entries} | {row.hint("verdict") for row in rows}
+    if "timeout-promote" in said or any(map(is_overridden, rows)):
+        return None
+    return Basis.RECORD if "red" in said else Basis.UNEXPLAINED
 
 
 @check("candidate.id")
@@ -72,6 +81,8 @@ def candidate_id(found: Findings, inputs: TurnInputs) -> str:
     turn = inputs.turn
     files = turn["candidate.files_sha256"]
     expected = digest(files)
+    if expected != turn.hint("candidate.id", expected):
+        _require_whole_list(inputs, files)
     found.field(turn, "candidate.id", expected)
     found.field(turn, "training.output_checkpoint", expected)
     if turn.get("decision.candidate"):
@@ -81,11 +92,23 @@ def candidate_id(found: Findings, inputs: TurnInputs) -> str:
     return f"{expected[:12]} is the digest of its {len(files)} file hashes"
 
 
+def _require_whole_list(inputs: TurnInputs, files: dict[str, str]) -> None:
+    """Raises if the list is only a part of the one that has the stated id, or else lacks one of the head's files."""
+    turn = inputs.turn
+    whole = known_files(inputs.publisher, turn["candidate.id"])
+    if whole is None:
+        of_head = known_files(inputs.publisher, turn.hint("training.input_checkpoint", "")) or {}
+        whole = of_head | files
+    if files.items() < whole.items():
+        lost = min(whole.keys() - files.keys())
+        raise CannotRunError(f"{turn.where('candidate.files_sha256')} lacks {lost}")
+
+
 @check("dispatch.signature")
 def native_signature(found: Findings, inputs: TurnInputs) -> str:
     """A native dispatch names the publisher as its signer. The signature cannot be verified."""
     turn = inputs.turn
     authority = inputs.publisher.authority
     if authority:
-        found.optional(turn, "dispatch.signer", authority, basis=Basis.INFERENCE)
-    raise CannotRunError("a native dispatch also signs other miners' rows, which are withheld", excused=True)
+        found.optional(turn, "dispatch.signer", authority, basis=Basis.UNEXPLAINED)
+    raise nothing_to_check("a native dispatch also signs other miners' rows, which are withheld")

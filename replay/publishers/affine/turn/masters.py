@@ -6,7 +6,8 @@ from contextlib import suppress
 from replay.checkpoints import sources
 from replay.checkpoints.sources import CheckpointSource
 from replay.document import Document
-from replay.errors import MissingFieldError, NotFoundError, SourceError, UnknownRecipeError
+from replay.errors import InputError, NotFoundError, SourceError, UnknownRecipeError
+from replay.publishers.affine import real_run
 from replay.publishers.affine.locate import given_checkpoint
 from replay.publishers.affine.publisher import TURNS, AffinePublisher, master_link
 from replay.publishers.affine.turn.record import Turn
@@ -23,6 +24,11 @@ def is_carried(turn: Turn) -> bool:
     return source in ("memory", "disk")
 
 
+def makes_master(turn: Turn) -> bool:
+    """Whether the turn's own recipe leaves an fp32 master, which its audit then holds to the step."""
+    return turn.sgd.hint("version") in (real_run.MASTER_STEP, real_run.DIRECTION_STEP)
+
+
 def master_files(listing: Document) -> dict[str, str]:
     """Each file's name and hash."""
     return {plain_name(name, listing.where("files")): entry["sha256"] for name, entry in listing["files"].items()}
@@ -34,11 +40,13 @@ def find_master(publisher: AffinePublisher, checkpoint_id: str, given: str | Non
     link = master_link(checkpoint_id)
     try:
         listing = publisher.read("master", link, rolling=True)
-    except SourceError:
-        if not given:
+        files = master_files(listing)
+    except (SourceError, InputError) as error:
+        if given:
+            return given_checkpoint(site, given, None, is_master=True)
+        if isinstance(error, SourceError):
             raise
-        return given_checkpoint(site, given, None, is_master=True)
-    files = master_files(listing)
+        raise SourceError(str(error)) from None
     if given:
         return given_checkpoint(site, given, None, files, is_master=True)
     with suppress(NotFoundError):
@@ -56,13 +64,12 @@ def find_master(publisher: AffinePublisher, checkpoint_id: str, given: str | Non
 
 def parent_turns(publisher: AffinePublisher, turn: Turn) -> list[Turn]:
     """The earlier turns that made this head."""
-    epochs = {row["epoch"] for row in publisher.all_rows(TURNS) if row.get("candidate") == turn.head_id}
+    epochs = {row.hint("epoch", turn.epoch) for row in publisher.rows_where(TURNS, candidate=turn.head_id)}
     if listing := publisher.rolling("master", master_link(turn.head_id)):
-        epochs.add(listing.get("epoch", turn.epoch))
+        epochs.add(listing.hint("epoch", turn.epoch))
     parents = []
     for epoch in sorted(epoch for epoch in epochs if epoch < turn.epoch):
-        with suppress(SourceError, MissingFieldError):
-            parent = publisher.turn(epoch)
-            if parent["candidate.id"] == turn.head_id and not parent.is_red:
-                parents.append(parent)
+        parent = publisher.side_turn(epoch)
+        if parent and parent.hint("candidate.id") == turn.head_id and not parent.is_red:
+            parents.append(parent)
     return parents

@@ -7,8 +7,10 @@ for each document, which pins its hash and grades its rollouts.
 from dataclasses import dataclass
 
 from replay.document import Document
+from replay.errors import MissingFieldError
 from replay.hashing import digest
-from replay.publishers.affine.turn.groups import Group, Rollout, Row, read_pinned
+from replay.jsontext import MAX_DOCUMENT_BYTES
+from replay.publishers.affine.turn.groups import Group, Rollout, Row, read_as, read_pinned
 from replay.publishers.affine.turn.record import Turn
 from replay.sources.site import Fetched, Site
 
@@ -18,6 +20,17 @@ ADMISSION_VERSION = "affine-mimo-native-training-projection-v1"
 
 _TASK_KEYS = ("env_id", "environment_version", "task_hash")
 """The fields of a document's batch whose digest is the task id."""
+_RESULT_KEYS = (
+    "nonce",
+    "classification",
+    "native_classification",
+    "reward",
+    "stop_reason",
+    "output_sha256",
+    "done",
+    "observations",
+)
+"""What the coordinator writes in each grade."""
 
 
 @dataclass(frozen=True)
@@ -33,8 +46,8 @@ def fetch_documents(site: Site, turn: Turn) -> list[Submitted]:
     """Every document that the dispatch selected, in the order of training."""
     documents = []
     for selected in turn.each("dispatch.selected"):
-        link = site.nearest(selected.get("document.url"), turn.document_path(selected))
-        file = read_pinned(site, link, selected["document.sha256"])
+        sha = selected["document.sha256"]
+        file = read_pinned(site, selected, "document.url", turn.document_path(selected), sha, MAX_DOCUMENT_BYTES)
         documents.append(Submitted(selected, file))
     return documents
 
@@ -45,7 +58,7 @@ class NativeTask:
     def __init__(self, submitted: Submitted) -> None:
         self.selected = submitted.selected
         self.grades = submitted.selected.part("native_grades")
-        self.document = Document.of("document", submitted.file)
+        self.document = read_as("document", submitted.file)
         self.rollouts = self.document.each("batch.rollouts")
         # A rollout's `turns` are those of a conversation, and it has only one.
         self.replies = [rollout.each("turns")[0] for rollout in self.rollouts]
@@ -67,12 +80,13 @@ class NativeTask:
             rows.append(Row(nonce=nonce, score=score, length=len(output), capped=capped, outcome=outcome))
             rollouts.append(Rollout(prompt, output, capped, reply.where()))
         task = {key: self.document[f"batch.{key}"] for key in _TASK_KEYS}
-        return Group(
-            task_id=digest(task),
-            rows=tuple(rows),
-            rollouts=tuple(rollouts),
-            admission_sha256=self._admission_digest(turn, task),
-        )
+        try:
+            admission_sha256 = self._admission_digest(turn, task)
+            lacking = [message for result in self.results for message in result.lacking(*_RESULT_KEYS)]
+        except MissingFieldError as error:
+            admission_sha256 = ""
+            lacking = [str(error)]
+        return Group(digest(task), tuple(rows), tuple(rollouts), admission_sha256, lacking=tuple(lacking))
 
     def _outcome(self, nonce: int) -> str:
         """The coordinator's grade is what trains. The miner's claim only stands in for a missing one."""
@@ -84,7 +98,7 @@ class NativeTask:
         return OUTCOMES[classification]
 
     def _admission_digest(self, turn: Turn, task: dict[str, str]) -> str:
-        prompt = self.grades["prompt"]
+        prompt = self.grades.integers("prompt")
         task_hash = self.grades["task_hash"]
         admission = {
             "version": ADMISSION_VERSION,
@@ -95,8 +109,8 @@ class NativeTask:
             "trusted_prompt": prompt,
             # The digest covers three fields of each result that the published grades leave out.
             "native_results": [
-                result.data | {"prompt": prompt, "output": reply["output"], "task_hash": task_hash}
-                for result, reply in zip(self.results, self.replies, strict=False)
+                result | {"prompt": prompt, "output": reply["output"], "task_hash": task_hash}
+                for result, reply in zip(self.grades["results"], self.replies, strict=False)
             ],
             "task": task | {"index": self.document["batch.index"]},
         }

@@ -4,10 +4,12 @@ These checks show that the grades were given to these very documents, not that t
 That is the work of `verify grades`.
 """
 
+from functools import partial
+
 from replay.document import Document
-from replay.findings import Findings, check
+from replay.findings import Attempt, Findings, check
 from replay.hashing import digest, sha256
-from replay.publishers.affine.turn.groups import has_content
+from replay.publishers.affine.turn.groups import has_content, read_as
 from replay.publishers.affine.turn.inputs import TurnInputs
 from replay.publishers.affine.turn.native import NativeTask
 from replay.publishers.affine.turn.record import Turn
@@ -19,20 +21,27 @@ from replay.wording import count
 def document_hashes(found: Findings, inputs: TurnInputs) -> str:
     """Each document has the hash that was dispatched, and the size that the turn lists."""
     turn = inputs.turn
-    listed = {entry.get("sha256"): entry for entry in turn.each("documents", optional=True)}
+    entries = turn.each("documents", optional=True)
+    listed = {entry.hint("sha256"): entry for entry in entries}
     documents = inputs.submitted()
     for submitted in documents:
         file = submitted.file
         expected = submitted.selected["document.sha256"]
         actual = sha256(file.raw)
-        if actual != expected and has_content(file, expected):
+        if actual == expected:
+            if expected in listed:
+                found.optional(listed[expected], "bytes", len(file.raw))
+        elif has_content(file, expected):
             found.note(Basis.ODDITY, f"{file.name}: same content, other bytes (it was saved again)")
-            continue
-        found.equal(f"{file.name}: SHA-256", expected, actual)
-        if expected in listed:
-            found.optional(listed[expected], "bytes", len(file.raw))
-        elif listed:
-            found.note(Basis.RECORD, f"{turn.where('documents')} expected to list {expected}, found no such entry")
+        elif error := Attempt(partial(read_as, "document", file)).error:
+            found.note(Basis.COPY, str(error))
+        else:
+            found.equal(f"{file.name}: SHA-256", expected, actual)
+        if listed and expected not in listed:
+            if None in listed:
+                found.field(listed[None], "sha256", expected)
+            else:
+                found.note(Basis.RECORD, f"{turn.where('documents')} expected to list {expected}, found no such entry")
     return f"{count(len(documents), 'document')} have the hashes in the dispatch"
 
 
@@ -80,11 +89,12 @@ def _check_binding(found: Findings, turn: Turn, task: NativeTask) -> None:
 def _check_results(found: Findings, task: NativeTask) -> None:
     """There is one grade for each rollout, and it is a grade of that rollout's tokens."""
     results = task.results
+    prompt = task.grades.integers("prompt")
     found.equal(f"{task.grades.where('results')} (count)", len(task.replies), len(results))
     for nonce, (rollout, reply, result) in enumerate(zip(task.rollouts, task.replies, results, strict=False)):
         found.field(result, "nonce", nonce)
         found.field(rollout, "seed", nonce)
-        found.field(task.grades, "prompt", reply["prompt"])
+        found.equal(task.grades.where("prompt"), reply["prompt"], prompt)
         found.field(result, "output_sha256", digest(reply["output"]))
         found.field(result, "stop_reason", reply["stop_reason"])
 
@@ -113,12 +123,13 @@ def selection(found: Findings, inputs: TurnInputs) -> str:
         found.note(Basis.ODDITY, f"{turn.where('dispatch.selected')} is not in the order of arrival")
 
     for manifest in inputs.publisher.manifests_of(inputs.epoch):
-        contract = manifest.get("group_contract")
+        contract = manifest.hint("group_contract")
         if contract:
-            found.field(turn, "training.input.contract_sha256", digest(contract))
+            # That the manifest shows the whole of the contract is known only of some epochs.
+            found.field(turn, "training.input.contract_sha256", digest(contract), basis=Basis.INFERENCE)
     return f"{count(len(indices), 'distinct task')}, in the order of arrival"
 
 
 def _arrival(row: Document) -> tuple[float, int, int]:
     """What the coordinator sorts the rows of a dispatch by."""
-    return row.get("document.received_at", default=0), row.get("document.slot", default=0), row["index"]
+    return row.hint("document.received_at", default=0), row.hint("document.slot", default=0), row["index"]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from replay.document import Document
-from replay.errors import InputError, MissingFieldError, UnknownRecipeError
+from replay.errors import InputError, UnknownRecipeError
 from replay.publishers.affine import real_run
 from replay.publishers.affine.turn.record import Turn
 from replay.publishers.affine.turn.rewards import Overlong, Weighting
@@ -123,27 +123,29 @@ def parse_overrides(pairs: Mapping[str, Any]) -> dict[str, Any]:
 
 def miner_settings(train: Document) -> dict[str, Stated]:
     """A `train` block of any file: some nest the knobs, and some do not."""
-    paths = {name: path for name in MINER_NAMES for path in (name, f"knobs.{name}") if train.get(path) is not None}
+    paths = {name: path for name in MINER_NAMES for path in (name, f"knobs.{name}") if train.hint(path) is not None}
     return {name: Stated(train[path], train.where(path)) for name, path in paths.items()}
 
 
 def stated_values(
-    turn: Turn, *, real: bool, overrides: Mapping[str, Any], miner_file: Document | None = None
+    turn: Turn, epoch: int, *, real: bool, overrides: Mapping[str, Any], miner_file: Document | None = None
 ) -> dict[str, Stated]:
     """The trainer's values under their own names, the miner's as miner.<name>, and `kl` as it was applied."""
-    values = {name: Stated(turn[path], turn.where(path)) for name, path in FIELDS.items() if turn.get(path) is not None}
+    values = {
+        name: Stated(turn[path], turn.where(path)) for name, path in FIELDS.items() if turn.hint(path) is not None
+    }
     train = turn.part("training.train_params")
     asked = [miner_file.part("train")] if miner_file else []
     for block in (*asked, turn.part("dispatch.train"), train):
         values |= {f"miner.{name}": stated for name, stated in miner_settings(block).items()}
-    if train.get("kl_applied") is not None:
+    if train.hint("kl_applied") is not None:
         values["kl"] = Stated(train["kl_applied"], train.where("kl_applied"))
-    elif real and turn.is_withheld and turn.get("decision.decided_at", 0) >= real_run.KL_REMOVED_AT:
+    elif real and turn.is_withheld and turn.hint("decision.decided_at", 0) >= real_run.KL_REMOVED_AT:
         values["kl"] = Stated(0.0, real_run.TABLE)
     elif "miner.kl" in values:
         values["kl"] = values["miner.kl"]
-    if real and turn.epoch >= real_run.UNSTATED_FROM_EPOCH:
-        values |= {name: Stated(real_run.values_at(turn.epoch)[name], real_run.TABLE) for name in real_run.UNSTATED}
+    if real and epoch >= real_run.UNSTATED_FROM_EPOCH:
+        values |= {name: Stated(real_run.values_at(epoch)[name], real_run.TABLE) for name in real_run.UNSTATED}
     return values | {name: Stated(value, FLAG) for name, value in overrides.items()}
 
 
@@ -154,7 +156,7 @@ class _Values:
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._values:
-            raise MissingFieldError(f"{self._turn.where(FIELDS[name])} is missing")
+            return self._turn[FIELDS[name]]  # Raises, and says whether it is missing or malformed.
         return self._values[name].value
 
     def miner(self, name: str) -> Any:
@@ -174,12 +176,13 @@ def build_recipe(turn: Turn, stated: Mapping[str, Stated]) -> Recipe:
     for path, known in _IMPLEMENTED.items():
         if turn.get(path, known[0]) not in known:
             raise _unknown(turn.where(path), turn[path])
+    for block in ("dispatch.train", "training.train_params"):
+        turn.get(block)  # Raises if a miner's setting is malformed, so that no default takes its place.
     for name in turn.get("training.train_params.knobs", {}):
         if name not in MINER_NAMES:
             raise _unknown(turn.where("training.train_params.knobs"), name)
     values = _Values(turn, stated)
-    if "aggregation" not in stated:
-        raise MissingFieldError(f"{turn.where(FIELDS['aggregation'])} is missing")
+    turn.require(FIELDS["aggregation"])
     if values["overlong_end"] <= values["overlong_start"]:
         raise _unknown(stated["overlong_end"].origin, values["overlong_end"])
     derail = None
@@ -208,8 +211,8 @@ def build_recipe(turn: Turn, stated: Mapping[str, Stated]) -> Recipe:
 
 def _support(turn: Turn, values: _Values) -> Support | None:
     rows = turn.each("training.trajectories", optional=True)
-    is_counted = any(row.get("support_outside_tokens") is not None for row in rows)
-    if turn.get("training.support_renorm") is None and not is_counted:
+    is_counted = any(row.has("support_outside_tokens") for row in rows)
+    if not turn.has("training.support_renorm") and not is_counted:
         return None
     return Support(values["temperature"], values["top_k"], values["top_p"])
 

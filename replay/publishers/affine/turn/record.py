@@ -41,19 +41,19 @@ class Turn(Document):
 
     @property
     def is_free_file(self) -> bool:
-        """Only a free-file turn states a format."""
-        return self.get("format") is not None
+        """Only a free-file turn states a format, or the hash of a file."""
+        return self.has("format") or self.hint("turn.file_sha256") is not None
 
     @property
     def is_red(self) -> bool:
-        """Only a turn that is RED by every account is excused what the protocol withholds."""
-        is_promoted = self.get("promoted") or self.get("candidate.promoted")
-        return self.get("decision.decision") == "red" and not is_promoted
+        """By its own account. Whether the other files agree is for `excuse` to say."""
+        is_promoted = self.hint("promoted") or self.hint("candidate.promoted")
+        return self.hint("decision.decision") == "red" and not is_promoted
 
     @property
     def is_withheld(self) -> bool:
         """Whether the batch is kept private, as that of a RED free-file turn may be."""
-        return self.is_free_file and self.is_red and not self.get("batch.published")
+        return self.is_free_file and self.is_red and not self.hint("batch.published")
 
     @property
     def head_id(self) -> str:
@@ -63,7 +63,7 @@ class Turn(Document):
     @property
     def run_id(self) -> str | None:
         """The run by the dispatch's word, or else by the trainer's."""
-        return self.get("dispatch.header.run_id", default=self.get("training.input.run"))
+        return self.hint("dispatch.header.run_id", default=self.hint("training.input.run"))
 
     @property
     def batch_path(self) -> str:
@@ -73,7 +73,7 @@ class Turn(Document):
     def document_path(self, selected: Document) -> str:
         """Where the site keeps the miner document for a row of a native dispatch."""
         folder = f"/k1/turns/{self.epoch}/docs"
-        slot = selected.get("document.slot", default=0)
+        slot = selected.hint("document.slot", default=0)
         short_hash = selected["document.sha256"][:HASH_DIGITS_IN_PATH]
         return f"{folder}/{slot}-{short_hash}.json"
 

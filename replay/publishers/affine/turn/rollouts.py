@@ -2,22 +2,26 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 
 from replay.document import Document
 from replay.findings import Findings, check
 from replay.publishers.affine.turn import packing
-from replay.publishers.affine.turn.groups import input_digests
+from replay.publishers.affine.turn.assumptions import (
+    TOLERANCE,
+    Assumptions,
+    advantage_tolerance,
+    assumed,
+    reward_tolerance,
+)
+from replay.publishers.affine.turn.groups import Group, Row, input_digests
 from replay.publishers.affine.turn.inputs import TurnInputs
-from replay.publishers.affine.turn.rewards import SPREAD_EPS
-from replay.training.derail import kept_tokens
+from replay.training.derail import Derail, kept_tokens
 from replay.training.losses.dual_clip import K3_LIMIT
 from replay.training.optimizers.direction_step import DirectionStep
-from replay.trust import Basis, CannotRunError
+from replay.trust import Basis, Finding
 from replay.wording import count
 
-TOLERANCE = 1e-6
-"""For figures that the trainer takes in fp32."""
-DOUBLE_TOLERANCE = 1e-9
 LOGPROB_TOLERANCE = 1e-5
 KNOWN_PACKER = "packed-dp-v83"
 
@@ -26,19 +30,28 @@ KNOWN_PACKER = "packed-dp-v83"
 def batch_hashes(found: Findings, inputs: TurnInputs) -> str:
     """The trainer's input hashes rebuild from the batch."""
     turn = inputs.turn
-    if turn.is_withheld and inputs.groups():
-        raise CannotRunError("a RED turn's data hashes are withheld", excused=True)
+    groups = inputs.groups()
+    if turn.is_withheld:
+        raise inputs.withheld("a RED turn's data hashes are withheld").error()
     admitted = turn.each("training.admitted_groups")
-    found.equal(turn.where("training.admitted_groups") + " (count)", len(inputs.groups()), len(admitted))
-    for group, record in zip(inputs.groups(), admitted, strict=False):
+    found.equal(turn.where("training.admitted_groups") + " (count)", len(groups), len(admitted))
+    for group, record in zip(groups, admitted, strict=False):
         found.field(record, "task_id", group.task_id)
     inputs.require_tokens()
-    for group, record in zip(inputs.groups(), admitted, strict=False):
-        found.field(record, "admission_sha256", group.admission_sha256)
-    each, whole = input_digests(inputs.groups())
+    groups = [_as_admitted(found, *pair) for pair in zip(groups, admitted, strict=False)] + groups[len(admitted) :]
+    each, whole = input_digests(groups)
     found.field(turn, "training.input_documents_sha256", each)
     found.field(turn, "training.data_sha256", whole)
     return f"the trainer's input hashes rebuild from {count(len(each), 'group')}"
+
+
+def _as_admitted(found: Findings, group: Group, record: Document) -> Group:
+    """Where a missing field keeps us from rebuilding a group's digest, the stated one stands in for the rest."""
+    if group.lacking and group.admission_sha256 != record["admission_sha256"]:
+        found.note(Basis.UNREAD, f"{group.lacking[0]}, so {record.where('admission_sha256')} cannot be rebuilt")
+        return replace(group, admission_sha256=record["admission_sha256"])
+    found.field(record, "admission_sha256", group.admission_sha256)
+    return group
 
 
 @check("rollouts.records")
@@ -46,7 +59,7 @@ def records(found: Findings, inputs: TurnInputs) -> str:
     """The trainer has one record for each rollout, in order."""
     turn = inputs.turn
     rows = inputs.rows
-    if turn.get("training.trajectories") is not None:
+    if turn.has("training.trajectories"):
         found.equal(turn.where("training.trajectories") + " (count)", len(rows), len(turn.trajectories))
     groups = [group for group in inputs.groups() for _ in group.rows]
     for group, row, record in zip(groups, rows, inputs.records, strict=True):
@@ -55,9 +68,18 @@ def records(found: Findings, inputs: TurnInputs) -> str:
             found.field(record, path, expected)
         weight = 1 / (len(inputs.groups()) * max(1, sum(each.length for each in group.rows)))
         found.optional(record, "prompt_weight", weight, TOLERANCE * weight)
-        if record.get("actor_logprob_mean") is not None:
+        if record.hint("actor_logprob_mean") is not None:
             found.optional(record, "old_logprob_mean", record["actor_logprob_mean"], LOGPROB_TOLERANCE)
     return f"{count(len(rows), 'record')} have the batch's order, lengths and outcomes"
+
+
+def _basis_unless(assumption: str | None) -> Basis:
+    return Basis.INFERENCE if assumption else Basis.RECORD
+
+
+def _explain(found: Findings, assumption: str | None) -> None:
+    if assumption and found.texts(Basis.INFERENCE):
+        found.all.insert(1, Finding(Basis.INFERENCE, assumption))
 
 
 @check("rollouts.lengths")
@@ -65,46 +87,68 @@ def lengths(found: Findings, inputs: TurnInputs) -> str:
     """Outputs keep to the cap, and cuts to the rollouts that are liable."""
     cap = inputs.recipe().overlong.end
     derail = inputs.recipe().loss.derail
+    of_cap = assumed(inputs, "overlong_end")
     for index, row in enumerate(inputs.rows):
         if row.length > cap or (row.capped and row.length != cap and not inputs.turn.is_free_file):
-            found.equal(f"row {index}: output length, against the cap,", cap, row.length)
+            found.equal(f"row {index}: output length, against the cap,", cap, row.length, basis=_basis_unless(of_cap))
+    _explain(found, of_cap)
     for row, record in zip(inputs.rows, inputs.records, strict=True):
-        cut = record.get("derail_index")
-        if cut is not None:
-            allowed = row.capped and record["advantage"] < 0
-            if not (allowed and derail and derail.window - 1 <= cut < row.length):
-                found.equal(record.where("derail_index"), "null, or a window's end in a capped, losing rollout", cut)
-        found.field(record, "loss_tokens", kept_tokens(row.length, cut, derail))
+        with found.allow_missing():
+            _check_cut(found, row, record, derail)
     return f"no output passes the cap of {cap:,} tokens, and only capped, losing rollouts are cut"
 
 
+def _check_cut(found: Findings, row: Row, record: Document, derail: Derail | None) -> None:
+    cut = record.get("derail_index")
+    if cut is not None:
+        is_liable = row.capped and record["advantage"] < 0
+        if not (is_liable and derail and derail.window - 1 <= cut < row.length):
+            found.equal(record.where("derail_index"), "null, or a window's end in a capped, losing rollout", cut)
+    elif row.capped and derail and record["loss_tokens"] < row.length:
+        record.require("derail_index")  # The row was cut, and does not say where.
+    found.field(record, "loss_tokens", kept_tokens(row.length, cut, derail))
+
+
 @check("rollouts.rewards")
-def reward_values(found: Findings, inputs: TurnInputs) -> str:
+def reward_values(found: Findings, inputs: TurnInputs, assumptions: Assumptions) -> str:
     """Each reward is the score less the overlong penalty."""
     expected = [reward for group in inputs.rewards() for reward in group]
-    for reward, record in zip(expected, inputs.records, strict=True):
-        found.field(record, "reward", reward, DOUBLE_TOLERANCE * max(1, abs(reward)))
+    for number, (reward, record) in enumerate(zip(expected, inputs.records, strict=True)):
+        basis = _basis_unless(assumptions.window if number in assumptions.unsure_rows else None)
+        found.field(record, "reward", reward, reward_tolerance(reward), basis)
+    _explain(found, assumptions.window)
     return f"{count(len(expected), 'reward')} follow from the scores and the overlong penalty"
 
 
 @check("rollouts.advantages")
-def advantages(found: Findings, inputs: TurnInputs) -> str:
+def advantages(found: Findings, inputs: TurnInputs, assumptions: Assumptions) -> str:
     """Each advantage follows from its group's rewards."""
-    remaining = iter(inputs.records)
+    records = inputs.records
     weighting = inputs.recipe().weighting
-    for group in inputs.rewards():
-        # fp32 means differ by library, and dividing by a small spread magnifies that.
-        tolerance = TOLERANCE * max(1, *map(abs, group))
-        if weighting.centering == "group_norm":
-            tolerance *= 1 + 4 * len(group) ** 0.5 / (max(group) - min(group) + SPREAD_EPS)
-        for advantage in weighting.advantages(group):
-            found.field(next(remaining), "advantage", advantage, tolerance)
+    first = 0
+    for rewards in inputs.rewards():
+        members = range(first, first + len(rewards))
+        first = members.stop
+        window = None if assumptions.unsure_rows.isdisjoint(members) else assumptions.window
+        basis = _basis_unless(window or assumptions.spread)
+        for number, advantage in zip(members, weighting.advantages(rewards), strict=True):
+            found.field(records[number], "advantage", advantage, advantage_tolerance(weighting, rewards), basis)
+    _explain(found, assumptions.window or assumptions.spread)
     return f"the advantages of {count(len(inputs.groups()), 'group')} follow from their rewards"
 
 
 @check("rollouts.losses")
-def losses(found: Findings, inputs: TurnInputs) -> str:
+def losses(found: Findings, inputs: TurnInputs, assumptions: Assumptions) -> str:
     """With a ratio of 1, each row's loss follows from its advantage and its own k3."""
+    # First, since it needs neither the batch nor the recipe.
+    with found.allow_missing():
+        if inputs.has_records:
+            terms = [record["loss"] for record in inputs.turn.trajectories]
+            # The objective nearly cancels, so its tolerance comes from the size of its terms.
+            tolerance = TOLERANCE * math.fsum(map(abs, terms))
+            if len(terms) >= inputs.turn.hint("training.trained_rollouts", 0):
+                found.field(inputs.turn, "training.objective_loss", math.fsum(terms), tolerance)
+
     loss = inputs.recipe().loss
     weights = inputs.recipe().weighting.row_weights([row.length for row in inputs.rows])
     for weight, record in zip(weights, inputs.records, strict=True):
@@ -116,10 +160,8 @@ def losses(found: Findings, inputs: TurnInputs) -> str:
             policy = 0.0 if all_outside else -record["advantage"]
             penalty = loss.kl * k3
             tolerance = TOLERANCE * weight * (abs(policy) + abs(penalty))
-            found.field(record, "loss", weight * (policy + penalty), tolerance)
-    # The objective nearly cancels, so its tolerance comes from the size of its terms.
-    terms = [record["loss"] for record in inputs.records]
-    found.field(inputs.turn, "training.objective_loss", math.fsum(terms), TOLERANCE * math.fsum(map(abs, terms)))
+            found.field(record, "loss", weight * (policy + penalty), tolerance, _basis_unless(assumptions.kl))
+    _explain(found, assumptions.kl)
     return "each row's loss follows from its advantage and its k3, and they sum to the objective"
 
 
@@ -169,12 +211,26 @@ def totals(found: Findings, inputs: TurnInputs) -> str:
 
 
 def _record_totals(found: Findings, training: Document, records: list[Document]) -> None:
-    kept = sum(record["loss_tokens"] for record in records)
-    found.field(training, "loss_tokens", kept)
-    found.optional(training, "derailed_rollouts", sum(record.get("derail_index") is not None for record in records))
-    found.optional(training, "support_renorm.loss_tokens", kept)
-    outside = sum(record.get("support_outside_tokens", 0) for record in records)
-    found.optional(training, "support_renorm.outside_tokens", outside)
+    with found.allow_missing():
+        kept = sum(record["loss_tokens"] for record in records)
+        found.field(training, "loss_tokens", kept)
+        found.optional(training, "support_renorm.loss_tokens", kept)
+    with found.allow_missing():
+        if training.has("derailed_rollouts"):
+            # A row that lacks the key, or lacks tokens without a cut, may have lost its cut.
+            unsure = [record for record in records if not record.has("derail_index") and _may_be_cut(record)]
+            derailed = sum(record.get("derail_index") is not None for record in records)
+            if derailed < training["derailed_rollouts"] <= derailed + len(unsure):
+                unsure[0].require("derail_index")
+            found.field(training, "derailed_rollouts", derailed)
+    with found.allow_missing():
+        if training.has("support_renorm.outside_tokens"):
+            outside = sum(record["support_outside_tokens"] for record in records)
+            found.field(training, "support_renorm.outside_tokens", outside)
+
+
+def _may_be_cut(record: Document) -> bool:
+    return bool(record.lacking("derail_index")) or record["loss_tokens"] < record["tokens"]
 
 
 @check("training.step")
@@ -199,7 +255,3 @@ def step_figures(found: Findings, inputs: TurnInputs) -> str:
     if inputs.turn["training.preclip_gradient_norm"] == 0:
         found.note(Basis.ODDITY, "the gradient's norm is 0: the batch taught nothing")
     return "the optimizer's figures agree with each other"
-
-
-CHECKS = (batch_hashes, records, totals, plan, lengths, reward_values, advantages, losses)
-"""Those that read the batch, and so may rest on our tokens or on a value that we assumed."""

@@ -29,16 +29,17 @@ from replay.publishers.affine.provenance import with_source
 from replay.publishers.affine.publisher import AffinePublisher
 from replay.publishers.affine.turn import free_checks, identity, masters, native_checks, rollouts
 from replay.publishers.affine.turn.announced import recipe_attested
+from replay.publishers.affine.turn.assumptions import Assumptions, find_assumptions
 from replay.publishers.affine.turn.inputs import TurnInputs
+from replay.publishers.affine.turn.limits import limits
+from replay.publishers.affine.turn.miner import miner
 from replay.report import Report
 from replay.training.optimizers.direction_step import DirectionStep
 from replay.training.plan import Plan, Stage, Weights
 from replay.training.rows import Row, TokenRow
-from replay.trust import CannotRunError, Check, resting_on
+from replay.trust import CannotRunError, Check, Excuse, accuses, resting_on
 
 UNSAMPLED = "that the head sampled these rollouts, and that their rewards are deserved (see `verify grades`)"
-CONFIRMING = ("rollouts.rewards", "rollouts.advantages", "rollouts.losses")
-"""When these pass, the published figures confirm any value that we assumed, and the replay may accuse."""
 
 
 def describe_turn(publisher: AffinePublisher, epoch: int, options: Options) -> PublishedStep[Outcome]:
@@ -46,7 +47,13 @@ def describe_turn(publisher: AffinePublisher, epoch: int, options: Options) -> P
     inputs = TurnInputs(publisher, epoch, publisher.turn(epoch), options)
 
     def with_epoch_and_source(report: Report) -> Report:
+        if not accuses(report.checks):
+            # A proven fault is worth more to the user than a malformed field beside it.
+            inputs.turn.require_well_formed()
         return with_source(replace(report, sections={"epoch": epoch, **report.sections}), publisher)
+
+    def fetched_again() -> PublishedStep[Outcome]:
+        return describe_turn(publisher.afresh(), epoch, options)
 
     return PublishedStep(
         subject=f"turn {epoch}",
@@ -56,6 +63,7 @@ def describe_turn(publisher: AffinePublisher, epoch: int, options: Options) -> P
         own_findings=partial(_own_findings, inputs),
         store=publisher.site.store,
         with_source=with_epoch_and_source,
+        fetched_again=fetched_again if publisher.site.is_over_http else None,
     )
 
 
@@ -78,7 +86,7 @@ def _plan(inputs: TurnInputs) -> Plan:
 
 
 def _stated(document: Document, path: str) -> Stated[Any]:
-    return Stated(document.get(path), document.where(path))
+    return Stated(document.hint(path), document.where(path))
 
 
 def _outcome(inputs: TurnInputs) -> Outcome:
@@ -97,8 +105,13 @@ def _outcome(inputs: TurnInputs) -> Outcome:
         rows=Attempt(lambda: [_row_figures(record) for record in inputs.records]),
         update=_update_figures(inputs),
         master=_master_claims(inputs),
-        withheld_scope="the batch is withheld, so only the turn's own figures" if inputs.lacks_batch else None,
+        withheld_scope=_withheld_scope(inputs),
     )
+
+
+def _withheld_scope(inputs: TurnInputs) -> str | None:
+    scope = "the batch is withheld, so only the turn's own figures"
+    return scope if inputs.lacks_batch and inputs.withheld(scope).is_earned else None
 
 
 def _checkpoints(inputs: TurnInputs) -> dict[Role, Listed]:
@@ -108,19 +121,23 @@ def _checkpoints(inputs: TurnInputs) -> dict[Role, Listed]:
 
     def candidate() -> CheckpointSource:
         files = listed_files(turn, "candidate.files_sha256", None)
+        stated = {turn.hint("candidate.id"), turn.hint("training.output_checkpoint")} - {None}
+        if stated and digest(files) not in stated:
+            raise CannotRunError(f"{turn.where('candidate.files_sha256')} is not the candidate's list of files")
         return find_checkpoint(publisher, digest(files), given.get(Role.CANDIDATE), files)
 
     def reference() -> CheckpointSource:
         return find_checkpoint(publisher, str(inputs.recipe().reference_id), given.get(Role.REFERENCE))
 
+    withheld = inputs.withheld("a RED candidate's weights are withheld") if turn.is_red else None
     return {
         Role.HEAD: Listed(lambda: find_checkpoint(publisher, turn.head_id, given.get(Role.HEAD))),
-        Role.CANDIDATE: Listed(candidate, excuse="a RED candidate's weights are withheld" if turn.is_red else None),
+        Role.CANDIDATE: Listed(candidate, excuse=withheld),
         Role.REFERENCE: Listed(reference),
         Role.MASTER: Listed(lambda: masters.find_master(publisher, turn.head_id, given.get(Role.MASTER))),
         Role.NEW_MASTER: Listed(
             lambda: masters.find_master(publisher, turn["candidate.id"]),
-            excuse="the candidate's fp32 master is not on offer",
+            excuse=Excuse("the candidate's fp32 master is not on offer"),
         ),
     }
 
@@ -165,7 +182,10 @@ def _master_claims(inputs: TurnInputs) -> MasterClaims:
         turns = masters.parent_turns(inputs.publisher, inputs.turn)
         if not turns:
             raise CannotRunError("the turn that made this head is not published, so its master's digest is unknown")
-        return [Parent(f"turn {turn.epoch}", _stated(turn.sgd, "fp32_master.output_master_digest")) for turn in turns]
+        makers = list(filter(masters.makes_master, turns))
+        if not makers:
+            raise CannotRunError(f"the turn carries a master, but the recipe of turn {turns[-1].epoch} made none")
+        return [Parent(f"turn {turn.epoch}", _stated(turn.sgd, "fp32_master.output_master_digest")) for turn in makers]
 
     master = inputs.turn.sgd.part("fp32_master")
     return MasterClaims(
@@ -180,9 +200,9 @@ def _master_claims(inputs: TurnInputs) -> MasterClaims:
 
 def _own_findings(inputs: TurnInputs) -> OwnFindings:
     records = gather(inputs.publisher, inputs.epoch, inputs.turn)
-    gate = audit_records(records, excuse_red=True)
-    checks = _document_checks(inputs, records)
-    is_confirmed = all(each.status == "pass" for each in checks if each.id in CONFIRMING)
+    gate = audit_records(records, inputs.withheld("the turn is RED") if inputs.turn.is_red else None)
+    assumptions = find_assumptions(inputs)
+    checks = _document_checks(inputs, records, assumptions)
     return OwnFindings(
         checks=[*checks, *gate.checks],
         scope=f"Gate: {gate.scope}",
@@ -193,11 +213,12 @@ def _own_findings(inputs: TurnInputs) -> OwnFindings:
             "gate": gate.section,
             "recipe": {name: {"value": each.value, "origin": each.origin} for name, each in inputs.values.items()},
         },
-        assumption=None if is_confirmed else inputs.assumption,
+        assumption=assumptions.tokens,
+        objective_assumption=assumptions.objective,
     )
 
 
-def _document_checks(inputs: TurnInputs, gate: Records) -> list[Check]:
+def _document_checks(inputs: TurnInputs, gate: Records, assumptions: Assumptions) -> list[Check]:
     if inputs.turn.is_free_file:
         of_files = [free_checks.signature, free_checks.file_hash, free_checks.selection, free_checks.tokens]
     else:
@@ -208,9 +229,15 @@ def _document_checks(inputs: TurnInputs, gate: Records) -> list[Check]:
             native_checks.selection,
         ]
     checks = [each(inputs) for each in (identity.identity, identity.candidate_id, *of_files)]
-    checks.append(recipe_attested(inputs, gate))
-    for each in rollouts.CHECKS:
-        result = each(inputs)
-        assumption = inputs.assumption_behind(result.id)
-        checks += resting_on(assumption, [result])
-    return [*checks, rollouts.step_figures(inputs)]
+    checks += [miner(inputs, gate), recipe_attested(inputs, gate), limits(inputs)]
+    of_tokens = [
+        rollouts.batch_hashes(inputs),
+        rollouts.records(inputs),
+        rollouts.totals(inputs),
+        rollouts.plan(inputs),
+        rollouts.lengths(inputs),
+        rollouts.reward_values(inputs, assumptions),
+        rollouts.advantages(inputs, assumptions),
+        rollouts.losses(inputs, assumptions),
+    ]
+    return [*checks, *resting_on(assumptions.tokens, of_tokens), rollouts.step_figures(inputs)]

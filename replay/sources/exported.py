@@ -1,0 +1,57 @@
+"""The history that an export carries, so that it gives the verdicts of the store that it was written from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from replay.errors import InputError
+from replay.hashing import is_sha256
+from replay.store.history import Version
+
+FORMAT = {"format": "grpo-replay-archive", "version": 1}
+MARKER = "/archive.json"
+"""Holds the format and each file's history, and shows that a folder is an export's to overwrite."""
+VERSIONS_FOLDER = "/versions/"
+
+Histories = Mapping[str, Sequence[Version]]
+"""By link."""
+
+
+def version_link(sha: str) -> str:
+    """Where an export keeps one version of a file."""
+    return f"{VERSIONS_FOLDER}{sha}.json"
+
+
+def describe(source: str, seen: Histories, kept: Histories) -> dict[str, Any]:
+    """The marker's content. `seen` is what the source held, and `kept` what lies in the export's folder of versions."""
+
+    def listed(histories: Histories) -> dict[str, Any]:
+        return {link: [asdict(version) for version in versions] for link, versions in histories.items()}
+
+    return FORMAT | {"source": source, "files": listed(seen), "kept": listed(kept)}
+
+
+def is_marker(data: Any) -> bool:
+    return isinstance(data, dict) and data.get("format") == FORMAT["format"]
+
+
+def has_merged_indexes(marker: dict[str, Any]) -> bool:
+    """An export without `kept` wrote old rows back into each index, in place of keeping its versions."""
+    return "kept" not in marker
+
+
+def kept_versions(marker: dict[str, Any]) -> Histories:
+    """Raises InputError if the marker is malformed, or of a later format."""
+    if marker.get("version") != FORMAT["version"]:
+        raise InputError(f"{MARKER}: not an export of format version 1; upgrade grpo-replay")
+    try:
+        return {link: [_version(**each) for each in versions] for link, versions in marker.get("kept", {}).items()}
+    except (AttributeError, TypeError, ValueError):
+        raise InputError(f"{MARKER}: kept is not a history of files; get an unedited copy of the export") from None
+
+
+def _version(sha256: Any, first_seen: Any, last_seen: Any) -> Version:
+    times = float(first_seen), float(last_seen)
+    if not (sha256 is None or is_sha256(sha256)) or not all(0 <= time < 2**35 for time in times):
+        raise ValueError
+    return Version(sha256, *times)
