@@ -124,14 +124,8 @@ class Document:
         return rows
 
     def lacking(self, *paths: str) -> list[str]:
-        """A message for each of these keys that is not there. Here a null counts as there."""
-        messages = []
-        for path in paths:
-            holder, _, key = path.rpartition(".")
-            members = self._raw(holder) if holder else self.data
-            if not isinstance(members, dict) or key not in members:
-                messages.append(f"{self.where(path)} is missing")
-        return messages
+        """A message for each of these fields that is not there."""
+        return [f"{self.where(path)} is missing" for path in paths if not self.has(path)]
 
     def integers(self, path: str) -> list[int]:
         values = self[path]

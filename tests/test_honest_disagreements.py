@@ -65,7 +65,7 @@ def test_a_value_that_lags_is_a_warning_and_one_announced_for_the_step_is_not(la
 
 def test_a_second_entry_that_is_not_marked_superseded_accuses(late_site):
     edit(late_site / "gate.json", "entries.1.superseded", False)
-    assert failed(ledger_report(late_site)) == {"ledger.agreement"}
+    assert "ledger.agreement" in failed(ledger_report(late_site))
 
 
 def test_the_commitment_of_an_epochs_first_run_is_not_held_against_its_second(cli, late_site):

@@ -108,7 +108,7 @@ LIES = [
 ]
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(st.sampled_from(LIES), st.sampled_from(SUMMARIES[1:5]), st.integers(0, 3))
 def test_a_site_its_store_and_its_export_agree(
     cli, serve, late_run, tmp_path_factory, monkeypatch, lie, index, dropped

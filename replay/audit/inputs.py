@@ -11,7 +11,7 @@ from replay.errors import HashMismatchError, InputError, NotFoundError, SourceEr
 from replay.findings import Attempt, Findings, check
 from replay.progress import Progress
 from replay.store.store import DamagedObjectError
-from replay.trust import CannotRunError, basis_of_wrong_bytes, nothing_to_check
+from replay.trust import Basis, CannotRunError, basis_of_wrong_bytes, nothing_to_check
 
 
 class StepCheckpoints:
@@ -108,6 +108,9 @@ def file_hashes(found: Findings, checkpoints: StepCheckpoints, roles: list[Role]
     for error in checkpoints.wrong_bytes:
         remedy = "; copy the file again" if error.is_local else ""
         found.note(basis_of_wrong_bytes(in_users_copy=error.is_local), f"{error}{remedy}")
+    for role, checkpoint in checkpoints.opened.items():
+        with suppress(InputError):  # The checks that read its tensors say what is wrong with them.
+            found.note(Basis.ODDITY, *(f"the {role}: {oddity}" for oddity in checkpoint.oddities))
     if not roles:
         checkpoints.sources[Role.HEAD]()
         raise nothing_to_check("no check that needs a checkpoint can run")

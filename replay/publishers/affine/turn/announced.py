@@ -13,7 +13,7 @@ from replay.publishers.affine.attestation import attest, self_declared
 from replay.publishers.affine.gate.audit import threshold_values
 from replay.publishers.affine.gate.records import Records
 from replay.publishers.affine.manifest import announced_values
-from replay.publishers.affine.turn.free_file import SIGNED_SETTINGS
+from replay.publishers.affine.turn.free_file import missing_settings
 from replay.publishers.affine.turn.inputs import TurnInputs
 from replay.publishers.affine.turn.recipe import FIELDS, MINER_DEFAULTS, Stated, miner_settings
 from replay.trust import Basis
@@ -116,7 +116,7 @@ def _check_miner_settings(found: Findings, inputs: TurnInputs, declared: dict[st
     if request_is_known:
         defaults = {name: stated.value for name, stated in declared.items()} | MINER_DEFAULTS
         # A request with a setting left out may have asked for it.
-        is_whole = bool(signed) and (file is not None or not turn.part("dispatch.train").lacking(*SIGNED_SETTINGS))
+        is_whole = bool(signed) and (file is not None or not missing_settings(turn.part("dispatch.train")))
         applied = miner_settings(turn.part("training.train_params"))
         recorded = miner_settings(turn.part("turn.train"))
         for settings in (signed, applied, recorded):

@@ -41,8 +41,9 @@ _SIGNED_HEADER = (
 )
 _SIGNED_ROW = ("index", "prompt_sha256", "rollouts", "document.key", "document.sha256", "document.size")
 _TOP_SETTINGS = ("kl", "lr", "step_mult")
-SIGNED_SETTINGS = (*_TOP_SETTINGS, *(f"knobs.{name}" for name in MINER_NAMES if name not in _TOP_SETTINGS))
-_SIGNED_TRAIN = ("given", *SIGNED_SETTINGS, *(f"defaults.{name}" for name in _TOP_SETTINGS))
+_NULL_BY_DEFAULT = "adv_clip"
+_KNOBS = [f"knobs.{name}" for name in MINER_NAMES if name not in (*_TOP_SETTINGS, _NULL_BY_DEFAULT)]
+_SIGNED_TRAIN = ("given", *_TOP_SETTINGS, *_KNOBS, *(f"defaults.{name}" for name in _TOP_SETTINGS))
 
 
 class Encoder:
@@ -190,9 +191,17 @@ def missing_signed_fields(turn: Turn) -> list[str]:
     for row in dispatch.each("selected"):
         missing += row.lacking(*_SIGNED_ROW)
     if dispatch.has("train"):
-        missing += dispatch.part("train").lacking(*_SIGNED_TRAIN)
+        missing += missing_settings(dispatch.part("train"))
     elif turn.get("format") != _FORMAT_WITHOUT_SETTINGS:
         missing.append(f"{dispatch.where('train')} is missing")
+    return missing
+
+
+def missing_settings(train: Document) -> list[str]:
+    """The same for the dispatch's copy of the miner's settings."""
+    missing = train.lacking(*_SIGNED_TRAIN)
+    if _NULL_BY_DEFAULT in train.hint("given", ()) or _NULL_BY_DEFAULT not in train.hint("knobs", {}):
+        missing += train.lacking(f"knobs.{_NULL_BY_DEFAULT}")
     return missing
 
 

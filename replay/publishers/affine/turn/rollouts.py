@@ -230,7 +230,7 @@ def _record_totals(found: Findings, training: Document, records: list[Document])
 
 
 def _may_be_cut(record: Document) -> bool:
-    return bool(record.lacking("derail_index")) or record["loss_tokens"] < record["tokens"]
+    return "derail_index" not in record.data or record["loss_tokens"] < record["tokens"]
 
 
 @check("training.step")
