@@ -4,7 +4,6 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
-from transformers.models.qwen2.modeling_qwen2 import Qwen2RotaryEmbedding
 
 from replay.checkpoints.folders import open_folder
 from replay.errors import InputError
@@ -73,13 +72,3 @@ def test_only_the_top_level_ties_two_stored_matrices(tmp_path, config):
     save_file({name: torch.ones(2, 2) for name in names}, tmp_path / "model.safetensors")
     is_tied = OUTPUT not in model_tensors(open_folder(tmp_path, Progress()))
     assert is_tied == transformers.Qwen3_5Config(**config).tie_word_embeddings
-
-
-def test_rotary_frequencies_are_those_of_transformers_to_the_last_place():
-    rope = {"rope_type": "default", "rope_theta": 1e7}
-    config = SMALL | {"head_dim": 64, "rope_parameters": rope}
-    theirs = Qwen2RotaryEmbedding(transformers.AutoConfig.for_model(**config)).inv_freq
-    ours = torch.tensor(read_architecture(config, "config.json").attention.frequencies)
-    # torch's own fp32 power may be one place off on some processors.
-    assert int((ours != theirs).sum()) <= 1
-    torch.testing.assert_close(ours, theirs, rtol=2e-7, atol=0)

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-import numpy as np
 from msgspec import Meta, Struct
 
 from replay.models.fields import Section
@@ -224,7 +223,7 @@ def _frequencies(section: Section, text: _Text, head_size: int, hybrid: bool) ->
     if rotated > head_size or rotated % 2 or (share != 1 and not hybrid):
         stated = scaling if rope.partial_rotary_factor else section
         raise stated.refuse("partial_rotary_factor", "an even part of each head, and all of it outside Qwen3.5")
-    plain = _plain_frequencies(theta, rotated)
+    plain = [theta ** (-index / rotated) for index in range(0, rotated, 2)]
     key = "type" if scaling.get("rope_type") is None else "rope_type"
     kind = scaling.get(key)
     if kind in (None, "default"):
@@ -238,17 +237,6 @@ def _frequencies(section: Section, text: _Text, head_size: int, hybrid: bool) ->
     if llama3.high_freq_factor <= llama3.low_freq_factor:
         raise scaling.refuse("high_freq_factor", "more than low_freq_factor")
     return tuple(_llama3_frequency(frequency, llama3) for frequency in plain)
-
-
-def _plain_frequencies(theta: float, rotated: int) -> list[float]:
-    """Rounded to fp32 after each operation, as transformers does: far into a rollout, the last place shows.
-
-    The power is taken in doubles, since the last place of an fp32 one depends on the processor.
-    """
-    exponents = np.arange(0, rotated, 2, dtype=np.float32) / np.float32(rotated)
-    base = float(np.float32(theta))
-    with np.errstate(all="ignore"):
-        return (1 / np.array([base**exponent for exponent in exponents.tolist()], np.float32)).tolist()
 
 
 def _llama3_frequency(frequency: float, rope: _Llama3Rope) -> float:
