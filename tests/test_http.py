@@ -87,7 +87,8 @@ def test_no_part_of_a_reply_can_drip_for_ever(server, clock, slow_reads, opening
     slow_reads(64)
     server.fault = lambda request: request.wfile.write(opening + drip * 2000)
     lasting_error(server.read, r"in time|stalled")
-    assert clock.now < 150
+    assert len(server.requests) == 3
+    assert clock.now < 3 * 2 * RetryPolicy().timeout, "each attempt has one timeout for headers and one for a stall"
 
 
 def test_a_long_transfer_that_makes_progress_is_not_cut(server, clock, slow_reads):
@@ -95,6 +96,13 @@ def test_a_long_transfer_that_makes_progress_is_not_cut(server, clock, slow_read
     server.fault = lambda request: request.reply(200, b"[" + b"1," * 10**6 + b"1]")
     assert (len(server.read()), len(server.requests)) == (2 * 10**6 + 3, 1)
     assert clock.now > 1000
+
+
+def test_a_long_transfer_that_is_cut_is_tried_again(server, clock, slow_reads):
+    slow_reads(20_000)
+    server.fault = lambda request: len(server.requests) == 1 and request.reply(200, b"[" * 10**6, length=10**6 + 1)
+    assert server.read() == DOCUMENT
+    assert clock.now > RetryPolicy().outage
 
 
 @pytest.mark.parametrize("status", [429, 503, 522])

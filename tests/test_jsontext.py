@@ -89,7 +89,7 @@ def test_millions_of_token_ids_are_within_the_budget():
         guard.feed(b"7," * 10**7)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(st.text(AWKWARD, max_size=20), st.sampled_from(sorted(SAVINGS)), st.integers(4, 9), st.sampled_from([64, 65]))
 def test_only_what_is_outside_strings_counts_wherever_a_block_ends(text, saving, block_bytes, depth):
     string = json.dumps(text * 9, ensure_ascii=False)

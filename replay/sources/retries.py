@@ -115,7 +115,7 @@ def retrying(url: str, attempt: Callable[[], T], policy: RetryPolicy) -> T:
     if time.monotonic() < host.outages.rest_until:
         raise _gave_up(url, "the server has stopped answering")
     failures = 0
-    trouble_began = time.monotonic()
+    lost_seconds = 0.0
     is_announced = False
     while True:
         attempt_began = time.monotonic()
@@ -129,20 +129,23 @@ def retrying(url: str, attempt: Callable[[], T], policy: RetryPolicy) -> T:
         else:
             host.answered()
             return result
-        now = time.monotonic()
+        # A long transfer that is cut at its end was no outage while it ran.
+        attempt_seconds = min(time.monotonic() - attempt_began, policy.timeout)
+        lost_seconds += attempt_seconds
         if error.progressed:
             host.answered()
             failures = 0
-            trouble_began = now
+            lost_seconds = 0.0
         failures += 1
         is_brief = isinstance(error, ErrorPageError) or (isinstance(error, AddressError) and not host.has_answered)
         record = host.brief_faults if is_brief else host.outages
         allowed = record.attempts(min(policy.attempts, BRIEF_ATTEMPTS) if is_brief else policy.attempts)
         wait = max(error.retry_after, min(policy.backoff * 2 ** (failures - 1), policy.longest_backoff))
-        if failures >= allowed or now - trouble_began >= policy.outage or wait > policy.longest_wait:
-            record.add(was_slow=now - attempt_began > SILENT_SECONDS)
+        if failures >= allowed or lost_seconds >= policy.outage or wait > policy.longest_wait:
+            record.add(was_slow=attempt_seconds > SILENT_SECONDS)
             raise _gave_up(url, str(error))
-        if not is_brief and not is_announced and now + wait - trouble_began > SILENT_SECONDS:
+        lost_seconds += wait
+        if not is_brief and not is_announced and lost_seconds > SILENT_SECONDS:
             is_announced = True
             seconds = max(policy.outage, wait)
             _log.warning("%s: %s; trying again for about %.0f s", printable(public_name(url)), error, seconds)
