@@ -4,6 +4,7 @@ A salvaged file keeps going past its malformed fields. Reading one of them raise
 absent one does, so it stops only the checks that need it.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -106,22 +107,36 @@ class Document:
         value = self._raw(path)
         return self._inside(value if isinstance(value, dict) else {}, path)
 
-    def each(self, path: str, *, optional: bool = False) -> list["Document"]:
-        """The members of a list."""
+    def _list(self, path: str, *, optional: bool = False) -> list[Any]:
         if fault := self._fault(path, within=False):
             raise MissingFieldError(fault)
-        items = self._raw(path)
-        if items is None and not optional:
+        members = self._raw(path)
+        if members is None and not optional:
             raise MissingFieldError(f"{self.where(path)} is missing")
-        return [self._inside(item, f"{path}[{index}]") for index, item in enumerate(items or ())]
+        return members or []
 
-    def rows(self, kind: str, path: str, **wanted: object) -> list["Document"]:
-        """The rows of an index, or those with the wanted values, each validated and salvaged as it is taken."""
+    def each(self, path: str, *, optional: bool = False) -> list["Document"]:
+        """The members of a list."""
+        members = self._list(path, optional=optional)
+        return [self._inside(member, f"{path}[{place}]") for place, member in enumerate(members)]
+
+    def rows(self, kind: str, path: str, places: Iterable[int] | None = None) -> list["Document"]:
+        """The rows of an index, or those at some places, each validated and salvaged as it is taken."""
+        listed = self._list(path)
         rows = []
-        for index, row in enumerate(self.each(path)):
-            if all(row._raw(key) == value for key, value in wanted.items()):
-                rows.append(replace(row, faults=faults_of(kind, row.data, self.name, "row", (path, index))))
+        for place in range(len(listed)) if places is None else places:
+            faults = faults_of(kind, listed[place], self.name, "row", (path, place))
+            rows.append(replace(self._inside(listed[place], f"{path}[{place}]"), faults=faults))
         return rows
+
+    def places_by(self, path: str, key: str) -> dict[object, list[int]]:
+        """For each text or number that a list's members have under a key, where those members stand."""
+        places: dict[object, list[int]] = {}
+        for place, member in enumerate(self._list(path)):
+            value = member.get(key) if isinstance(member, dict) else None
+            if isinstance(value, int | str):
+                places.setdefault(value, []).append(place)
+        return places
 
     def lacking(self, *paths: str) -> list[str]:
         """A message for each of these fields that is not there."""

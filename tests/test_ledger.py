@@ -1,8 +1,11 @@
+import cProfile
 import json
+import pstats
 
 import pytest
 
-from tests.helpers import edit, load, other_hex, plus
+from simulator.histories import write_long_history
+from tests.helpers import edit, ledger_report, load, other_hex, plus
 
 
 @pytest.fixture
@@ -134,3 +137,13 @@ def test_a_head_that_was_later_rejudged_is_no_fault(cli, site, tmp_path):
 def test_what_is_deleted_or_unexplained_buys_no_pass(ledger, site, file, path, value, check_id):
     edit(site / file, path, value)
     assert ledger().check(check_id)["undecided"]
+
+
+def test_ten_times_the_rows_take_ten_times_the_calls(tmp_path):
+    def calls(turns):
+        write_long_history(site := tmp_path / str(turns), turns)
+        with cProfile.Profile() as profile:
+            assert ledger_report(site).verdict == "consistent"
+        return pstats.Stats(profile).total_calls
+
+    assert calls(150) < 10.5 * calls(15)

@@ -274,6 +274,12 @@ def test_a_turn_that_any_file_lists_is_audited_or_reported(cli, site):
     assert (ran.code, "lists this turn as decided" in ran.check("turn.6")["detail"]) == (2, True)
 
 
+def test_a_gate_is_said_to_hold_only_if_it_was_shown_to(site):
+    assert "the arithmetic holds" in replay.verify_gate(1, site).scope
+    edit(site / "gate/reveal/1.json", "sample_seed", other_hex)
+    assert "holds" not in replay.verify_gate(1, site).scope
+
+
 # Rule 5: unreadable is not absent.
 
 SIDE_FILES = ["gate/reveal/1.json", "gate/index.json", "gate.json", "k1.json", "k1/turns/index.json", "mining.json"]
@@ -343,6 +349,36 @@ def test_saving_a_stock_head_drops_and_rewrites_side_files_without_being_accused
     assert undecided(audit(run.site, 1, "weights")) == {"weights.files"}
     republish(run.site, 1, lambda folder: edit(folder / "config.json", "rms_norm_eps", 0.1))
     assert failed(audit(run.site, 1, "weights")) == {"weights.files"}
+
+
+def test_a_cut_that_is_left_out_is_still_replayed(site):
+    rows = load(turn_file(site, 1))["training"]["trajectories"]
+    cut = next(number for number, row in enumerate(rows) if row["loss_tokens"] < row["tokens"])
+    edit(turn_file(site, 1), f"training.trajectories.{cut}.derail_index", DELETE)
+    report = audit(site, 1, "full")
+    assert (failed(report), undecided(report)) == (set(), {"rollouts.lengths"})
+    assert report.check("weights.agreement").status == "pass"
+
+
+def test_a_master_that_lacks_a_shard_accuses_nobody(tmp_path):
+    run = start(tmp_path, "llama")
+    run.publish(1, run.trainer(replace(LIVELY, step="master"), sizes=(4,)))
+    run.offer_master(1, run.head, dict(list(run.master.items())[1:]))
+    report = audit(run.site, 1, "weights")
+    assert (failed(report), undecided(report)) == (set(), {"master.output"})
+
+
+def test_a_daily_job_neither_passes_nor_forgets_while_an_index_is_unreadable(cli, site):
+    def daily():
+        ran = cli("turn", "--since-last", "--source", site, "--depth", "documents", "--json")
+        return ran.code, len(ran.report["turns"])
+
+    whole = (site / "k1.json").read_bytes()
+    results = []
+    for content in (b"{", whole, b"{"):
+        (site / "k1.json").write_bytes(content)
+        results.append(daily())
+    assert results == [(3, 6), (0, 6), (3, 0)]
 
 
 # Rule 6: the same evidence gives the same verdict.

@@ -1,6 +1,7 @@
 """Many steps in one run. Each finished one is noted in the store, so the same command goes on where it stopped."""
 
 import json
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -18,13 +19,16 @@ from replay.progress import Progress
 from replay.report import Report
 from replay.store.files import write_json
 from replay.store.store import Store
-from replay.trust import EXIT_NO_REPORT, Check, Status, Verdict, worst_exit_code
+from replay.trust import EXIT_NO_REPORT, Basis, Check, Finding, Status, Verdict, conclude, worst_exit_code
 from replay.version import __version__
 from replay.wording import count, join_truncated, redact
 
 FORMAT = {"format": "grpo-replay-runs", "version": 1}
 NO_REPORT = "no report"
 WITHHELD = "withheld"
+SAVE_SECONDS = 5
+"""Progress is saved after a step if this long has passed, since each save writes all of it."""
+SOURCE_CHECK = "source.files"
 _STATUSES: dict[str, Status] = {"mismatch": "fail", "exact": "pass", "consistent": "pass"}
 
 Entry = dict[str, Any]
@@ -44,6 +48,8 @@ class Series:
     numbers: Sequence[int]
     absent: Sequence[int]
     """Numbers in the range that have no step."""
+    unreadable: Sequence[str]
+    """Why each file that lists steps could not be read. It may list one that is not here."""
     describe: Callable[[int, Options], PublishedStep[Outcome]]
     store: Store
 
@@ -67,21 +73,32 @@ def audit_range(
     audited = set(seen.get("audited", ()))
     numbers = [number for number in series.numbers if number not in audited]
     entries = []
-    for place, number in enumerate(numbers, 1):
-        if state.get(str(number), {}).get("exit_code") not in (0, 1):
-            state[str(number)] = _audit_one(series, number, options, require, progress)
-            write_json(run_path, state)
-        entries.append(state[str(number)])
-        progress.note(f"{series.noun.capitalize()} {number} ({place} of {len(numbers)}): {entries[-1]['verdict']}")
+    saved_at = 0.0
+    try:
+        for place, number in enumerate(numbers, 1):
+            if state.get(str(number), {}).get("exit_code") not in (0, 1):
+                state[str(number)] = _audit_one(series, number, options, require, progress)
+                if time.monotonic() - saved_at > SAVE_SECONDS:
+                    write_json(run_path, state)
+                    saved_at = time.monotonic()
+            entries.append(state[str(number)])
+            progress.note(f"{series.noun.capitalize()} {number} ({place} of {len(numbers)}): {entries[-1]['verdict']}")
+    except KeyboardInterrupt:
+        write_json(run_path, state)
+        raise
     undecided = seen.get("undecided", [])
     if since_last:
-        done = [entry[series.number_name] for entry in entries if entry["exit_code"] != EXIT_NO_REPORT]
-        still = [entry[series.number_name] for entry in entries if entry["verdict"] == Verdict.INCONCLUSIVE]
+        settled = [entry for entry in entries if entry["exit_code"] != EXIT_NO_REPORT and not entry.get("retry")]
+        done = [entry[series.number_name] for entry in settled]
+        still = [entry[series.number_name] for entry in settled if entry["verdict"] == Verdict.INCONCLUSIVE]
         write_json(
             seen_path, seen | {"audited": sorted({*seen.get("audited", ()), *done}), "undecided": [*undecided, *still]}
         )
     run_path.unlink(missing_ok=True)
-    return _report(series, entries, undecided, options.depth), worst_exit_code(entry["exit_code"] for entry in entries)
+    codes = [entry["exit_code"] for entry in entries]
+    if series.unreadable:
+        codes.append(Verdict.INCONCLUSIVE.exit_code)
+    return _report(series, entries, undecided, options.depth), worst_exit_code(codes)
 
 
 def _options_key(options: Options) -> str:
@@ -111,7 +128,7 @@ def _audit_one(series: Series, number: int, options: Options, require: Sequence[
         return entry | {"verdict": NO_REPORT, "exit_code": EXIT_NO_REPORT, "note": redact(str(error))}
     undecided = [each for each in report.checks if each.undecided]
     faults = [each for each in report.checks if each.status == "fail"] or undecided
-    has_doubts = any(each.status == "warn" or each.id in (*require, "source.files") for each in undecided)
+    has_doubts = any(each.status == "warn" or each.id in (*require, SOURCE_CHECK) for each in undecided)
     is_withheld = bool(step.evidence.withheld_scope) and report.verdict is Verdict.INCONCLUSIVE and not has_doubts
     gate = report.sections.get("gate") or {}
     return entry | {
@@ -120,6 +137,8 @@ def _audit_one(series: Series, number: int, options: Options, require: Sequence[
         "decision": gate.get("published_decision") or gate.get("decision"),
         "note": f"{faults[0].id}: {faults[0].detail}" if faults and not is_withheld else "",
         "scope": report.scope,
+        # A side file that could not be read today may be readable tomorrow.
+        "retry": report.verdict is Verdict.INCONCLUSIVE and any(each.id == SOURCE_CHECK for each in undecided),
     }
 
 
@@ -135,6 +154,8 @@ def _report(series: Series, entries: list[Entry], undecided: Sequence[int], dept
         )
         for number, entry in zip(numbers, entries, strict=True)
     ]
+    if series.unreadable:
+        checks.append(conclude(SOURCE_CHECK, [Finding(Basis.UNREAD, reason) for reason in series.unreadable], ""))
     tally = Counter(entry["verdict"] for entry in entries)
     summary = ", ".join(f"{times:,} {verdict}" for verdict, times in tally.items())
     left_out = {

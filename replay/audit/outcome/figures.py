@@ -175,6 +175,9 @@ def derail(found: Findings, source: "Source") -> str:
     for index in liable:
         stated = published[replayed.rows[index]].derail_index
         margins = rule.window_means(_logp(scored, index)) - rule.threshold
+        if stated.value is None:
+            # A cut so late that its tail keeps every token changes nothing, so it may go unstated.
+            margins = margins[: max(0, len(margins) - rule.tail - 1)]
         at = len(margins) if stated.value is None else max(0, stated.value - rule.window + 1)
         # How far our windows are from allowing this cut: none below the threshold before it, and its own below.
         gap = max(-float(margins[:at].min(initial=0)), float(margins[at : at + 1].max(initial=0)))

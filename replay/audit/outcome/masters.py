@@ -93,6 +93,12 @@ def _rounding_fault(master: Checkpoint, weights: Tensors) -> str | None:
     return None
 
 
+def _require_whole(master: Checkpoint, weights: Tensors) -> None:
+    """No id vouches for a master's list of files, so one of its shards may just be left out."""
+    if master.tensors.keys() < weights.keys():
+        raise CannotRunError(f"the master's files lack {brief(min(weights.keys() - master.tensors.keys()), 120)}")
+
+
 @check("master.input")
 def _input_master(found: Findings, masters: Masters) -> str:
     checkpoints = masters.checkpoints
@@ -112,6 +118,8 @@ def _input_master(found: Findings, masters: Masters) -> str:
         return "the master is the head itself, upcast, as its digest shows"
 
     master = checkpoints.get(Role.MASTER)
+    if Role.MASTER not in masters.options.given:
+        _require_whole(master, head)
     actual = masters.digest(master.tensors, StoredTensor.bits)
     if Role.MASTER in masters.options.given and actual != claims.input_digest.require():
         raise InputError(f"--master: digest expected {claims.input_digest.value}, found {actual}; give this head's")
@@ -132,6 +140,7 @@ def _output_master(found: Findings, masters: Masters) -> str:
     trained = {name: candidate[name] for name in model_tensors(checkpoints.get(Role.HEAD)) if name in candidate}
     masters.claims.candidate_digest.expect_if_stated(found, masters.digest(trained, StoredTensor.bits))
     master = checkpoints.get(Role.NEW_MASTER)
+    _require_whole(master, trained)
     masters.claims.output_digest.expect(found, masters.digest(master.tensors, StoredTensor.bits))
     if fault := _rounding_fault(master, trained):
         found.note(Basis.RECORD, f"the new master against the candidate: {fault}")

@@ -106,7 +106,8 @@ class AffinePublisher:
         self._rolling: dict[str, Document | None] = {}
         self._copies: dict[tuple[str, str], Document | None] = {}
         self._rows: dict[Index, list[Document]] = {}
-        self._read: list[Document] = []
+        self._places: dict[tuple[Document, str], dict[object, list[int]]] = {}
+        self._faults: list[dict[str, str]] = []
         self.unreadable = site.unreadable
 
     def afresh(self) -> "AffinePublisher":
@@ -116,13 +117,13 @@ class AffinePublisher:
     @property
     def malformed_fields(self) -> list[str]:
         """Those of the files and rows that have been read."""
-        return [message for document in self._read for message in document.faults.values()]
+        return [message for faults in self._faults for message in faults.values()]
 
     def read(self, kind: str, link: str, *, rolling: bool = False) -> Document:
         """One file, salvaged. Raises InputError if it is not of its kind."""
         fetched = self.site.read(link, rolling=rolling)
         document = replace(read_document(kind, fetched), is_stale=rolling and self._was_merged(link, fetched))
-        self._read.append(document)
+        self._faults.append(document.faults)
         return document
 
     def _was_merged(self, link: str, fetched: Fetched) -> bool:
@@ -180,31 +181,37 @@ class AffinePublisher:
                 pass  # It was malformed as published, or a repair has set it aside.
         return self._copies[link, sha]
 
-    def rows_where(self, index: Index, **wanted: object) -> list[Document]:
-        """The live index's rows with these values, or else those of the newest archived copy that has any."""
+    def rows_where(self, index: Index, key: str, value: object) -> list[Document]:
+        """The live index's rows with this value, or else those of the newest archived copy that has any."""
         live = self.rolling(index.kind, index.link)
-        rows = self.rows_of(index, live, **wanted) if live else []
+        rows = self.rows_of(index, live, (key, value)) if live else []
         if rows:
             return rows
         for _, copy in reversed(self.archived(index.kind, index.link)):
-            if rows := self.rows_of(index, copy, **wanted):
+            if rows := self.rows_of(index, copy, (key, value)):
                 return rows
         return []
 
     def entries(self, index: Index, epoch: int) -> list[Document]:
         """An epoch's rows. Only one that was run twice has more than one."""
-        return self.rows_where(index, **{index.key: epoch})
+        return self.rows_where(index, index.key, epoch)
 
-    def rows_of(self, index: Index, copy: Document, **wanted: object) -> list[Document]:
-        """The rows with these values in one copy of an index."""
+    def rows_of(self, index: Index, copy: Document, wanted: tuple[str, object] | None = None) -> list[Document]:
+        """The rows of one copy of an index, or those that have the wanted key and value."""
         try:
-            rows = copy.rows(index.kind, index.rows, **wanted)
+            places = None
+            if wanted:
+                key, value = wanted
+                if (copy, key) not in self._places:
+                    self._places[copy, key] = copy.places_by(index.rows, key)
+                places = self._places[copy, key].get(value, [])
+            rows = copy.rows(index.kind, index.rows, places)
         except InputError as error:
             if not copy.is_stale:
                 self.unreadable[index.link] = str(error)
             return []
         if not copy.is_stale:
-            self._read += [row for row in rows if row.faults]
+            self._faults += [row.faults for row in rows if row.faults]
         return rows
 
     def all_rows(self, index: Index) -> list[Document]:

@@ -17,6 +17,8 @@ from replay.publishers.affine import real_run
 from replay.publishers.affine.gate import draws
 from replay.publishers.affine.gate.cells import Cell, cap_rate, read_cells, total
 from replay.publishers.affine.gate.records import (
+    DRAW_CHECKS,
+    MAIN_CHECKS,
     TOLERANCE,
     CellTable,
     GateAudit,
@@ -24,6 +26,7 @@ from replay.publishers.affine.gate.records import (
     check_agreement,
     compare_early_commitments,
     inspect_cells,
+    scope_of,
 )
 from replay.publishers.affine.gate.scoring import Pairs, pair_up
 from replay.publishers.affine.gate.withheld import (
@@ -36,8 +39,8 @@ from replay.trust import Basis, CannotRunError, nothing_to_check
 from replay.wording import brief, count, join_truncated
 
 VERSION = "sn120-prior-baseline-v1"
-SCOPE = "what is public holds; z rests on private draw probabilities, and the grades are the publisher's claim"
-RED_SCOPE = "the draw holds; the grades are withheld, so z is the publisher's claim"
+CAVEAT = "z rests on private draw probabilities, and the grades are the publisher's claim"
+RED_CAVEAT = "the grades are withheld, so z is the publisher's claim"
 NOT_CHECKED = (
     "the gain, its error, z and which tasks were drawn: each task's draw probability is private",
     "that the drawn tasks are in the pool, and that none below the draw's floor was left out: the pool is not read",
@@ -93,7 +96,7 @@ def audit_era_d(records: Records, file: Document, no_grades: CannotRunError) -> 
     green = file.part("green_turn")
     if green.hint("epoch") != records.epoch:
         checks += [check_stated_figures(records, no_grades), check_agreement(records)]
-        return GateAudit(checks, RED_SCOPE, summary, section)
+        return GateAudit(checks, scope_of("the draw", checks, DRAW_CHECKS, RED_CAVEAT), summary, section)
 
     pairs = Attempt(lambda: _read_pairs(file, green))
     checks += [
@@ -109,7 +112,7 @@ def audit_era_d(records: Records, file: Document, no_grades: CannotRunError) -> 
         summary, section = explain_stated_figures(records, era="D", differences=differences)
         section["unweighted_z"] = z
         summary.append(f"With every task weighted alike, the public cells give z = {z:.2f}.")
-    return GateAudit(checks, SCOPE, summary, section, NOT_CHECKED)
+    return GateAudit(checks, scope_of("what is public", checks, MAIN_CHECKS, CAVEAT), summary, section, NOT_CHECKED)
 
 
 def _drawn_ids(file: Document) -> list[str]:

@@ -1,6 +1,6 @@
 """Everything that a site says about one decision, and the checks that every era shares."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,8 @@ from replay.publishers.affine.turn.record import Turn
 from replay.trust import ACCUSING, Basis, Check, nothing_to_check
 from replay.wording import count, moment
 
+DRAW_CHECKS = ("gate.commitment", "gate.draw")
+MAIN_CHECKS = (*DRAW_CHECKS, "gate.decision")
 TOLERANCE = 1e-9
 """For figures published as full doubles: wide enough for their rounding, and for little else."""
 _FEWEST_DECIMALS = 2
@@ -132,6 +134,12 @@ class Records:
         return len({claim.document.name for claim in self.claims if claim.get(name) is not None})
 
 
+def scope_of(subject: str, checks: Iterable[Check], needed: Collection[str], caveat: str) -> str:
+    """It says that the subject holds only if no check failed, and none of those that it needs is undecided."""
+    is_unproven = any(each.status == "fail" or (each.undecided and each.id in needed) for each in checks)
+    return f"{subject}; {caveat}" if is_unproven else f"{subject} holds; {caveat}"
+
+
 def rounding_slack(figure: float) -> float:
     """How far a summary's figure may lie from the one that it rounds, going by the decimals that it shows."""
     for decimals in range(_FEWEST_DECIMALS, _MOST_DECIMALS + 1):
@@ -225,7 +233,7 @@ def _early_in_gate_index(records: Records) -> Iterator[tuple[float, str]]:
     if records.publisher is None:
         return
     for seen, index in records.publisher.archived(GATE_INDEX.kind, GATE_INDEX.link, records.epoch):
-        for row in records.publisher.rows_of(GATE_INDEX, index, epoch=records.epoch):
+        for row in records.publisher.rows_of(GATE_INDEX, index, ("epoch", records.epoch)):
             if not row.has("decision") and row.hint("commitment"):
                 yield seen, row["commitment"]
 
@@ -238,7 +246,7 @@ def _early_in_rounds(records: Records) -> Iterator[tuple[float, str]]:
     round_id = records.round["round_id"]
     copies = []
     for seen, index in records.publisher.archived(ROUNDS.kind, ROUNDS.link, opened):
-        copies += [(seen, row) for row in records.publisher.rows_of(ROUNDS, index, round_id=round_id)]
+        copies += [(seen, row) for row in records.publisher.rows_of(ROUNDS, index, ("round_id", round_id))]
     copies += records.publisher.archived("round", CURRENT_ROUND, opened)
 
     for seen, row in copies:

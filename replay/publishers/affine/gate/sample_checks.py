@@ -13,12 +13,12 @@ from replay.findings import Attempt, Findings, check
 from replay.publishers.affine import real_run
 from replay.publishers.affine.gate import draws
 from replay.publishers.affine.gate.cells import Cell, Cells
-from replay.publishers.affine.gate.records import GateAudit, Records, compare_early_commitments
+from replay.publishers.affine.gate.records import MAIN_CHECKS, GateAudit, Records, compare_early_commitments, scope_of
 from replay.publishers.affine.gate.scoring import Decision, pair_up
 from replay.trust import Basis, CannotRunError, Check, nothing_to_check
 from replay.wording import brief, count, join_truncated
 
-SCOPE = "the arithmetic holds; the grades are the publisher's claim"
+CAVEAT = "the grades are the publisher's claim"
 NOT_CHECKED = (
     "the grades: the gate's answers are never published, so nobody can regrade them",
     "that the seed was random: it is the publisher's own",
@@ -198,4 +198,4 @@ def conclude(era: str, records: Records, checks: list[Check], decision: Attempt[
         summary = explain.explain(ours.colour, ours.figures, thresholds)
         section = explain.section(era, ours.colour, ours.figures, thresholds, ours.differences)
         section["published_decision"] = published
-    return GateAudit(checks, SCOPE, summary, section, NOT_CHECKED)
+    return GateAudit(checks, scope_of("the arithmetic", checks, MAIN_CHECKS, CAVEAT), summary, section, NOT_CHECKED)

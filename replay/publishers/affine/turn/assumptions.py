@@ -66,7 +66,9 @@ def find_assumptions(inputs: TurnInputs) -> Assumptions:
     unsure = _unsure_rows(inputs, records, rewards_agree, advantages_agree) if window else frozenset()
     if any(agrees and record["advantage"] for agrees, record in zip(advantages_agree, records, strict=True)):
         spread = None
-    if kl and _losses_confirm_kl(inputs, records):
+    if recipe.loss.kl and not any(record.has("k3_kl_mean") for record in records):
+        kl = "no row states a k3, so the KL term may have been dropped"
+    elif kl and _losses_confirm_kl(inputs, records):
         kl = None
     return Assumptions(_token_doubt(inputs), window if unsure else None, unsure, spread, kl)
 

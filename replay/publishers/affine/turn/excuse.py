@@ -70,7 +70,7 @@ def _uses_as_head(publisher: AffinePublisher, epoch: int, turn: Turn) -> Iterato
 
 def _places_as_head(publisher: AffinePublisher, epoch: int, candidate: str) -> Iterator[str]:
     for index in (K1, LEDGER, GATE_INDEX):
-        for row in publisher.rows_where(index, head=candidate)[:1]:
+        for row in publisher.rows_where(index, "head", candidate)[:1]:
             yield row.where("head")
     for path in ("checkpoint", "training.head.checkpoint"):
         if publisher.manifest and publisher.manifest.hint(path) == candidate:

@@ -64,7 +64,7 @@ def find_master(publisher: AffinePublisher, checkpoint_id: str, given: str | Non
 
 def parent_turns(publisher: AffinePublisher, turn: Turn) -> list[Turn]:
     """The earlier turns that made this head."""
-    epochs = {row.hint("epoch", turn.epoch) for row in publisher.rows_where(TURNS, candidate=turn.head_id)}
+    epochs = {row.hint("epoch", turn.epoch) for row in publisher.rows_where(TURNS, "candidate", turn.head_id)}
     if listing := publisher.rolling("master", master_link(turn.head_id)):
         epochs.add(listing.hint("epoch", turn.epoch))
     parents = []

@@ -1,5 +1,7 @@
 """The turns that a range such as 196..273 covers."""
 
+import time
+
 from replay.audit.options import Options
 from replay.audit.ranges import Series
 from replay.audit.step import Outcome, PublishedStep
@@ -10,6 +12,8 @@ from replay.publishers.affine.turn.step import describe_turn
 
 MAX_UNLISTED = 5000
 """The most epochs that are tried although no file lists them."""
+INDEX_SECONDS = 60
+"""How long a range goes by one reading of the indexes."""
 
 
 def turn_series(source: Source, first: str, last: str, *, only_listed: bool) -> Series:
@@ -29,9 +33,16 @@ def turn_series(source: Source, first: str, last: str, *, only_listed: bool) -> 
     if not epochs or (only_listed and TURNS.link in publisher.unreadable):
         raise NotFoundError(reason or f"no turn from {low} to {high} is published; check the range and --source")
 
+    unreadable = list(publisher.unreadable.values())
+    opened_at = time.monotonic()
+
     def describe(epoch: int, options: Options) -> PublishedStep[Outcome]:
-        # Opened anew, so that each turn's report lists only its own inputs.
-        return describe_turn(source.open(), epoch, options)
+        """Quick turns share one reading of the indexes, which grow with the run."""
+        nonlocal publisher, opened_at
+        if publisher.unreadable or time.monotonic() - opened_at > INDEX_SECONDS:
+            publisher = source.open()
+            opened_at = time.monotonic()
+        return describe_turn(publisher, epoch, options)
 
     return Series(
         noun="turn",
@@ -40,6 +51,7 @@ def turn_series(source: Source, first: str, last: str, *, only_listed: bool) -> 
         range_key=[first, last],
         numbers=sorted(epochs),
         absent=[epoch for epoch in unlisted if epoch not in epochs],
+        unreadable=unreadable,
         describe=describe,
         store=publisher.site.store,
     )

@@ -34,6 +34,7 @@ from replay.publishers.affine.turn.inputs import TurnInputs
 from replay.publishers.affine.turn.limits import limits
 from replay.publishers.affine.turn.miner import miner
 from replay.report import Report
+from replay.training.derail import Derail
 from replay.training.optimizers.direction_step import DirectionStep
 from replay.training.plan import Plan, Stage, Weights
 from replay.training.rows import Row, TokenRow
@@ -78,11 +79,20 @@ def _plan(inputs: TurnInputs) -> Plan:
     if inputs.has_records:
         # The published cuts are used, so that one within noise of its threshold cannot change the gradient.
         pairs = zip(rows, inputs.records, strict=True)
-        rows = [replace(row, derail_index=record.get("derail_index")) for row, record in pairs]
+        rows = [replace(row, derail_index=_cut(record, recipe.loss.derail)) for row, record in pairs]
     loss = replace(recipe.loss, finds_derails=not inputs.has_records)
     weights = recipe.weighting.row_weights([len(row.tokens.targets) for row in rows])
     stage = Stage(rows, loss, recipe.optimizer, minibatches=[list(enumerate(weights))])
     return Plan(Weights(has_master=recipe.has_master), [stage])
+
+
+def _cut(record: Document, derail: Derail | None) -> int | None:
+    """A row's published cut. If it does not state one, its count of kept tokens may still show it."""
+    cut = record.get("derail_index")
+    kept = record.hint("loss_tokens")
+    if cut is None and derail and kept is not None and kept < record.hint("tokens", kept):
+        return max(0, kept - 1 - derail.tail)
+    return cut
 
 
 def _stated(document: Document, path: str) -> Stated[Any]:
@@ -102,7 +112,7 @@ def _outcome(inputs: TurnInputs) -> Outcome:
         checkpoints=_checkpoints(inputs),
         candidate_id=_stated(inputs.turn, "candidate.id"),
         row_lengths=Attempt(row_lengths),
-        rows=Attempt(lambda: [_row_figures(record) for record in inputs.records]),
+        rows=Attempt(lambda: [_row_figures(record, inputs.recipe().loss.derail) for record in inputs.records]),
         update=_update_figures(inputs),
         master=_master_claims(inputs),
         withheld_scope=_withheld_scope(inputs),
@@ -142,13 +152,13 @@ def _checkpoints(inputs: TurnInputs) -> dict[Role, Listed]:
     }
 
 
-def _row_figures(record: Document) -> RowFigures:
+def _row_figures(record: Document, derail: Derail | None) -> RowFigures:
     return RowFigures(
         logprob_mean=_stated(record, "actor_logprob_mean"),
         k3_mean=_stated(record, "k3_kl_mean"),
         outside_tokens=_stated(record, "support_outside_tokens"),
         logq_mean=_stated(record, "support_logq_mean"),
-        derail_index=_stated(record, "derail_index"),
+        derail_index=Stated(_cut(record, derail), record.where("derail_index")),
     )
 
 
