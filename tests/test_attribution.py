@@ -71,6 +71,13 @@ def test_a_faint_unit_is_untestable_and_stray_signs_do_not_name_it():
     assert (named(units), units[5].is_testable) == ({}, False)
 
 
+@pytest.mark.parametrize("weights", [{}, {3: 0}, {3: -1}])
+def test_nearly_identical_units_are_told_apart(weights):
+    x_UP, noise_P = gradients(32, 6000, 0.03)
+    x_UP += np.resize(np.float32([4, -4]), (32, 1)) * gradients(1, 6000, 0.17, seed=1)[0]
+    assert named(by_signs(x_UP, planted(x_UP, weights) + noise_P)) == pytest.approx(weights, abs=0.3)
+
+
 def test_neither_of_two_twins_is_blamed_for_the_other():
     x_UP, noise_P = gradients(32, 6000, 0.05)
     x_UP[1] = x_UP[0]

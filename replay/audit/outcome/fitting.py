@@ -12,7 +12,7 @@ from replay.bf16 import Array
 
 PRIOR_SPREAD = 1.0
 """A ridge towards 1, which keeps a unit with no influence there, with an interval to match."""
-BLOCK = 2048
+BLOCK = 1024
 """Probes multiplied at a time, which bounds the memory."""
 REWEIGHTINGS = 8
 LEAST_SPREAD = 0.05

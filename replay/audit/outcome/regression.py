@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 MAX_VALUES = 2**26
 """Units times probes that the fit holds in memory: 268 MB. Past that, only the most telling probes are kept."""
-READ_VALUES = 2**23
+READ_VALUES = 2**22
 """Units times probes read at once. Noise is measured within each such run of a tensor's probes."""
 LEAST_PROBES = 8
 """Fewer in a tensor do not measure its noise."""

@@ -14,20 +14,23 @@ import numpy as np
 from replay.audit.outcome.fitting import PRIOR_SPREAD, Fit, information, scatter_of, times
 from replay.bf16 import Array
 
-HELD_SPREAD = 0.05
-"""How far from 1 the other units may lie while one is tested: twice bf16's drift on our noisiest test models."""
+HELD_SPREAD = 0.02
+"""How far from 1 the other units may lie while one is tested: bf16's usual drift on the benchmark's noisiest models."""
 FREEING_Z = 3.0
 """Below a doubt, so that no unit is named on the test alone."""
 RIVAL_SHARE = 0.7
 """Units with this share of the largest z are freed with it, so that one is not blamed for another that it resembles."""
+CLEARED_SHIFT = 0.2
+"""A freed unit fitted nearer to the median than this is held again. Twins that share one lie each lie further."""
 MAX_ROUNDS = 8
 """Each frees the largest z and its rivals, so together they reach down to a twelfth of the first."""
 SURPRISE = 0.002
 """The share of signs taken to be wrong at random, so that a few planted ones cannot steer the fit."""
 LEAST_BORDERLINE = 64
+UNITS_PER_BORDERLINE = 4
 BORDERLINE_MARGIN = 2.0
-"""However exact the trainer, the noise is taken to leave this log-odds or less to some probes: one for each unit, and
-at least LEAST_BORDERLINE."""
+"""However exact the trainer, the noise is taken to leave this log-odds or less to some probes: one for every
+UNITS_PER_BORDERLINE units, and at least LEAST_BORDERLINE."""
 SHARPNESSES = 2.0 ** np.arange(-20, 0.1, 0.25)
 """Tried as shares of the greatest sharpness allowed."""
 LARGEST_MARGIN = 40.0
@@ -68,7 +71,7 @@ class _SignModel:
         self.shift_U = np.zeros(len(x_UP))
         self.gap_shift = 0.0
         self.fitted_P = self.total_P
-        borderline = min(max(LEAST_BORDERLINE, len(x_UP)), len(fall_P) - 1)
+        borderline = min(max(LEAST_BORDERLINE, len(x_UP) // UNITS_PER_BORDERLINE), len(fall_P) - 1)
         self.sharpest = BORDERLINE_MARGIN / max(float(np.sort(np.abs(self.total_P))[borderline]), TINY)
         self.sharpness = self.sharpest
 
@@ -99,6 +102,16 @@ class _SignModel:
         self.shift_U[self.is_free_U] = shift_F[:-1]
         self.gap_shift = float(shift_F[-1])
         self.fitted_P = self.sign_P * margins(shift_F)
+
+    def hold_again(self, is_ordinary_U: Array) -> bool:
+        """Hold the ordinary units that were freed and then fitted like most, since held units fix the scale.
+
+        Returns whether there were any.
+        """
+        is_held_U = self.is_free_U & is_ordinary_U & (np.abs(self.shift_U - np.median(self.shift_U)) < CLEARED_SHIFT)
+        self.is_free_U &= ~is_held_U
+        self.shift_U[is_held_U] = 0
+        return bool(is_held_U.any())
 
     def _likeliest_sharpness(self, margin_P: Array) -> float:
         def likelihood(share: float) -> float:
@@ -144,9 +157,11 @@ class _SignModel:
 
 
 def _standing_out(shift_U: Array, errors_U: Array) -> Array:
-    """Each unit's z against the median of the better determined half, which many lies at once leave in place."""
-    z_U = np.abs(shift_U - np.median(shift_U[errors_U <= np.median(errors_U)])) / errors_U
-    return z_U / scatter_of(z_U)
+    """Each unit's z against the median of the better determined half, which many lies at once leave in place.
+
+    It is not widened by the scatter: until a lie is freed it leaks into every similar unit, and would hide itself.
+    """
+    return np.abs(shift_U - np.median(shift_U[errors_U <= np.median(errors_U)])) / errors_U
 
 
 def fit_signs(x_UP: Array, fall_P: Array, gap_P: Array) -> Fit | None:
@@ -165,6 +180,9 @@ def fit_signs(x_UP: Array, fall_P: Array, gap_P: Array) -> Fit | None:
         if z_U.max() < FREEING_Z or not rounds_left:
             break
         model.is_free_U |= z_U >= RIVAL_SHARE * z_U.max()
+    if model.hold_again(_standing_out(shift_U, errors_U) < FREEING_Z):
+        model.fit_free_units()
+        shift_U, errors_U = model.test_each_unit()
     scatter = scatter_of(shift_U / errors_U)
     # A shift that mends one or two stray signs exactly has a small error, and next to no evidence.
     for unit in np.flatnonzero(np.abs(shift_U) >= FREEING_Z * scatter * errors_U):
