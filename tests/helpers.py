@@ -67,7 +67,9 @@ def turn_file(site, epoch):
 
 
 def round_file(site, epoch):
-    return next(site.glob(f"gate/heldout/r*{epoch:06d}Z-*.json"))
+    """Of the epoch's last run."""
+    named = [row["heldout_round"] for row in load(site / "gate/index.json")["entries"] if row["epoch"] == epoch]
+    return site / f"gate/heldout/{named[-1]}.json"
 
 
 def checkpoint(site, epoch, role="input_checkpoint"):

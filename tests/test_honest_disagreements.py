@@ -5,8 +5,22 @@ import pytest
 import replay
 from replay.publishers.affine import real_run
 from simulator.histories import FAILED_CLOSED, ODD_FILE, PARALLEL, RUN_TWICE, SAMPLED, UNDECIDED
+from simulator.indexes import seat
+from simulator.publisher import LIVELY, start
 from simulator.wire import write
-from tests.helpers import DELETE, edit, failed, ledger_report, load, other_hex, plus, times, turn_file, undecided
+from tests.helpers import (
+    DELETE,
+    edit,
+    failed,
+    ledger_report,
+    load,
+    other_hex,
+    plus,
+    round_file,
+    times,
+    turn_file,
+    undecided,
+)
 
 GATE = "training.promotion_gate."
 
@@ -66,6 +80,44 @@ def test_a_value_that_lags_is_a_warning_and_one_announced_for_the_step_is_not(la
 def test_a_second_entry_that_is_not_marked_superseded_accuses(late_site):
     edit(late_site / "gate.json", "entries.1.superseded", False)
     assert "ledger.agreement" in failed(ledger_report(late_site))
+
+
+def test_the_order_of_the_ledgers_entries_does_not_matter(late_site):
+    edit(late_site / "gate.json", "entries", lambda entries: entries[::-1])
+    assert audit(late_site, RUN_TWICE).verdict == ledger_report(late_site).verdict == "consistent"
+
+
+def test_a_rounds_file_may_hold_both_runs_of_an_epoch(late_site):
+    first_run = load(late_site / "gate.json")["entries"][1]
+    row = {key: first_run[key] for key in ("epoch", "candidate", "decision", "z")}
+    edit(round_file(late_site, RUN_TWICE), "turns", lambda turns: [row, *turns])
+    assert audit(late_site, RUN_TWICE).verdict == "consistent"
+
+
+def test_an_archive_of_both_runs_gives_the_later_one(cli, tmp_path):
+    run = start(tmp_path, "llama")
+    for seed, green in enumerate((False, True)):
+        run.publish(1, run.trainer(LIVELY, seed=seed, sizes=(4,)), green=green)
+        cli("archive", "--source", run.site, "--export", tmp_path / "mirror")
+    stored = replay.audit_turn(1, run.site, depth="weights", offline=True)
+    for report in (stored, audit(tmp_path / "mirror", 1, "weights")):
+        assert (report.verdict, report.sections["gate"]["decision"]) == ("consistent", "green")
+
+
+def test_a_row_of_a_run_that_is_still_pending_does_not_accuse(site):
+    edit(site / "k1.json", "turns.4", lambda row: row | seat(77) | {"verdict": "pending", "candidate": None})
+    assert failed(audit(site, 5)) == failed(ledger_report(site)) == set()
+
+
+def test_an_override_may_reach_an_index_and_outlive_its_row(site):
+    edit(site / "k1.json", "turns.1", lambda row: row | {"verdict": "green", "regate": {"by": "operator"}})
+    edit(site / "k1/turns/index.json", "turns.1.decision", "green")
+    assert failed(ledger_report(site)) == failed(audit(site, 2)) == set()
+    candidate = load(turn_file(site, 2))["candidate"]["id"]
+    for file, rows in (("gate.json", "entries"), ("gate/index.json", "entries"), ("k1.json", "turns")):
+        edit(site / file, f"{rows}.5.head", candidate)
+    edit(site / "k1.json", "turns", lambda rows: rows[2:])
+    assert "ledger.lineage" in undecided(ledger_report(site))
 
 
 def test_the_commitment_of_an_epochs_first_run_is_not_held_against_its_second(cli, late_site):

@@ -177,6 +177,36 @@ def test_a_native_turn_is_tied_to_the_miner_of_its_documents(site):
     assert "/docs/" in audit(site, 1).check("turn.miner").detail
 
 
+def test_a_decoy_row_does_not_turn_off_the_check_of_pay(site):
+    edit(site / "k1.json", "payees.0.hotkey", indexes.seat(77)["hotkey"])
+    edit(site / "k1/turns/index.json", "turns", lambda rows: [rows[-1] | {"candidate": "ab" * 32}, *rows])
+    assert "turn.miner" in failed(audit(site, 6))
+
+
+@pytest.mark.parametrize("rows", [[], [{"epoch_index": 0, "verdict": "green", "regate": {"by": "operator"}}]])
+def test_pay_for_an_invented_epoch_does_not_pass(site, rows):
+    payee = indexes.seat(77) | {"green_epoch": 0, "still_registered": False}
+    edit(site / "k1.json", "payees", lambda payees: [*payees, payee])
+    edit(site / "k1.json", "turns", lambda turns: [*(indexes.seat(77) | row for row in rows), *turns])
+    assert ledger_report(site).verdict == "inconclusive"
+
+
+def test_a_green_cannot_lose_its_pay_by_being_shown_as_undecided(site):
+    edit(site / "k1.json", "turns.5", lambda row: row | {"verdict": "red", "chart_status": "no_decision"})
+    assert "ledger.agreement" in undecided(ledger_report(site))
+
+
+@pytest.mark.parametrize(
+    ("file", "path", "mark"), [("gate.json", "entries.1.superseded", True), ("k1.json", "turns.1.regate", {"by": "op"})]
+)
+def test_a_mark_alone_does_not_excuse_a_red_that_became_a_head(site, file, path, mark):
+    candidate = load(turn_file(site, 2))["candidate"]["id"]
+    for name, rows in (("gate.json", "entries"), ("gate/index.json", "entries"), ("k1.json", "turns")):
+        edit(site / name, f"{rows}.5.head", candidate)
+    edit(site / file, path, mark)
+    assert "ledger.lineage" in failed(ledger_report(site))
+
+
 # Rule 3: an excuse must be earned.
 
 
@@ -193,7 +223,10 @@ def pay_for(epoch):
         ("k1.json", "turns.5.head", None),
         ("mining.json", "checkpoint", None),
         ("k1/turns/3/turn.json", "training.input_checkpoint", None),
+        ("k1.json", "payees.0", lambda payee: payee | indexes.seat(2) | {"green_epoch": 99}),
+        ("gate/heldout/index.json", "rounds.0.head", None),
         ("k1.json", "turns", "unreadable"),
+        ("k1.json", "payees", DELETE),
     ],
 )
 def test_red_is_no_excuse_once_another_file_speaks_against_it(site, file, path, value):
@@ -218,6 +251,12 @@ def test_a_master_needs_a_parent_whose_recipe_made_one(tmp_path):
     report = audit(run.site, 2, "weights")
     assert {"master.input", "weights.bounds"} <= undecided(report)
     assert "turn 1 made none" in report.check("master.input").detail
+
+    invented = load(turn_file(run.site, 1)) | {"epoch": 0}
+    invented["training"]["optimizer"]["sgd"]["version"] = "v833f-fresh-adam-fp32-master-v1"
+    write(turn_file(run.site, 0), invented)
+    edit(run.site / f"k1/fp32-master/{invented['candidate']['id']}.json", "epoch", 0)
+    assert "master.input" in undecided(audit(run.site, 2, "weights"))
 
 
 @pytest.mark.parametrize(
@@ -272,6 +311,13 @@ def test_a_turn_that_any_file_lists_is_audited_or_reported(cli, site):
     turn_file(site, 6).unlink()
     ran = cli("turn", "4..6", "--source", site, "--depth", "documents", "--json")
     assert (ran.code, "lists this turn as decided" in ran.check("turn.6")["detail"]) == (2, True)
+
+
+def test_a_turn_is_found_whatever_its_only_row_says(cli, site, run_of_every_era):
+    indexes.write_indexes(site, run_of_every_era.history[:5])
+    edit(site / "gate/index.json", "entries", lambda rows: [*rows, {"epoch": 6, "decision": "unheard of"}])
+    ran = cli("turn", "--since-last", "--source", site, "--depth", "documents", "--json")
+    assert [turn["epoch"] for turn in ran.report["turns"]] == [1, 2, 3, 4, 5, 6]
 
 
 def test_a_gate_is_said_to_hold_only_if_it_was_shown_to(site):

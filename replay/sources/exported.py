@@ -35,9 +35,12 @@ def is_marker(data: Any) -> bool:
     return isinstance(data, dict) and data.get("format") == FORMAT["format"]
 
 
-def has_merged_indexes(marker: dict[str, Any]) -> bool:
-    """An export without `kept` wrote old rows back into each index, in place of keeping its versions."""
-    return "kept" not in marker
+def was_merged(marker: dict[str, Any], link: str, sha: str) -> bool:
+    """An export without `kept` wrote old rows back into each index, which then has a hash that the source never had."""
+    files = marker.get("files")
+    if "kept" in marker or not isinstance(files, dict) or not isinstance(files.get(link), list):
+        return False
+    return all(not isinstance(version, dict) or version.get("sha256") != sha for version in files[link])
 
 
 def kept_versions(marker: dict[str, Any]) -> Histories:

@@ -38,6 +38,8 @@ def _judge_difference(name: str, head: Checkpoint, candidate: Checkpoint) -> tup
     if name not in candidate.files:
         basis = Basis.UNEXPLAINED if name in _SETS_BEHAVIOUR else Basis.ODDITY
         return basis, "saving a model again leaves out some of its files"
+    if name not in head.files and name in (*_SLOW_TOKENIZER_FILES, "training_args.bin"):
+        return Basis.UNEXPLAINED, "some ways of saving a model add it"
     if name in head.files and name.endswith(".json") and _settings(head, name) == _settings(candidate, name):
         return Basis.ODDITY, "it was saved again, with the same settings"
     if name in _SETS_BEHAVIOUR and _was_saved_anew(head, candidate) and _is_same_model(head, candidate):

@@ -106,7 +106,7 @@ class FileWalk:
             raise NotFoundError(f"{site.origin}: has no mining.json and no index; check --source")
 
     def _save_epochs(self, epochs: list[int]) -> None:
-        published = set(self.publisher.decided_epochs())
+        published = set(self.publisher.decided_epochs)
         revealed = {row["epoch"] for row in self.publisher.all_rows(REVEALS)}
         is_first_visit = not self.saved_turns
         self.crawl.progress.start("Saving turns", len(epochs))

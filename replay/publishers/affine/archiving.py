@@ -107,7 +107,7 @@ class AffineArchive:
     @cached_property
     def _archived_turns(self) -> list[Turn]:
         turns = []
-        for epoch in self.publisher.decided_epochs():
+        for epoch in self.publisher.decided_epochs:
             turns += archived_turns(self.publisher, epoch)
         return turns
 

@@ -5,8 +5,11 @@ are rewritten as the run goes on, and old rows drop out, so the store's earlier 
 Only the chain from the manifest to the current head is signed.
 """
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeVar
 
 from replay.document import Document
 from replay.errors import InputError, MissingFieldError, NotFoundError, ReplayError, SourceError
@@ -18,6 +21,8 @@ from replay.sources import exported
 from replay.sources.site import Fetched, Site
 from replay.store.store import DamagedObjectError
 from replay.wording import brief
+
+T = TypeVar("T")
 
 MANIFEST = "/mining.json"
 CURRENT_ROUND = "/gate/heldout/current.json"
@@ -47,7 +52,13 @@ ROUNDS = Index("rounds-index", "/gate/heldout/index.json", "rounds", "round_id")
 K1 = Index("k1", "/k1.json", "turns", "epoch_index")
 INDEXES = (TURNS, GATE_INDEX, LEDGER, REVEALS, ROUNDS, K1)
 _SUMMARY_KINDS = ("manifest", *(index.kind for index in INDEXES))
-_VERDICT_KEYS = {TURNS: "decision", GATE_INDEX: "decision", LEDGER: "decision", K1: "verdict"}
+WINNING_WORDS: dict[Index, dict[str, tuple[str, ...]]] = {
+    K1: {"verdict": ("green", "timeout-promote")},
+    LEDGER: {"decision": ("green",), "verdict": ("promoted",), "applied": ("green", "timeout-promote")},
+    GATE_INDEX: {"decision": ("green",)},
+    TURNS: {"decision": ("green",)},
+}
+"""For each index, the fields and values by which a row says that its turn did not lose."""
 
 
 def read_document(kind: str, fetched: Fetched) -> Document:
@@ -129,14 +140,28 @@ class AffinePublisher:
     def _was_merged(self, link: str, fetched: Fetched) -> bool:
         """Whether an export wrote rows back into this index, so that any of its rows may be stale."""
         marker = self.site.export_marker
-        if marker is None or not exported.has_merged_indexes(marker):
-            return False
-        return link in (index.link for index in INDEXES) and sha256(fetched.raw) not in str(marker.get("files"))
+        is_index = any(link == index.link for index in INDEXES)
+        return marker is not None and is_index and exported.was_merged(marker, link, sha256(fetched.raw))
+
+    def read_of_last_run(self, kind: str, link: str, epoch: int, *, candidate_path: str) -> Document:
+        """A record that is written anew if its epoch is run again. An archive would otherwise give the first run's."""
+        document = self.read(kind, link)
+        if len(self.site.versions(link)) < 2:
+            return document
+        superseded = {entry.hint("candidate") for entry in self.entries(LEDGER, epoch) if entry.hint("superseded")}
+        if document.hint(candidate_path) in superseded:
+            for _, copy in self.archived(kind, link):
+                if copy.hint(candidate_path) not in superseded:
+                    return replace(copy, is_stale=False)
+        return document
 
     def side_file(self, kind: str, link: str, *, rolling: bool = False) -> Document | None:
         """A file that an audit can go on without. If it is unreadable and not just absent, that is noted."""
+        return self._unless_unreadable(link, lambda: self.read(kind, link, rolling=rolling))
+
+    def _unless_unreadable(self, link: str, read: Callable[[], T]) -> T | None:
         try:
-            return self.read(kind, link, rolling=rolling)
+            return read()
         except NotFoundError:
             return None
         except ReplayError as error:
@@ -239,6 +264,11 @@ class AffinePublisher:
                     self.unreadable.setdefault(index.link, str(error))
         return grouped
 
+    def payees(self) -> list[Document]:
+        """Those whom k1.json pays. Raises MissingFieldError if it is there and has no such list."""
+        k1 = self.rolling(K1.kind, K1.link)
+        return k1.each("payees") if k1 else []
+
     @property
     def manifest(self) -> Document | None:
         """The present mining.json, if it can be read."""
@@ -257,7 +287,7 @@ class AffinePublisher:
         """A note for the user if the site now runs the LoRA protocol, and otherwise None."""
         if self.manifest is None or self.manifest.hint("schema") != LORA_SCHEMA:
             return None
-        last = max(self.epochs(), default=f"about {real_run.LAST_KNOWN_EPOCH}")
+        last = self.epochs[-1] if self.epochs else f"about {real_run.LAST_KNOWN_EPOCH}"
         return f"{MANIFEST} is of the LoRA protocol ({LORA_SCHEMA}), not supported yet; the last epoch that is: {last}"
 
     @property
@@ -278,29 +308,42 @@ class AffinePublisher:
         announced = self.manifest.hint("run_id") if self.manifest else None
         return self._is_default_source or real_run.RUN_ID in (run_id, announced)
 
+    @cached_property
     def epochs(self) -> list[int]:
         """In order, every epoch that the index of turns lists or once listed."""
         return sorted({row["epoch"] for row in self.all_rows(TURNS)})
 
+    @cached_property
     def decided_epochs(self) -> list[int]:
         """In order, every epoch that should have a turn: any file gives it a decided candidate, or pays for it."""
         epochs = {row["epoch"] for row in self.all_rows(REVEALS)}
-        for index, key in _VERDICT_KEYS.items():
+        for index, words in WINNING_WORDS.items():
             for row in self.all_rows(index):
-                verdict = row.hint(key)
-                if verdict in ("green", "timeout-promote") or (verdict == "red" and row.hint("candidate")):
+                has_won = any(row.hint(key) in winning for key, winning in words.items())
+                has_lost = any(row.hint(key) == "red" for key in words) and not row.has("chart_status")
+                if has_won or (has_lost and row.hint("candidate")):
                     epochs.add(row[index.key])
-        k1 = self.rolling(K1.kind, K1.link)
-        epochs |= {payee["green_epoch"] for payee in (k1.hint("payees", []) if k1 else [])}
+        with suppress(MissingFieldError):
+            epochs |= {payee["green_epoch"] for payee in self.payees()}
         first = real_run.FIRST_TURN_EPOCH if self.is_real_run() else 0
-        return sorted({epoch for epoch in epochs if epoch >= first}.union(self.epochs()))
+        return sorted({epoch for epoch in epochs if epoch >= first}.union(self.epochs))
+
+    @cached_property
+    def _decided(self) -> set[int]:
+        return set(self.decided_epochs)
+
+    @cached_property
+    def mentioned_epochs(self) -> list[int]:
+        """In order, every epoch that has a row anywhere, whatever it says."""
+        numbers = {row[index.key] for index in WINNING_WORDS for row in self.all_rows(index)}
+        return sorted(numbers.union(self.decided_epochs))
 
     def resolve(self, epoch: int | str) -> int:
         """The number of an epoch as the user wrote it, which may be `latest`."""
         if str(epoch).strip().lower() != "latest":
             return parse_epoch(str(epoch))
-        listed = self.epochs()
-        newer = [number for number in self.decided_epochs() if not listed or number > listed[-1]]
+        listed = self.epochs
+        newer = [number for number in self.mentioned_epochs if not listed or number > listed[-1]]
         # A decision is announced a little before its turn is published.
         for number in reversed(newer[-MAX_UNLISTED_TRIED:]):
             if self.has_turn(number):
@@ -323,11 +366,11 @@ class AffinePublisher:
     def turn(self, epoch: int) -> Turn:
         """An epoch's turn.json, salvaged. If there is none, the error says which turns the source has."""
         try:
-            return Turn.salvaged("turn", self.site.read(turn_link(epoch)))
+            return self._turn(epoch)
         except NotFoundError as error:
-            known = self.epochs()
+            known = self.epochs
             hint = "check the epoch and --source"
-            if epoch in self.decided_epochs():
+            if epoch in self._decided:
                 hint = "the site lists this turn as decided, so it is not published yet or was taken down"
             elif known:
                 hint = f"this source has turns from {known[0]} to {known[-1]}"
@@ -335,8 +378,11 @@ class AffinePublisher:
 
     def side_turn(self, epoch: int) -> Turn | None:
         """A turn as a side file of another audit."""
-        document = self.side_file("turn", turn_link(epoch))
-        return Turn(document.name, document.data, faults=document.faults) if document else None
+        return self._unless_unreadable(turn_link(epoch), lambda: self._turn(epoch))
+
+    def _turn(self, epoch: int) -> Turn:
+        document = self.read_of_last_run("turn", turn_link(epoch), epoch, candidate_path="candidate.id")
+        return Turn(document.name, document.data, faults=document.faults)
 
     @cached_property
     def opening(self) -> Document:

@@ -15,6 +15,7 @@ from replay.publishers.affine.gate.era_c import audit_era_c
 from replay.publishers.affine.gate.era_d import audit_era_d
 from replay.publishers.affine.gate.eras_a_b import audit_eras_a_b
 from replay.publishers.affine.gate.records import GateAudit, Records
+from replay.publishers.affine.gate.runs import one_run
 from replay.publishers.affine.gate.sample_checks import reveal_seed_checks
 from replay.publishers.affine.gate.withheld import audit_withheld
 from replay.publishers.affine.provenance import with_source
@@ -69,7 +70,7 @@ def read_reveal(publisher: AffinePublisher, epoch: int) -> Document | None:
     """A bucket refuses a file that it lacks, so a refusal shows nothing unless the reveal is listed."""
     link = reveal_link(epoch)
     try:
-        return publisher.read("reveal", link)
+        return publisher.read_of_last_run("reveal", link, epoch, candidate_path="candidate")
     except RefusedError as error:
         if publisher.entries(REVEALS, epoch):
             publisher.unreadable[link] = str(error)
@@ -98,18 +99,23 @@ def gather(
         if round_file is None and (reveal is None or rounds.is_of_a_round(reveal)):
             round_file = rounds.find_round(publisher, epoch, [reveal, *publisher.entries(GATE_INDEX, epoch)])
 
-    stated: list[Claim] = []
-    if reveal:
-        stated.append(claims.of_reveal(reveal))
-    if turn:
-        stated.append(claims.of_turn(turn))
-    if round_file:
-        rows = rounds.rows_of(round_file, epoch)
-        stated += [claims.of_round_turn(row) for row in rows]
-        # A turn that was not judged may have been trained on another head than the round's.
-        if rows and not any(claim.was_not_judged for claim in (*stated, *in_summaries)):
-            stated.append(claims.of_round(round_file))
-    return Records(epoch, publisher, turn, reveal, round_file, *claims.of_one_run([*stated, *in_summaries]))
+    of_reveal = [claims.of_reveal(reveal)] if reveal else []
+    of_turn = [claims.of_turn(turn)] if turn else []
+    of_rows = [claims.of_round_turn(row) for row in rounds.rows_of(round_file, epoch)] if round_file else []
+    stated = [*of_reveal, *of_turn, *of_rows, *in_summaries]
+    run = one_run(stated, turn.hint("candidate.id") if turn else None)
+
+    others = set(run.others)
+    rows = [claim.document for claim in of_rows if claim not in others]
+    records = Records(epoch, publisher, turn, claims=run.claims, other_runs=run.others, round_rows=rows)
+    records.is_superseded = run.is_superseded
+    records.reveal = reveal if others.isdisjoint(of_reveal) else None
+    records.round = round_file if rows or not of_rows else None
+    # A turn that was not judged may have been trained on another head than the round's.
+    if round_file and rows and not records.was_not_judged:
+        place = sum(not claim.document.is_summary for claim in run.claims)
+        records.claims.insert(place, claims.of_round(round_file))
+    return records
 
 
 def audit_records(records: Records, red_excuse: Excuse | None = None) -> GateAudit:
@@ -130,7 +136,7 @@ def audit_records(records: Records, red_excuse: Excuse | None = None) -> GateAud
 
 def _audit_by_era(records: Records, no_grades: CannotRunError) -> GateAudit:
     if records.round:
-        rows = rounds.rows_of(records.round, records.epoch)
+        rows = records.round_rows
         era = rounds.era_of(records.round)
         if rows and era == "D":
             return audit_era_d(records, records.round, no_grades)
@@ -154,7 +160,7 @@ def threshold_values(records: Records) -> dict[str, Stated]:
     # In reverse, so that the first claim to state a value wins.
     for claim in reversed(records.claims):
         for name in (*claims.THRESHOLDS, "head"):
-            if claim.get(name) is not None and not claim.document.is_stale:
+            if claim.get(name) is not None and not claim.is_stale:
                 values[name] = Stated(claim.get(name), claim.where(name))
 
     reveal = records.reveal

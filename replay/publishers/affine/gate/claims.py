@@ -5,7 +5,7 @@ file's keys, so that all can be compared.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -58,13 +58,17 @@ _VERDICT_IN_REVEAL = re.compile(r"DECISION\.json \((green|red)\b")
 """A reveal has no key for its verdict, which stands only in the text of `revealed_after`."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Claim:
     """One file, or one row of it, read by our names."""
 
     document: Document
     paths: Mapping[str, str]
     """From our name to the path in the document."""
+    is_entry: bool = False
+    """Of the ledger, the only file that keeps both runs of an epoch that was run twice."""
+    lags: bool = False
+    """The row shows its epoch as not decided, so it may be older than the rest, or of a later run."""
 
     def get(self, name: str) -> Any:
         """The stated value, or None. An empty string, a malformed value and an unknown verdict state nothing."""
@@ -83,9 +87,12 @@ class Claim:
 
     def basis(self, name: str) -> Basis:
         """What a finding rests on if this file's value is not what it should be."""
-        document = self.document
         is_outcome = name in OUTCOMES
-        return basis_of_difference(in_summary=document.is_summary, is_outcome=is_outcome, is_stale=document.is_stale)
+        return basis_of_difference(in_summary=self.document.is_summary, is_outcome=is_outcome, is_stale=self.is_stale)
+
+    @property
+    def is_stale(self) -> bool:
+        return self.lags or self.document.is_stale
 
     def note_unread(self, found: Findings) -> None:
         """Note each value that `get` passed over although the file states it."""
@@ -168,7 +175,7 @@ def of_ledger(row: Document) -> Claim:
         **_same_names("z", "n"),
         **_same_names(*THRESHOLDS, under="thresholds."),
     }
-    claim = Claim(row, paths)
+    claim = Claim(row, paths, is_entry=True)
     stated = {name: claim.get(name) for name in _FILLED_IN if claim.get(name) is not None}
     if stated and stated.items() <= _FILLED_IN.items() and row["epoch"] >= real_run.ROUNDS_FROM_EPOCH:
         return claim.without(*THRESHOLDS)
@@ -203,10 +210,8 @@ def of_k1(row: Document) -> Claim:
         "decision": "verdict",
         "c_cap_rate": "cap",
     }
-    claim = Claim(row, paths)
-    if is_overridden(row) or (row.hint("verdict") == "red" and row.has("chart_status")):
-        return claim.without("decision")
-    return claim
+    claim = Claim(row, paths, lags=row.hint("verdict") == "red" and row.has("chart_status"))
+    return claim.without("decision") if is_overridden(row) else claim
 
 
 def of_turns_index(row: Document) -> Claim:
@@ -216,42 +221,3 @@ def of_turns_index(row: Document) -> Claim:
 
 CLAIM_OF_ROW = {LEDGER: of_ledger, GATE_INDEX: of_gate_index, TURNS: of_turns_index, K1: of_k1}
 """The summaries that repeat a decision, in order of precedence."""
-
-
-def of_one_run(stated: Sequence[Claim]) -> tuple[list[Claim], list[Claim]]:
-    """The claims that are to be compared, by precedence, and those that are of another run of their epoch.
-
-    An epoch that was run twice has two candidates, and the ledger marks the first as superseded.
-    """
-    last_of_file = {claim.document.name: claim for claim in stated}
-    marked = [claim for claim in stated if _is_superseded(claim, by=last_of_file[claim.document.name])]
-    first_candidates = {claim.get("candidate") for claim in marked} - {None}
-    in_records = [claim.get("candidate") for claim in stated if not claim.document.is_summary]
-    wants_first_run = next(filter(None, in_records), None) in first_candidates
-
-    kept: list[Claim] = []
-    others: list[Claim] = []
-    for claim in stated:
-        is_first_run = claim in marked or claim.get("candidate") in first_candidates
-        is_other_run = claim.document.is_summary and is_first_run != wants_first_run
-        (others if is_other_run else kept).append(claim)
-    kept.sort(key=lambda claim: claim.document.is_stale)
-
-    decision = next(filter(None, (claim.get("decision") for claim in kept)), None)
-    if decision == "red" and any(claim.was_not_judged for claim in kept):
-        # Such a decision carries the gate library's defaults.
-        kept = [claim.without(*THRESHOLDS) for claim in kept]
-    if decision:
-        # After an override, a row's figures are those of another judging.
-        kept = [claim.without(*FIGURES, "head", "candidate") if _shows_override(claim) else claim for claim in kept]
-    return kept, others
-
-
-def _is_superseded(claim: Claim, by: Claim) -> bool:
-    """A row that does not say is superseded if a later row of its file has another candidate."""
-    document = claim.document
-    return document.is_summary and document.hint("superseded", claim.get("candidate") != by.get("candidate"))
-
-
-def _shows_override(claim: Claim) -> bool:
-    return claim.document.is_summary and is_overridden(claim.document)

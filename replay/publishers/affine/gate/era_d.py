@@ -94,7 +94,7 @@ def audit_era_d(records: Records, file: Document, no_grades: CannotRunError) -> 
     ]
     summary, section = explain_stated_figures(records, era="D")
     green = file.part("green_turn")
-    if green.hint("epoch") != records.epoch:
+    if all(row.prefix != green.prefix for row in records.round_rows):
         checks += [check_stated_figures(records, no_grades), check_agreement(records)]
         return GateAudit(checks, scope_of("the draw", checks, DRAW_CHECKS, RED_CAVEAT), summary, section)
 

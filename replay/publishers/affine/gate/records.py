@@ -49,7 +49,11 @@ class Records:
     claims: list[Claim] = field(default_factory=list)
     """In order of precedence."""
     other_runs: list[Claim] = field(default_factory=list)
-    """What summaries say of another run of the same epoch."""
+    """What files say of another run of the same epoch."""
+    is_superseded: bool = False
+    """The other run replaced this one."""
+    round_rows: list[Document] = field(default_factory=list)
+    """This run's, in the round's file."""
     block_hash: str | None = None
     """The auditor's own reading of the chain."""
 

@@ -9,6 +9,7 @@ from replay.document import Document
 from replay.findings import Findings
 from replay.publishers.affine.gate import claims
 from replay.publishers.affine.gate.records import Records
+from replay.publishers.affine.gate.runs import one_run
 from replay.publishers.affine.publisher import K1, LEDGER, AffinePublisher, Index
 from replay.trust import Basis, CannotRunError, nothing_to_check
 from replay.wording import count, join_truncated
@@ -35,10 +36,10 @@ class Epoch:
         """A row that skips the epoch claims nothing, and replaces no other. Nor does one of an earlier run."""
         skips = {index: row for index, row in listed if row.hint("status") == "skip"}
         stated = [claims.CLAIM_OF_ROW[index](row) for index, row in listed if row.hint("status") != "skip"]
-        kept, other_runs = claims.of_one_run(stated)
-        in_use = {claim.document for claim in kept}
+        run = one_run(stated)
+        in_use = {claim.document for claim in run.claims}
         rows = skips | {index: row for index, row in listed if row in in_use}
-        return cls(number, Records(number, claims=kept, other_runs=other_runs), rows)
+        return cls(number, Records(number, claims=run.claims, other_runs=run.others), rows)
 
     def get(self, name: str) -> Any:
         """A value by its name in `gate.claims`, from the first index that states it."""
@@ -57,8 +58,8 @@ class Epoch:
 
     @property
     def is_stale(self) -> bool:
-        """Whether any of its rows is only in an archived copy, and so may have been corrected since."""
-        return any(row.is_stale for row in self.rows.values())
+        """Whether any of its rows lags or is only in an archived copy, and so may have been corrected since."""
+        return any(claim.is_stale for claim in self.records.claims)
 
     @property
     def is_turn(self) -> bool:
@@ -77,7 +78,9 @@ class Epoch:
         """Whether any file gives a ground for its candidate to become the head."""
         said = {self.get("decision"), self.in_index(K1, "verdict"), self.in_index(LEDGER, "applied")}
         is_promoted = self.in_index(LEDGER, "verdict") == "promoted"
-        return self.is_overridden or is_promoted or "green" in said or "timeout-promote" in said
+        # An override hides the gate's own verdict, unless another file gives it.
+        may_have_won = self.is_overridden and self.get("decision") is None
+        return may_have_won or is_promoted or "green" in said or "timeout-promote" in said
 
 
 @dataclass

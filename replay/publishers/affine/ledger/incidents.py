@@ -13,6 +13,7 @@ from replay.progress import Progress
 from replay.publishers.affine.gate import claims
 from replay.publishers.affine.gate.audit import read_reveal
 from replay.publishers.affine.gate.records import Records
+from replay.publishers.affine.gate.runs import one_run
 from replay.publishers.affine.ledger.history import EPOCHS_SHOWN, Epoch, History, describe_span, warn_of
 from replay.publishers.affine.publisher import REVEALS, reveal_link
 from replay.trust import Basis, CannotRunError, nothing_to_check
@@ -135,5 +136,5 @@ def _compare_reveal(found: Findings, epoch: Epoch, reveal: Document) -> None:
     in_summaries = [*epoch.records.claims, *epoch.records.other_runs]
     revealed = claims.of_reveal(reveal)
     revealed.note_unread(found)
-    kept, _ = claims.of_one_run([revealed, *in_summaries])
-    Records(epoch.number, claims=kept).require_agreement(found, ("head", "candidate", "decision", "z"))
+    run = one_run([revealed, *in_summaries])
+    Records(epoch.number, claims=run.claims).require_agreement(found, ("head", "candidate", "decision", "z"))

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from replay.findings import Findings, check
 from replay.publishers.affine.gate.claims import VERDICTS
 from replay.publishers.affine.ledger.history import Epoch, History, describe_span, warn_of
+from replay.publishers.affine.publisher import K1
 from replay.trust import Basis, basis_of_difference, nothing_to_check
 
 _ID_DIGITS_SHOWN = 12
@@ -76,7 +77,7 @@ def _trace_new_head(found: Findings, past: _Past, epoch: Epoch, previous_head: s
     elif head in past.judged_red:
         maker = past.judged_red[head]
         # Only k1.json shows an override, so the verdict is sure only while that row is live.
-        is_stale = maker.is_stale or epoch.is_stale
+        is_stale = K1 not in maker.rows or maker.is_stale or any(row.is_stale for row in epoch.rows.values())
         found.note(
             basis_of_difference(in_summary=True, is_outcome=True, is_stale=is_stale),
             f"epoch {epoch.number}: head expected a GREEN's candidate, found {shown}, "

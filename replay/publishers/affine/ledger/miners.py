@@ -52,6 +52,6 @@ def _compare_with_turn(found: Findings, payee: Document, turn: Turn, epoch: Epoc
     if own.get("candidate") and any(claim.get("candidate") == own.get("candidate") for claim in other_runs):
         found.note(Basis.UNEXPLAINED, f"{payee.where()} is paid for a run that replaced the one in {turn.name}")
         return
-    compare_credit(found, turn, [payee])
+    compare_credit(found, turn, payee)
     if epoch and own.get("decision") and not epoch.is_overridden:
         epoch.records.require_equal(found, {"decision": own.get("decision")})

@@ -8,7 +8,7 @@ from replay.hashing import sha256
 from replay.publishers.affine import real_run
 from replay.publishers.affine.gate.records import TOLERANCE, is_rounding
 from replay.publishers.affine.ledger.history import Epoch, History, describe_span, warn_of
-from replay.publishers.affine.publisher import K1
+from replay.publishers.affine.publisher import K1, LEDGER
 from replay.publishers.affine.turn.miner import public_key
 from replay.trust import Basis, CannotRunError, basis_of_difference, nothing_to_check
 from replay.wording import count, join_truncated
@@ -83,12 +83,13 @@ def _check_payee(found: Findings, history: History, payee: Document, due: dict[i
     verdict = epoch.verdict if epoch else None
     turns = history.k1_turns
     predates_rows = bool(turns) and number < turns[0].number
+    is_entered = epoch is not None or LEDGER not in history.files  # The ledger keeps every entry.
     if row and not row.is_stale and row.hint("status") != "skip" and row["verdict"] not in _KNOWN_VERDICTS:
         found.note(Basis.UNEXPLAINED, f"{payee.where()} is paid for epoch {number}, whose verdict is not one we know")
     elif (row and not row.is_stale) or verdict == "red":
         expected = f"one of {join_truncated(due, limit=MAX_PAYEES) or 'no epoch'}"
         found.equal(payee.where("green_epoch"), expected, number, basis=_weakened_by_gaps(basis, epoch, turns))
-    elif verdict == "pending" or (predates_rows and len(due) < MAX_PAYEES):
+    elif verdict == "pending" or (predates_rows and len(due) < MAX_PAYEES and is_entered):
         return False
     else:
         found.note(Basis.UNEXPLAINED, f"{payee.where('green_epoch')} is {number}, for which no GREEN turn is listed")

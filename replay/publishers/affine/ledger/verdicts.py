@@ -70,7 +70,9 @@ def check_thresholds(found: Findings, history: History) -> str:
 
 def _note_greens_without_entry(found: Findings, history: History) -> None:
     for epoch in history.turns:
-        if LEDGER not in epoch.rows and epoch.verdict == "green" and not epoch.is_overridden:
+        # The operator may pay for a turn that the gate never decided, but some other file then knows of it.
+        is_regated = epoch.is_overridden and len(epoch.rows) > 1
+        if LEDGER not in epoch.rows and epoch.verdict == "green" and not is_regated:
             found.note(Basis.UNREAD, f"epoch {epoch.number} is GREEN, but gate.json has no entry with its thresholds")
 
 

@@ -5,29 +5,24 @@ so the excuse holds only while every file agrees that the turn lost, was not pai
 a head.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
 
 from replay.errors import MissingFieldError, ReplayError
 from replay.publishers.affine.publisher import (
+    CURRENT_ROUND,
     GATE_INDEX,
     K1,
     LEDGER,
     MANIFEST,
+    ROUNDS,
     TURNS,
+    WINNING_WORDS,
     AffinePublisher,
-    Index,
     turn_link,
 )
 from replay.publishers.affine.turn.record import Turn
-
-_WINNING_WORDS: dict[Index, dict[str, tuple[str, ...]]] = {
-    K1: {"verdict": ("green", "timeout-promote")},
-    LEDGER: {"decision": ("green",), "verdict": ("promoted",), "applied": ("green", "timeout-promote")},
-    GATE_INDEX: {"decision": ("green",)},
-    TURNS: {"decision": ("green",)},
-}
-"""For each index, the fields and values by which a row says that its turn did not lose."""
 
 
 def objections_to_red(publisher: AffinePublisher, epoch: int, turn: Turn) -> list[str]:
@@ -35,16 +30,16 @@ def objections_to_red(publisher: AffinePublisher, epoch: int, turn: Turn) -> lis
     objections: list[str] = []
     try:
         objections += _wins(publisher, epoch)
-        objections += _pay(publisher, epoch)
+        objections += _pay(publisher, epoch, turn)
         objections += _uses_as_head(publisher, epoch, turn)
     except MissingFieldError as error:
         objections.append(str(error))
-    links = (MANIFEST, *(index.link for index in _WINNING_WORDS))
+    links = (MANIFEST, *(index.link for index in WINNING_WORDS))
     return objections + [f"{link} could not be read" for link in links if link in publisher.unreadable]
 
 
 def _wins(publisher: AffinePublisher, epoch: int) -> Iterator[str]:
-    for index, words in _WINNING_WORDS.items():
+    for index, words in WINNING_WORDS.items():
         for row in publisher.entries(index, epoch):
             if row.hint("superseded"):
                 continue
@@ -53,11 +48,15 @@ def _wins(publisher: AffinePublisher, epoch: int) -> Iterator[str]:
                     yield f"{row.where(key)} is {row[key]}"
 
 
-def _pay(publisher: AffinePublisher, epoch: int) -> Iterator[str]:
-    k1 = publisher.rolling(K1.kind, K1.link)
-    for payee in k1.each("payees", optional=True) if k1 else ():
-        if payee["green_epoch"] == epoch:
+def _pay(publisher: AffinePublisher, epoch: int, turn: Turn) -> Iterator[str]:
+    for payee in publisher.payees():
+        paid_for = payee["green_epoch"]
+        if paid_for == epoch:
             yield f"{payee.where()} is paid for it"
+        elif payee["hotkey"] == turn.hint("turn.hotkey"):
+            rows = [row for index in (K1, TURNS) for row in publisher.entries(index, paid_for)]
+            if all(row.hint("uid") != payee["uid"] for row in rows):
+                yield f"{payee.where()} is its miner, who is paid for no other turn that is listed"
 
 
 def _uses_as_head(publisher: AffinePublisher, epoch: int, turn: Turn) -> Iterator[str]:
@@ -69,17 +68,22 @@ def _uses_as_head(publisher: AffinePublisher, epoch: int, turn: Turn) -> Iterato
 
 
 def _places_as_head(publisher: AffinePublisher, epoch: int, candidate: str) -> Iterator[str]:
-    for index in (K1, LEDGER, GATE_INDEX):
+    for index in (K1, LEDGER, GATE_INDEX, ROUNDS):
         for row in publisher.rows_where(index, "head", candidate)[:1]:
             yield row.where("head")
     for path in ("checkpoint", "training.head.checkpoint"):
         if publisher.manifest and publisher.manifest.hint(path) == candidate:
             yield publisher.manifest.where(path)
-    # These two only repeat the indexes, so being without them is no objection.
+    # The rest only repeat the indexes, so being without them is no objection.
+    with suppress(ReplayError):
+        open_round = publisher.read("round", CURRENT_ROUND, rolling=True)
+        if open_round["head"] == candidate:
+            yield open_round.where("head")
     with suppress(ReplayError):
         if publisher.opening["payload.checkpoint.id"] == candidate:
             yield publisher.opening.where("payload.checkpoint.id")
     with suppress(ReplayError):
-        following = Turn.salvaged("turn", publisher.site.read(turn_link(epoch + 1)))
+        later = publisher.epochs[bisect_right(publisher.epochs, epoch) :][:1]
+        following = Turn.salvaged("turn", publisher.site.read(turn_link(later[0] if later else epoch + 1)))
         if following.head_id == candidate:
             yield following.where("training.input_checkpoint")

@@ -9,7 +9,7 @@ from replay.document import Document
 from replay.errors import InputError, NotFoundError, SourceError, UnknownRecipeError
 from replay.publishers.affine import real_run
 from replay.publishers.affine.locate import given_checkpoint
-from replay.publishers.affine.publisher import TURNS, AffinePublisher, master_link
+from replay.publishers.affine.publisher import LEDGER, WINNING_WORDS, AffinePublisher, master_link
 from replay.publishers.affine.turn.record import Turn
 from replay.store.files import plain_name
 from replay.wording import brief
@@ -63,13 +63,15 @@ def find_master(publisher: AffinePublisher, checkpoint_id: str, given: str | Non
 
 
 def parent_turns(publisher: AffinePublisher, turn: Turn) -> list[Turn]:
-    """The earlier turns that made this head."""
-    epochs = {row.hint("epoch", turn.epoch) for row in publisher.rows_where(TURNS, "candidate", turn.head_id)}
-    if listing := publisher.rolling("master", master_link(turn.head_id)):
+    """The earlier turns that made this head. The master's word on its epoch counts only where there is no ledger."""
+    rows = [(index, row) for index in WINNING_WORDS for row in publisher.rows_where(index, "candidate", turn.head_id)]
+    epochs = {row.hint(index.key, turn.epoch) for index, row in rows}
+    listing = publisher.rolling("master", master_link(turn.head_id))
+    if listing and not epochs and publisher.rolling(LEDGER.kind, LEDGER.link) is None:
         epochs.add(listing.hint("epoch", turn.epoch))
     parents = []
     for epoch in sorted(epoch for epoch in epochs if epoch < turn.epoch):
         parent = publisher.side_turn(epoch)
-        if parent and parent.hint("candidate.id") == turn.head_id and not parent.is_red:
+        if parent and parent.hint("candidate.id") == turn.head_id:
             parents.append(parent)
-    return parents
+    return [parent for parent in parents if not parent.is_red]

@@ -1,13 +1,10 @@
 """The miner of a turn: the one whose batch was trained, and the one whom the summaries credit and pay."""
 
-from collections.abc import Iterable
-
 import base58
 
 from replay.document import Document
 from replay.findings import Findings, check
 from replay.publishers.affine.gate.records import Records
-from replay.publishers.affine.publisher import K1, AffinePublisher
 from replay.publishers.affine.turn.inputs import TurnInputs
 from replay.publishers.affine.turn.record import Turn
 from replay.trust import basis_of_difference, nothing_to_check
@@ -30,24 +27,14 @@ def public_key(holder: Document, path: str) -> str:
     return key.hex()
 
 
-def payees_of(publisher: AffinePublisher, epoch: int) -> list[Document]:
-    """Those whom k1.json pays for an epoch. Raises MissingFieldError if its list of payees is malformed."""
-    k1 = publisher.rolling(K1.kind, K1.link)
-    payees = k1.each("payees", optional=True) if k1 else []
-    return [payee for payee in payees if payee["green_epoch"] == epoch]
-
-
-def compare_credit(found: Findings, turn: Turn, rows: Iterable[Document]) -> set[str]:
-    """Each row that names a miner names the turn's. Returns the files that were compared."""
-    compared = set()
-    for row in rows:
-        basis = basis_of_difference(in_summary=True, is_outcome=True, is_stale=row.is_stale)
-        for key in ("uid", "hotkey"):
-            if row.has(key):
-                with found.allow_missing():
-                    found.field(row, key, turn[f"turn.{key}"], basis=basis)
-                    compared.add(row.name)
-    return compared
+def compare_credit(found: Findings, turn: Turn, row: Document, *, is_stale: bool = False) -> bool:
+    """A row that names a miner names the turn's. Returns whether it names one."""
+    basis = basis_of_difference(in_summary=True, is_outcome=True, is_stale=is_stale or row.is_stale)
+    keys = [key for key in ("uid", "hotkey") if row.has(key)]
+    for key in keys:
+        with found.allow_missing():
+            found.field(row, key, turn[f"turn.{key}"], basis=basis)
+    return bool(keys)
 
 
 @check("turn.miner")
@@ -57,12 +44,12 @@ def miner(found: Findings, inputs: TurnInputs, gate: Records) -> str:
     A free file is tied to its miner by `dispatch.signature` and `documents.selection`.
     """
     turn = inputs.turn
-    rows = [claim.document for claim in gate.claims if "uid" in claim.paths]
+    rows = [(claim.document, claim.lags) for claim in gate.claims if "uid" in claim.paths]
     with found.allow_missing():
         # The pay for an epoch that was run twice is for its later run.
-        if not any("uid" in claim.paths for claim in gate.other_runs):
-            rows += payees_of(inputs.publisher, inputs.epoch)
-    witnesses = sorted(compare_credit(found, turn, rows))
+        if not gate.is_superseded:
+            rows += [(payee, False) for payee in inputs.publisher.payees() if payee["green_epoch"] == inputs.epoch]
+    witnesses = sorted({row.name for row, lags in rows if compare_credit(found, turn, row, is_stale=lags)})
     if not turn.is_free_file and _compare_documents(found, inputs):
         witnesses.insert(0, "the documents")
     if not witnesses:

@@ -19,15 +19,17 @@ INDEX_SECONDS = 60
 def turn_series(source: Source, first: str, last: str, *, only_listed: bool) -> Series:
     """Either end may be empty. An epoch that no file lists is still tried, unless `only_listed`."""
     publisher = source.open()
-    listed = publisher.decided_epochs()
-    low = publisher.resolve(first) if first else min(listed, default=0)
-    high = publisher.resolve(last or "latest") if last or not listed else listed[-1]
+    decided = publisher.decided_epochs
+    mentioned = publisher.mentioned_epochs
+    low = publisher.resolve(first) if first else min(decided or mentioned, default=0)
+    high = publisher.resolve(last or "latest") if last or not mentioned else mentioned[-1]
     if low > high:
         raise InputError(f"{first}..{last}: the range runs backwards; write the earlier epoch first")
-    epochs = {epoch for epoch in listed if low <= epoch <= high}
-    unlisted = []
+    epochs = {epoch for epoch in decided if low <= epoch <= high}
+    possible = {epoch for epoch in mentioned if epoch <= high and (low <= epoch or not first)}
     if not only_listed:
-        unlisted = [epoch for epoch in range(low, min(high, low + MAX_UNLISTED) + 1) if epoch not in epochs]
+        possible.update(range(low, min(high, low + MAX_UNLISTED) + 1))
+    unlisted = sorted(possible - epochs)[-MAX_UNLISTED:]
     epochs |= {epoch for epoch in unlisted if publisher.has_turn(epoch)}
     reason = next(iter(publisher.unreadable.values()), None)
     if not epochs or (only_listed and TURNS.link in publisher.unreadable):

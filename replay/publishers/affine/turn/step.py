@@ -192,10 +192,10 @@ def _master_claims(inputs: TurnInputs) -> MasterClaims:
         turns = masters.parent_turns(inputs.publisher, inputs.turn)
         if not turns:
             raise CannotRunError("the turn that made this head is not published, so its master's digest is unknown")
-        makers = list(filter(masters.makes_master, turns))
-        if not makers:
-            raise CannotRunError(f"the turn carries a master, but the recipe of turn {turns[-1].epoch} made none")
-        return [Parent(f"turn {turn.epoch}", _stated(turn.sgd, "fp32_master.output_master_digest")) for turn in makers]
+        for turn in turns:
+            if not masters.makes_master(turn):
+                raise CannotRunError(f"the turn carries a master, but the recipe of turn {turn.epoch} made none")
+        return [Parent(f"turn {turn.epoch}", _stated(turn.sgd, "fp32_master.output_master_digest")) for turn in turns]
 
     master = inputs.turn.sgd.part("fp32_master")
     return MasterClaims(
