@@ -69,6 +69,8 @@ class Findings:
         """A field that must be there. Unless a basis is given, it is that of the file's kind."""
         basis = basis or basis_of_difference(in_summary=document.is_summary)
         with self.allow_missing():
+            if document[path] == "" and expected != "" and basis in ACCUSING:
+                raise MissingFieldError(f"{document.where(path)} is blank")
             self.equal(document.where(path), expected, document[path], tolerance, basis)
 
     def optional(

@@ -347,6 +347,32 @@ def test_a_malformed_field_of_the_turn_is_refused_unless_a_fault_is_proved(cli, 
     assert failed(audit(site, 1, "weights")) == {"weights.figures"}
 
 
+@pytest.mark.parametrize(
+    ("path", "text"), [("turns.0.status", ""), ("turns.0.status", "Turn"), ("payees.3.hotkey", "")]
+)
+def test_blank_or_unknown_text_does_not_accuse_the_ledger(site, path, text):
+    edit(site / "k1.json", path, text)
+    assert failed(ledger_report(site)) == set()
+
+
+def test_a_blank_payee_does_not_pass(site):
+    edit(site / "k1.json", "payees.3.hotkey", "")
+    assert undecided(audit(site, 1)) == {"turn.miner"}
+
+
+@pytest.mark.parametrize("epoch", [1, 5])
+@pytest.mark.parametrize("text", ["", "latest"])
+def test_an_epoch_id_with_no_number_is_refused(cli, site, epoch, text):
+    edit(turn_file(site, epoch), "dispatch.header.epoch", text)
+    cli("turn", epoch, "--source", site, "--depth", "documents").assert_refused("dispatch.header.epoch")
+
+
+def test_an_archive_that_warns_of_a_lost_file_says_so_first(cli, site):
+    assert "read the warnings" not in cli("archive", "--source", site).out.split("\n\n")[0].replace("\n", " ")
+    edit(site / "k1/turns/index.json", "turns", lambda rows: [*rows, rows[0] | {"epoch": 99}])
+    assert "read the warnings" in " ".join(cli("archive", "--source", site).out.split())
+
+
 def test_a_malformed_row_hides_no_other_rows_fault(site):
     edit(site / "k1.json", "turns.0.z", "high")
     assert ledger_report(site).verdict == "inconclusive"

@@ -207,7 +207,7 @@ def _headline(comparison: Comparison, files: Files) -> str:
     if not comparison.has_equal_bits:
         return f"The values are equal, but not how they are stored ({join_truncated(files.differing)})."
     if files.differing:
-        return f"Files differ, tensors equal ({join_truncated(files.differing)})."
+        return f"Files differ, tensors equal in the model itself. Other bytes in: {join_truncated(files.differing)}."
     if files.unseen:
         return f"Tensors equal, but some files were not compared ({join_truncated(files.unseen)})."
     return "The files are identical."

@@ -39,7 +39,10 @@ def ranked(checks: Iterable[Check]) -> list[Check]:
 def badge(report: Report) -> tuple[str, str]:
     """The word at the top, and what it means. A report that audits nothing must not look like a verdict."""
     if report.verdict != "mismatch" and report.sections.keys() & {"doctor", "archive"}:
-        return ("attention", "Something is missing.") if report.exit_code else ("done", "Nothing is missing.")
+        if report.exit_code:
+            return "attention", "Something is missing."
+        has_warning = any(check.status == "warn" for check in report.checks)
+        return "done", "Nothing failed, but read the warnings." if has_warning else "Nothing failed."
     if report.sections.get("against") and report.verdict.value in COMPARISONS:
         return COMPARISONS[report.verdict.value]
     return report.verdict.value, MEANINGS[report.verdict.value]

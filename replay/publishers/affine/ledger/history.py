@@ -116,7 +116,7 @@ class History:
     def k1_turns(self) -> list[Epoch]:
         """The turns that k1.json lists as such, and so gives a miner for."""
         listed = [epoch for epoch in self.turns if K1 in epoch.rows]
-        return [epoch for epoch in listed if epoch.in_index(K1, "status", default="turn") == "turn"]
+        return [epoch for epoch in listed if epoch.in_index(K1, "status") != "skip"]
 
     def require_k1(self) -> Document:
         """The newest k1.json. Raises CannotRunError without it, excused if one file is audited alone."""

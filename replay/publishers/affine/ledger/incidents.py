@@ -89,7 +89,7 @@ def check_reveals(found: Findings, history: History, progress: Progress) -> str:
     publisher = history.publisher
     listed = [row["epoch"] for row in publisher.all_rows(REVEALS)] if publisher else []
     if publisher is None or not listed:
-        raise nothing_to_check("no index of reveals was read")
+        raise nothing_to_check(f"no reveal is listed in {REVEALS.link}")
 
     progress.start("Reading reveals", len(listed))
     probe_of: dict[str | None, set[str]] = {}
