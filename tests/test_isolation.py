@@ -13,8 +13,10 @@ from replay.isolation import Job, Lost, run_isolated
 from tests.helpers import ROOT
 
 STUCK_PARENT = """
+import signal
 from functools import partial
 from replay.isolation import Job, run_isolated
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
 work = partial(exec, "import time; print('stuck', flush=True); time.sleep(600)")
 run_isolated([Job(work, {seconds})] * 3, 1, int, int)
 """

@@ -169,7 +169,7 @@ def test_every_sign_step_lies_in_its_range(seed, factor, decayed):
 
 def test_the_whole_change_is_bounded_even_where_each_tensor_keeps_to_its_cap(tmp_path):
     run = start(tmp_path, "llama")
-    rules = replace(LIVELY, step="direction", norm_cap=1e-3)
+    rules = replace(LIVELY, step="direction", norm_cap=3e-3)
     run.publish(1, run.trainer(rules, sizes=(4,)), lie=lies.Lie(rules=lambda _: replace(rules, norm_cap=1.0)))
     assert audit(run.site, 1).check("weights.bounds").detail.startswith("the norm of the whole change")
 
