@@ -2,7 +2,8 @@
 
 Each element starts at +0 and takes one fused multiply-add for each k, from 0 up. `exact_product` gives those bits on
 any processor. `fast_product` gives them where torch's library happens to work that way, as MKL does given FMA
-instructions: a hash that matches proves it right, and one that differs proves nothing.
+instructions: a hash that matches proves it right, and one that differs proves nothing. Even MKL gives +0 for a sum
+that underflows to -0, which shows where the weight is -0 too.
 
 Shapes: O outputs (rows), R rank, I inputs (columns), N chosen elements.
 """
@@ -16,6 +17,8 @@ from replay.folding.modes import keeping_subnormals, plain_torch
 MIN_FAST_ROWS = 32
 MIN_FAST_COLUMNS = 64
 """MKL was seen to sum in another order under 4 rows or 16 columns. These leave room for its wider kernels."""
+MIN_FAST_RANK = 2
+"""At rank 1 it only multiplies, which keeps a -0 that adding to +0 would not."""
 EXACT_TILE = 2**15
 """Elements summed at a time, so that the working arrays stay in a core's own cache."""
 DROPPED_BITS = np.uint32(2**29 - 1)
@@ -33,9 +36,12 @@ def fast_product(b_OR: Array, a_RI: Array, out_OI: Array | None = None) -> Array
     rows, columns = len(b_OR), a_RI.shape[1]
     if out_OI is None:
         out_OI = np.empty((rows, columns), np.float32)
-    if rows < MIN_FAST_ROWS or columns < MIN_FAST_COLUMNS:
-        tall_OR = np.pad(b_OR, ((0, max(0, MIN_FAST_ROWS - rows)), (0, 0)))
-        wide_RI = np.pad(a_RI, ((0, 0), (0, max(0, MIN_FAST_COLUMNS - columns))))
+    more_rows = max(0, MIN_FAST_ROWS - rows)
+    more_columns = max(0, MIN_FAST_COLUMNS - columns)
+    more_rank = max(0, MIN_FAST_RANK - len(a_RI))
+    if more_rows or more_columns or more_rank:
+        tall_OR = np.pad(b_OR, ((0, more_rows), (more_rank, 0)))
+        wide_RI = np.pad(a_RI, ((more_rank, 0), (0, more_columns)))
         out_OI[:] = fast_product(tall_OR, wide_RI)[:rows, :columns]
         return out_OI
     b_OR = np.require(b_OR, requirements=["C", "W"])
