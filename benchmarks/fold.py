@@ -20,11 +20,10 @@ import numpy as np
 from benchmarks.measuring import Measured, measured
 from replay.checkpoints.checkpoint import Checkpoint
 from replay.checkpoints.folders import hash_files
-from replay.checkpoints.tensors import read_tensors, spans
-from replay.checkpoints.writing import shard_header
+from replay.checkpoints.tensors import StoredTensor, read_tensors, spans
 from replay.folding.adapter import LowRank, pair_factors
 from replay.folding.fold import fold
-from replay.folding.layout import shards_of
+from replay.folding.layout import header, shards_of
 from replay.progress import Progress
 
 Shapes = dict[str, tuple[int, ...]]
@@ -100,8 +99,9 @@ def master_shapes(weights: float) -> list[Shapes]:
 def write_noise(path: Path, shapes: Shapes, seed: int) -> None:
     noise = np.random.default_rng(seed).standard_normal(NOISE_VALUES, np.float32) * np.float32(0.02)
     path.parent.mkdir(exist_ok=True)
+    tensors = [StoredTensor(name, path, "F32", shape, 0, 0, "") for name, shape in shapes.items()]
     with path.open("wb") as file:
-        file.write(shard_header(dict(sorted(shapes.items())), "F32", width=4))
+        file.write(header(tensors, "F32"))
         for start, stop in spans(weights_in(shapes), NOISE_VALUES):
             file.write(noise[: stop - start].data)
         file.flush()

@@ -451,6 +451,25 @@ def test_untouched_tensors_round_alike_by_either_method(tmp_path, exact):
     assert read_tensors(tmp_path / "head" / FIRST, "")["odd"].bits().tolist() == list(rounding.values()) * 9
 
 
+def test_large_finite_weights_are_valid(tmp_path, exact):
+    weight_OI, zeros_OI = np.full((4, 4), 3e38, np.float32), np.zeros((4, 4), np.float32)
+    shards = write_shards(tmp_path / "source", {FIRST: {"m.weight": weight_OI}})
+    adapter = write_adapter(tmp_path / "adapter", {"m.weight": (zeros_OI, zeros_OI.copy())}, 1.0)
+    assert run(shards, [adapter], exact=exact) == run(shards, [])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_source_need_not_be_aligned_and_is_left_as_it_was(tmp_path, exact, dtype):
+    case = Case(tmp_path, dtype)
+    for path in (tmp_path / "source").iterdir():
+        raw = path.read_bytes()
+        length = int.from_bytes(raw[:8], "little")
+        path.write_bytes((length + 1).to_bytes(8, "little") + raw[8 : 8 + length] + b" " + raw[8 + length :])
+    shards = opened(tmp_path / "source")
+    assert run(shards, case.adapters, exact=exact) == case.expected()
+    assert opened(tmp_path / "source") == shards
+
+
 def test_a_source_that_was_cut_short_is_refused(case):
     os.truncate(case.folder / "source" / SECOND, 20_000)
     with pytest.raises(InputError, match="is cut short"):

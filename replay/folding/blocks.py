@@ -4,6 +4,8 @@ Shapes: O outputs (rows), R rank, I inputs (columns), N the flat elements of a b
 """
 
 import math
+import mmap
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from threading import Event
@@ -21,6 +23,8 @@ BLOCK = 2**20
 """Elements handled at a time: enough rows for an efficient product, few enough to stay in the shared cache."""
 NARROWING_SPAN = 2**16
 """Elements that numpy rounds to bf16 at a time. It makes several passes, which should stay in a core's own cache."""
+CACHE_LINE = 64
+"""In bytes."""
 BF16_NAN = 0x7FC0
 """What any NaN becomes in a head. torch's scalar cast gives this, and its vector casts differ among themselves."""
 
@@ -71,7 +75,7 @@ class StoppedError(Exception):
 
 
 class Workbench:
-    """One thread's buffers. What `folded` returns is overwritten by its next call."""
+    """One thread's buffers. What it returns for one block is overwritten by the next."""
 
     def __init__(self, *, use_torch: bool, stop: Event) -> None:
         self._use_torch = use_torch
@@ -79,51 +83,55 @@ class Workbench:
         self._allocate(0)
 
     def _allocate(self, size: int) -> None:
-        self._master_N = np.empty(size, np.float32)
-        self._scratch_N = np.empty(size, np.float32)
-        self._head_N = np.empty(size, np.uint16)
+        self._master_N = _aligned(size, "f4")
+        self._spare_N = _aligned(size, "f4")
+        self._head_N = _aligned(size, "u2")
 
-    def folded(self, block: Block) -> tuple[Array, Array]:
-        """The block's new values in the master, and their bits in the head."""
+    def master(self, block: Block) -> Array:
+        """The block's values after the fold."""
         if block.size > len(self._master_N):
             self._allocate(max(block.size, BLOCK))
-        master_N = self._read(block)
         with np.errstate(all="ignore"):
+            master_N = self._read(block)
             for change in block.changes:
                 if self._stop.is_set():
                     raise StoppedError
-                self._add(change, master_N)
-            head_N = self._narrowed(master_N)
+                master_N = self._add(change, master_N)
+        return master_N
+
+    def head(self, block: Block, master_N: Array) -> Array:
+        """Those values as bf16 bits. Raises InvalidFoldError if they were changed and one is not finite."""
+        head_N = self._narrowed(master_N)
         # No addition makes an infinity or a NaN finite again, so one look after the last adapter is enough.
-        is_finite_N = np.isfinite(master_N, out=self._scratch_N.view(np.bool_)[: block.size])
-        if is_finite_N.all():
-            return master_N, head_N
+        if self._is_finite(master_N):
+            return head_N
         if block.changes:
-            index = block.tensor.index(block.start + int(is_finite_N.argmin()))
+            index = block.tensor.index(block.start + int(np.isfinite(master_N).argmin()))
             raise InvalidFoldError(f"{shown(block.tensor.name)} is not finite at {index} after the fold")
         head_N[np.isnan(master_N)] = BF16_NAN
-        return master_N, head_N
+        return head_N
 
     def _read(self, block: Block) -> Array:
-        master_N = self._master_N[: block.size]
+        """fp32 values are left where they are mapped, which saves a copy."""
+        bits_N = _mapped(block)
         if block.tensor.dtype == "F32":
-            _read_into(master_N, block)
-            return master_N
-        bits_N = self._head_N[: block.size]
-        _read_into(bits_N, block)
+            return np.require(bits_N.view(np.float32), requirements=["ALIGNED"])
+        master_N = self._master_N[: block.size]
         if block.tensor.dtype == "BF16":
             np.left_shift(bits_N, 16, out=master_N.view(np.uint32), dtype=np.uint32)
         else:
             master_N[:] = bits_N.view(np.float16)
         return master_N
 
-    def _add(self, change: Change, master_N: Array) -> None:
+    def _add(self, change: Change, master_N: Array) -> Array:
         """The scaling and the addition each round, so they must not be fused with the product or each other."""
         product = fast_product if self._use_torch else exact_product
-        change_N = self._scratch_N[: len(master_N)]
+        # The sum replaces the change, so the two buffers take turns.
+        buffer = self._spare_N if np.may_share_memory(master_N, self._master_N) else self._master_N
+        change_N = buffer[: len(master_N)]
         product(change.b_OR, change.a_RI, change_N.reshape(len(change.b_OR), -1))
         change_N *= np.float32(change.scale)
-        master_N += change_N
+        return np.add(master_N, change_N, out=change_N)
 
     def _narrowed(self, master_N: Array) -> Array:
         head_N = self._head_N[: len(master_N)]
@@ -136,10 +144,35 @@ class Workbench:
                 head_N[start:stop] = bf16.narrow(master_N[start:stop])
         return head_N
 
+    def _is_finite(self, master_N: Array) -> bool:
+        """A finite sum is the cheapest proof. One that is not may only have overflowed."""
+        if self._use_torch:
+            import torch
 
-def _read_into(out_N: Array, block: Block) -> None:
+            if math.isfinite(torch.from_numpy(master_N).sum()):
+                return True
+        return bool(np.isfinite(master_N).all())
+
+
+def _aligned(size: int, dtype: str) -> Array:
+    """An empty array that starts on a cache line. numpy's own do not, so that many vector stores would touch two."""
+    nbytes = size * np.dtype(dtype).itemsize
+    raw = np.empty(nbytes + CACHE_LINE, np.uint8)
+    skip = -raw.ctypes.data % CACHE_LINE
+    return raw[skip : skip + nbytes].view(dtype)
+
+
+def _mapped(block: Block) -> Array:
+    """The block's bits. The mapping ends with the array, so resident memory does not grow.
+
+    It is never written to, but torch only takes arrays that could be: hence a private mapping.
+    """
     tensor = block.tensor
-    with tensor.path.open("rb") as file:
-        file.seek(tensor.offset + block.start * tensor.width)
-        if file.readinto(out_N.data) != out_N.nbytes:
+    first_byte = tensor.offset + block.start * tensor.width
+    nbytes = block.size * tensor.width
+    skip = first_byte % mmap.ALLOCATIONGRANULARITY
+    with tensor.path.open("rb", buffering=0) as file:
+        if os.fstat(file.fileno()).st_size < first_byte + nbytes:
             raise InputError(f"{tensor.path}: {shown(tensor.name)} is cut short; fetch the file again")
+        mapping = mmap.mmap(file.fileno(), skip + nbytes, access=mmap.ACCESS_COPY, offset=first_byte - skip)
+    return np.frombuffer(mapping, f"<u{tensor.width}", block.size, skip)

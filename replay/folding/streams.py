@@ -73,10 +73,12 @@ class ShardStream:
             before, self._last_turn = self._last_turn, turn
             self.bytes_left -= block.size * block.tensor.width
         try:
-            master_N, head_N = bench.folded(block)
+            master_N = bench.master(block)
             before.in_master.wait()
             self.part_hashes[part].update(master_N.data)
             turn.in_master.set()
+            # Rounding comes second because the hash is slow enough to hide the wait for mapped memory.
+            head_N = bench.head(block, master_N)
             before.in_head.wait()
             self.head_hash.update(head_N.data)
             if self._file:
