@@ -19,8 +19,8 @@ MIN_FAST_COLUMNS = 64
 """MKL was seen to sum in another order under 4 rows or 16 columns. These leave room for its wider kernels."""
 MIN_FAST_RANK = 2
 """At rank 1 it only multiplies, which keeps a -0 that adding to +0 would not."""
-EXACT_TILE = 2**15
-"""Elements summed at a time, so that the working arrays stay in a core's own cache."""
+EXACT_TILE = 2**17
+"""Elements summed at a time. The working arrays stay in the cache, and each numpy call is long enough for threads."""
 DROPPED_BITS = np.uint32(2**29 - 1)
 """Those of a double that the cast to a normal fp32 number rounds away."""
 MIDPOINT = np.uint32(2**28)
