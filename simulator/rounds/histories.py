@@ -60,7 +60,8 @@ REAL_SIZE_PARAMS = {
 
 def _start(folder: Path, params: Json, options: Json) -> Run:
     """The caller's params overlay the history's."""
-    return Run(folder, **options | {"params": params | (options.get("params") or {})})
+    overlaid: Json = {"params": params | (options.get("params") or {})}
+    return Run(folder, **(options | overlaid))
 
 
 def _play(run: Run, plans: Sequence[Plan], after_round: AfterRound, lie: Lie | str | None = None) -> Run:

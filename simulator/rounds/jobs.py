@@ -65,16 +65,19 @@ class Stage:
         active = [
             index for index, row in enumerate(self.rows) if (sft_counts if row.advantage is None else row.advantage)
         ]
-        return sorted(active, key=lambda index: -len(self.rows[index].target))
+        return self._longest_first(active)
+
+    def _longest_first(self, indices: list[int]) -> list[int]:
+        return sorted(indices, key=lambda index: -len(self.rows[index].target))
 
     def updates(self) -> Iterator[list[int]]:
-        """The rows of each update, as they are dealt."""
+        """The rows of each update, longest first."""
         rng = random.Random(self.seed)
         for _ in range(self.settings.steps):
             deck = self.active_rows()
             rng.shuffle(deck)
             for hand in range(min(self.settings.minibatches, len(deck))):
-                yield deck[hand :: self.settings.minibatches]
+                yield self._longest_first(deck[hand :: self.settings.minibatches])
 
 
 @dataclass(frozen=True)

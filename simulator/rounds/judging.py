@@ -88,7 +88,9 @@ def gate_of(params: Json) -> str:
 
 
 def winning_bar(params: Json) -> float:
-    return params.get("z_crown", params["z_bar"]) if gate_of(params) == "argmax_symmetric" else params["z_bar"]
+    if gate_of(params) == "argmax_symmetric" and "z_crown" in params:
+        return params["z_crown"]
+    return params["z_bar"]
 
 
 def drop_threshold(params: Json, look: int) -> float:

@@ -60,7 +60,7 @@ class Box:
     def evaluate(self, plan: Plan) -> Evaluation:
         """Sample until the rules agree with the plan. Raises ValueError if the params allow no such round."""
         fates = [entrant.fate for entrant in plan.entrants]
-        samples = self._params.get("null_samples_per_task", self._params["samples_per_task"])
+        samples = self._params.get("null_samples_per_task") or self._params["samples_per_task"]
         for _ in range(ATTEMPTS):
             head = judging.cut_short(self._sample(samples), self._length)
             evidence = self._field(fates, head)

@@ -63,9 +63,8 @@ def _seeded_start(linears: dict[str, Any], job: Job) -> Factors:
     factors = {}
     for name, linear in linears.items():
         if name.rpartition(".")[2] in job.targets:
-            a_RI = (torch.rand(job.rank, linear.in_features, generator=rng) * 2 - 1) * (
-                1 / math.sqrt(linear.in_features)
-            )
+            bound = 1 / math.sqrt(linear.in_features)
+            a_RI = (torch.rand(job.rank, linear.in_features, generator=rng) * 2 - 1) * bound
             b_OR = torch.zeros(linear.out_features, job.rank)
             factors[name] = (a_RI.requires_grad_(), b_OR.requires_grad_())
     return factors
@@ -160,7 +159,7 @@ class _StageTrainer:
             return Update(0.0, 0.0, 0)
         self._adam.zero_grad()
         total = 0.0
-        for index in sorted(live, key=lambda index: (-len(rows[index].target), index)):
+        for index in live:
             loss = self._row_loss(index) / len(hand)
             loss.backward()
             total += loss.item()
