@@ -3,7 +3,7 @@
 The names below are the whole public API. Every other module may change between releases.
 """
 
-from replay.api import audit_step, audit_turn, record_trl, verify_gate
+from replay.api import audit_round, audit_step, audit_turn, record_trl, verify_gate
 from replay.errors import ReplayError
 from replay.report import Report
 from replay.trust import Check, Verdict
@@ -15,6 +15,7 @@ __all__ = [
     "Report",
     "Verdict",
     "__version__",
+    "audit_round",
     "audit_step",
     "audit_turn",
     "record_trl",

@@ -60,8 +60,8 @@ def audit_turn(
     options = Options(
         depth,
         given_places(head=head, reference=reference, candidate=candidate, master=master),
-        None if batch is None else Path(batch),
-        None if out is None else Path(out),
+        _path(batch),
+        _path(out),
         sample,
         seed,
         parse_overrides(overrides or {}),
@@ -73,22 +73,70 @@ def audit_turn(
 
 
 @_only_replay_errors()
+def audit_round(
+    round: int | str,
+    source: Place | None = None,
+    *,
+    depth: str = "full",
+    hotkey: str | None = None,
+    uid: int | None = None,
+    block_hash: str | Iterable[str] | None = None,
+    params: Place | None = None,
+    tasks: Place | None = None,
+    batch: Place | None = None,
+    adapter: Place | None = None,
+    head: Place | None = None,
+    master: Place | None = None,
+    threads: int | None = None,
+    offline: bool = False,
+    require: Iterable[str] = (),
+) -> Report:
+    """What `replay round` does for one round, with its flags as arguments. Raises ReplayError where it exits with 2."""
+    from replay.audit import audit
+    from replay.audit.options import Options, given_places
+    from replay.audit.reporting import finished
+    from replay.engine.settings import Settings
+    from replay.publishers.affine_lora.protocol import Rounds
+    from replay.publishers.protocol import Request
+    from replay.publishers.source import SiteChoice
+
+    given = given_places(head=head, master=master, adapter=adapter)
+    options = Options(depth, given, _path(batch), settings=Settings(threads=threads))
+    request = Request(_block_hashes(block_hash), hotkey, uid, _path(params), _path(tasks))
+    step = Rounds().describe(SiteChoice(source, offline=offline), str(round), options, request, Progress())
+    return finished(audit.audit_step(step, options, Progress()), require)
+
+
+@_only_replay_errors()
 def verify_gate(
     epoch: int | Place,
     source: Place | None = None,
     *,
-    block_hash: str | None = None,
+    block_hash: str | Iterable[str] | None = None,
     authority: str | None = None,
     offline: bool = False,
     require: Iterable[str] = (),
+    params: Place | None = None,
+    tasks: Place | None = None,
 ) -> Report:
-    """What `verify gate-reveal` does. `epoch` may also be the path of a reveal or of a round's file."""
+    """What `verify gate-reveal` does. `epoch` may also be a round, or the path of a reveal or of a round's file."""
     from replay.audit.reporting import finished
-    from replay.publishers.affine.gate.audit import audit_target
-    from replay.publishers.affine.source import Source
+    from replay.publishers.protocol import Request
+    from replay.publishers.protocols import protocol_of_target
+    from replay.publishers.source import SiteChoice
 
     target = str(epoch) if isinstance(epoch, int) else os.fspath(epoch)
-    return finished(audit_target(target, Source(source, authority, offline), block_hash), require)
+    choice = SiteChoice(source, authority, offline)
+    request = Request(_block_hashes(block_hash), params=_path(params), tasks=_path(tasks))
+    return finished(protocol_of_target(choice, target).audit_gate(choice, target, request), require)
+
+
+def _path(place: Place | None) -> Path | None:
+    return None if place is None else Path(place)
+
+
+def _block_hashes(given: str | Iterable[str] | None) -> list[str]:
+    return [given] if isinstance(given, str) else list(given or ())
 
 
 @_only_replay_errors()
@@ -127,7 +175,7 @@ def audit_step(
     from replay.recorded import judge_records
 
     options = Options(depth, given_places(base=base), settings=Settings(precision, device, threads, max_memory))
-    old = None if against is None else Path(against)
+    old = _path(against)
     return judge_records(
         Path(path), old, options, Progress(), tolerance=tolerance, strict=strict, offline=offline, require=list(require)
     )

@@ -58,13 +58,14 @@ def _against_thresholds(figures: Mapping[str, Any], thresholds: Thresholds) -> l
 
 
 def _by_chance(z: float | None, bar: float) -> str:
-    sentence = f"A candidate no better than the head clears this bar {_how_often(chance_above(bar))}"
+    sentence = f"A candidate no better than the head clears this bar {how_often(chance_above(bar))}"
     if z is not None and z > bar:
-        sentence += f", and reaches z = {z:.2f} {_how_often(chance_above(z))}"
+        sentence += f", and reaches z = {z:.2f} {how_often(chance_above(z))}"
     return sentence + "."
 
 
-def _how_often(chance: float) -> str:
+def how_often(chance: float) -> str:
+    """A chance in words."""
     if chance < _SMALLEST_CHANCE_SHOWN:
         return f"less than {_SMALLEST_CHANCE_SHOWN:.2%} of the time"
     if chance >= _WHOLE_PERCENT_FROM:

@@ -17,11 +17,14 @@ from replay.wording import brief, size
 
 MAX_DOCUMENT_BYTES = 128 * 2**20
 MAX_BATCH_BYTES = 2**30
+MAX_LINE_BYTES = 8 * 2**20
+"""Of JSON Lines. It also bounds the memory that parsing one line can take."""
 BLOCK_BYTES = 2**20
+LINES_SUFFIXES = (".jsonl", ".jsonl.gz")
 MAX_ERROR_BYTES = 4096
 """An API's error object is shorter than this, and the start of any other page shows what it is."""
 
-_GZIP_MARK = b"\x1f\x8b"
+GZIP_MARK = b"\x1f\x8b"
 _BLANK = b"\xef\xbb\xbf\xff\xfe \t\r\n"
 """White space, and the bytes of each byte-order mark."""
 _DOCUMENT_START = re.compile(rb"""\{|\[\s*+(?:$|[\[\]{"]|(?:[-\d][-+.\deE]*+|true|false|null|NaN)\s*+(?:,|\]?\s*$))""")
@@ -49,11 +52,11 @@ def read_file(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> bytes:
 
 def gunzip(raw: bytes, name: str, limit: int = MAX_DOCUMENT_BYTES) -> bytes:
     """The content of a gzip file, or the bytes as they are if they are not one."""
-    return _joined(_content_blocks(raw, name, limit)) if raw.startswith(_GZIP_MARK) else raw
+    return _joined(_content_blocks(raw, name, limit)) if raw.startswith(GZIP_MARK) else raw
 
 
 def _content_blocks(raw: bytes, name: str, limit: int) -> Iterator[bytes]:
-    if not raw.startswith(_GZIP_MARK):
+    if not raw.startswith(GZIP_MARK):
         yield from _blocks(io.BytesIO(raw), name, len(raw))
         return
     try:
@@ -88,6 +91,11 @@ def decode_text(raw: bytes, name: str, limit: int = MAX_DOCUMENT_BYTES) -> str:
         raise InputError(f"{name}: {_why_invalid(error, raw)}") from error
 
 
+def as_first_saved(raw: bytes, name: str, limit: int = MAX_DOCUMENT_BYTES) -> bytes:
+    """A text file in plain UTF-8 with Unix line ends, whatever an editor or git has since made of it."""
+    return decode_text(raw, name, limit).replace("\r\n", "\n").encode()
+
+
 def looks_like_html(raw: bytes) -> bool:
     """Whether it opens as a web page or an XML error does."""
     return _PAGE_START.match(_first_words(raw).lower()) is not None
@@ -103,7 +111,7 @@ def is_error_page(raw: bytes) -> bool:
 
     A document that is only malformed is not one.
     """
-    if raw.startswith(_GZIP_MARK):
+    if raw.startswith(GZIP_MARK):
         try:
             raw = gzip.GzipFile(fileobj=io.BytesIO(raw)).read(BLOCK_BYTES)
         except (OSError, EOFError, zlib.error):
@@ -163,6 +171,28 @@ def load(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> Any:
 def parse_text(text: str, name: str, *, last_key_wins: bool = False) -> Any:
     """As `parse`, for text that is already decoded, such as one line of JSON Lines."""
     return parse(text.encode("utf-8", "surrogatepass"), name, last_key_wins=last_key_wins)
+
+
+def parse_lines(raw: bytes, name: str, limit: int = MAX_DOCUMENT_BYTES) -> Iterator[tuple[int, Any]]:
+    """Each value of a JSON Lines file in UTF-8, gzipped or not, with its line number. One line is held at a time."""
+    for number, line in enumerate(_lines(_content_blocks(raw, name, limit), name), 1):
+        if not line.strip(_BLANK):
+            continue
+        try:
+            yield number, json.loads(line)
+        except (ValueError, RecursionError) as error:
+            remedy = "fetch the file again, or save it as UTF-8 with one object on each line"
+            raise InputError(f"{name}: line {number} is not valid JSON; {remedy}") from error
+
+
+def _lines(blocks: Iterable[bytes], name: str) -> Iterator[bytes]:
+    unfinished = b""
+    for block in blocks:
+        *lines, unfinished = (unfinished + block).split(b"\n")
+        yield from lines
+        if len(unfinished) > MAX_LINE_BYTES:
+            raise too_large(f"a line of {name}", MAX_LINE_BYTES)
+    yield unfinished
 
 
 def field_path(parts: Any) -> str:

@@ -48,6 +48,11 @@ def _validator(kind: str, part: str | None) -> Any:
     return _Validator(schema["$defs"][part] | {"$defs": schema["$defs"]} if part else schema)
 
 
+def listed_keys(kind: str) -> frozenset[str]:
+    """The top-level keys that a kind's schema knows."""
+    return frozenset(_validator(kind, None).schema["properties"])
+
+
 def validate(
     kind: str,
     data: Any,

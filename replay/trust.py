@@ -15,13 +15,13 @@
 docs/trust.md gives each rule's consequences.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, StrEnum, auto
 from typing import Literal
 
 from replay.errors import ReplayError
-from replay.wording import join_truncated, redact
+from replay.wording import count, join_truncated, redact
 
 Status = Literal["pass", "fail", "warn", "skipped"]
 
@@ -179,6 +179,24 @@ def resting_on(assumption: str | None, checks: Iterable[Check]) -> list[Check]:
         else each
         for each in checks
     ]
+
+
+def over_many(check_id: str, results: Mapping[str, Check], proved: str, noun: str = "round") -> Check:
+    """One check for the same check of many steps, each given by its name. `proved` has a place for how many passed."""
+    findings = []
+    for name, result in results.items():
+        if result.status == "fail":
+            findings.append(Finding(Basis.RECORD, f"{name}: {result.detail}"))
+        elif result.undecided:
+            findings.append(
+                Finding(Basis.UNREAD if result.status == "skipped" else Basis.UNEXPLAINED, f"{name}: {result.detail}")
+            )
+        elif result.status == "warn":
+            findings.append(Finding(Basis.ODDITY, f"{name}: {result.detail}"))
+    looked_at = sum(result.is_ground_for_pass for result in results.values())
+    if not findings and not looked_at:
+        return skipped(check_id, nothing_to_check(f"no {noun} has anything for this check"))
+    return conclude(check_id, findings, proved.format(count(looked_at, noun)) if looked_at else "")
 
 
 def unconfirmed(checks: Iterable[Check], error: ReplayError) -> list[Check]:

@@ -34,8 +34,16 @@ def join_truncated(items: Iterable[object], limit: int = 5, separator: str = ", 
 
 def count(number: int, noun: str) -> str:
     """A number with its noun, in the plural if need be."""
-    plural = "es" if noun.endswith("tch") else "s"
-    return f"{number:,} {noun}{'' if number == 1 else plural}"
+    if number == 1:
+        return f"1 {noun}"
+    if re.search("[^aeiou]y$", noun):
+        return f"{number:,} {noun[:-1]}ies"
+    return f"{number:,} {noun}{'es' if noun.endswith(('tch', 'ss', 'sh')) else 's'}"
+
+
+def sentence(text: str) -> str:
+    """A clause with a capital and a full stop."""
+    return f"{text[:1].upper()}{text[1:]}."
 
 
 def size(number: float) -> str:

@@ -12,8 +12,14 @@ from replay.audit.options import Options
 from replay.progress import Progress
 from replay.publishers.affine.source import Source
 from replay.publishers.affine.turn.fixture import TurnCopier, read_turn
+from replay.publishers.affine_lora.protocol import Rounds
+from replay.publishers.protocol import Request
+from replay.publishers.protocols import read_fixture
+from replay.publishers.source import SiteChoice
 from simulator import grpo, lies
 from simulator.publisher import LIVELY, start
+from simulator.rounds import histories
+from simulator.rounds.run import Run
 from simulator.wire import write
 
 TARGET = Path(__file__).parent.parent / "fixtures"
@@ -30,6 +36,23 @@ def _record_trl(folder: Path) -> None:
     with contextlib.chdir(folder):
         model = grpo.make_model(Path("model"), tied=True, hidden_size=16, intermediate_size=32, head_dim=4)
         shutil.copytree(grpo.record(model, Path("trl"), grpo.GrpoRun({"learning_rate": 1e-4})), TARGET / "trl")
+
+
+def record_round(folder: Path) -> None:
+    """The first round of a run of two. The README runs every command on this site, so it gets the second too."""
+    target = TARGET / "round"
+    shutil.rmtree(target, ignore_errors=True)
+    sites = []
+
+    def keep_second(run: Run) -> None:
+        if len(run.rounds) == 2:
+            sites.append(shutil.copytree(run.site, folder / "two rounds"))
+
+    histories.plain(folder / "rounds", after_round=keep_second)
+    copier = Rounds().copier(SiteChoice(sites[0]), "1", Options(), Request(), Progress())
+    record(copier, read_fixture, Options(), target, Progress())
+    shutil.copytree(sites[0] / "public", target / "site/public", dirs_exist_ok=True)
+    (target / "site/public/read_links.json").unlink()
 
 
 def main() -> None:
@@ -51,6 +74,7 @@ def main() -> None:
         run.publish(3, run.trainer(rules, seed=1, sizes=(3, 5, 1, 4)), free_file=True, era="D")
         _record(run.site, 3, "free-file")
         _record_trl(folder)
+        record_round(folder)
 
 
 if __name__ == "__main__":

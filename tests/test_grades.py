@@ -3,7 +3,7 @@ import json
 import pytest
 
 from replay.publishers.affine import grades
-from replay.publishers.affine.grading import Comparison, compare, strict_answer
+from replay.publishers.grading import Comparison, compare, strict_answer
 from simulator.batches import make_task, tasks_file
 from simulator.publisher import LIVELY, start
 from tests.helpers import DELETE, edit, load, turn_file

@@ -106,7 +106,7 @@ def test_archived_rows_fill_in_what_the_files_have_dropped(cli, ledger, site):
 
 def test_the_lora_protocol_is_named(cli, ledger, site):
     edit(site / "mining.json", "schema", "sn120-v2-public-1")
-    assert "not supported yet; the last epoch that is: 6" in ledger().check("source.files")["detail"]
+    assert "use `replay round`; the last turn is epoch 6" in ledger().check("source.files")["detail"]
     cli("turn", 7, "--source", site).assert_refused("sn120-v2-public-1", "6")
 
 

@@ -57,7 +57,7 @@ class Archiver:
         }
         summary = (
             f"{count(len(after), 'file')} are archived, {len(new):,} of them new; "
-            f"{count(len(saver.saved), 'checkpoint or master')} saved now, in {site.store.root}."
+            f"{count(len(saver.saved), 'set')} of weights saved now, in {site.store.root}."
         )
         report = Report(
             subject=f"archive of {site.origin}",

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from replay import jsontext
 from replay.errors import NotFoundError, RefusedError, ReplayError
 from replay.findings import Findings, check
+from replay.hashing import sha256
 from replay.progress import Progress
 from replay.sources.site import Site
 from replay.trust import Basis
@@ -43,7 +44,8 @@ class Crawl:
             if name not in self.visited and name not in self.settled:
                 self.visited.add(name)
                 raw = self.site.fetch(link, limit, rolling=self.is_rolling(name), sha=sha)
-                jsontext.parse(raw, name, limit, last_key_wins=True)
+                if not name.endswith(jsontext.LINES_SUFFIXES) and sha256(raw) != sha:
+                    jsontext.parse(raw, name, limit, last_key_wins=True)
         except NotFoundError as error:
             if isinstance(error, RefusedError) and (listed or self.site.versions(link)):
                 self.faults.append(str(error))
@@ -51,6 +53,15 @@ class Crawl:
                 self.oddities.append(f"{self.site.name(link)} is listed, but not there")
         except ReplayError as error:
             self.faults.append(str(error))
+
+    def save_pinned(self, link: str, sha: str, limit: int, *, listed: bool = False) -> None:
+        """As `save`, for a large file. Once the bytes with its published hash are kept, it is never fetched again."""
+        if any(version.sha256 == sha for version in self.site.versions(link)) and self.site.store.has(sha):
+            self.settled.add(self.site.name(link))
+            return
+        self.save(link, limit, listed=listed, sha=sha)
+        if self.site.versions(link) and not self.site.store.has(sha):
+            self.oddities.append(f"no copy of {self.site.name(link)} has its published hash")
 
 
 @check("archive.files")

@@ -4,7 +4,7 @@ Each link holds the version that an offline audit reads. Every other version lie
 its times, so that an audit of the export has the evidence that one of the store has.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,7 +20,6 @@ from replay.sources import exported
 from replay.sources.site import Site
 from replay.store.files import write_bytes, write_json
 from replay.store.history import Version
-from replay.store.store import Store
 from replay.trust import Basis
 from replay.wording import count
 
@@ -84,14 +83,7 @@ def _export_checkpoints(publisher: Archivable, mirror: Mirror, progress: Progres
     for checkpoint_id in held:
         files = store.bundle(checkpoint_id) or {}
         targets = mirror.add_checkpoint(checkpoint_id, files)
-        _copy_out(store, {targets[name]: sha for name, sha in files.items()})
-        _copy_out(store, publisher.export_companions(mirror, checkpoint_id))
+        mirror.write_stored(store, {targets[name]: sha for name, sha in files.items()})
+        mirror.write_stored(store, publisher.export_companions(mirror, checkpoint_id))
         progress.advance(1)
     return len(held)
-
-
-def _copy_out(store: Store, hashes: Mapping[Path, str]) -> None:
-    """Write each file, unless an earlier export left it whole."""
-    for target, sha in hashes.items():
-        if target.is_symlink() or not target.is_file() or file_sha256(target) != sha:
-            store.copy_out(sha, target)

@@ -13,8 +13,10 @@ from typing import Any
 
 from replay import jsontext
 from replay.errors import InputError
+from replay.hashing import file_sha256
 from replay.sources.links import site_parts, without_query
 from replay.store.files import write_bytes, write_json
+from replay.store.store import Store
 from replay.wording import redact
 
 _SECRET_PARAMETER = re.compile(r"[?&][\w-]{0,40}?(sig|token|credential|key|auth|secret|policy)[\w-]{0,40}=", re.I)
@@ -87,6 +89,12 @@ class Mirror:
         shared = shareable(raw)
         if shared is not None:
             write_bytes(self.path(link), shared)
+
+    def write_stored(self, store: Store, hashes: Mapping[Path, str]) -> None:
+        """Write each file from the store, unless an earlier export left it whole."""
+        for target, sha in hashes.items():
+            if target.is_symlink() or not target.is_file() or file_sha256(target) != sha:
+                store.copy_out(sha, target)
 
     def add_checkpoint(self, checkpoint_id: str, files: Mapping[str, str]) -> dict[str, Path]:
         """List a checkpoint, and return where the caller must put each of its files."""

@@ -3,9 +3,13 @@
 from dataclasses import replace
 from typing import cast
 
+from replay.audit.adaptation import Adaptation
+from replay.audit.adapter.audit import judge_adaptation
+from replay.audit.adapter.doctor import examine_adaptation
+from replay.audit.doctor import examine
 from replay.audit.options import Options
 from replay.audit.outcome.audit import judge_outcome
-from replay.audit.step import Outcome, OwnFindings, PublishedStep, Trace
+from replay.audit.step import AnyEvidence, Outcome, OwnFindings, PublishedStep, Trace
 from replay.audit.trace.audit import judge_trace
 from replay.errors import ReplayError
 from replay.progress import Progress
@@ -13,7 +17,7 @@ from replay.report import Report
 from replay.trust import accuses, unconfirmed
 
 
-def _with_sure_findings(step: PublishedStep[Outcome | Trace]) -> tuple[PublishedStep[Outcome | Trace], OwnFindings]:
+def _with_sure_findings(step: PublishedStep[AnyEvidence]) -> tuple[PublishedStep[AnyEvidence], OwnFindings]:
     """Documents that accuse are judged anew before any weights are fetched.
 
     The replay then rests on files that have their hashes, or that came the same twice.
@@ -28,18 +32,27 @@ def _with_sure_findings(step: PublishedStep[Outcome | Trace]) -> tuple[Published
         return step, replace(own, checks=unconfirmed(own.checks, error))
 
 
-def audit_step(step: PublishedStep[Outcome | Trace], options: Options, progress: Progress) -> Report:
+def audit_step(step: PublishedStep[AnyEvidence], options: Options, progress: Progress) -> Report:
     """Judge a step to the depth asked for."""
     step, own = _with_sure_findings(step)
     if isinstance(step.evidence, Trace):
         ours = judge_trace(cast(PublishedStep[Trace], step), own, options, progress)
+    elif isinstance(step.evidence, Adaptation):
+        ours = judge_adaptation(cast(PublishedStep[Adaptation], step), own, options, progress)
     else:
         ours = judge_outcome(cast(PublishedStep[Outcome], step), own, options, progress)
     report = replace(
         ours,
         scope=f"{ours.scope}. {own.scope}" if own.scope else ours.scope,
-        summary=(*ours.summary, *own.summary),
+        summary=(*own.summary, *ours.summary) if own.leads else (*ours.summary, *own.summary),
         not_checked=(*ours.not_checked, *own.not_checked),
         sections={**own.sections, "depth": options.depth, **ours.sections},
     )
     return step.with_source(report)
+
+
+def examine_step(step: PublishedStep[AnyEvidence], options: Options) -> Report:
+    """What the audit of a published step would cost."""
+    if isinstance(step.evidence, Adaptation):
+        return examine_adaptation(cast(PublishedStep[Adaptation], step), options)
+    return examine(cast(PublishedStep[Outcome], step), options)

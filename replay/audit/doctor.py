@@ -66,7 +66,7 @@ def examine(step: PublishedStep[Outcome], options: Options) -> Report:
         cost = _cost(step, checkpoints, roles, options)
     free = free_disk(step.store.root)
     shortfall = disk_shortfall(disk, step.store, options.out)
-    checks.append(_disk(shortfall))
+    checks.append(check_disk(shortfall))
     summary = [
         f"Download: {size(disk.download)}" + (f" for the {', '.join(roles)}." if roles else "."),
         f"Disk: at most {size(disk.in_store)}, of which {size(disk.scratch)} is scratch; {size(free)} is free.",
@@ -87,7 +87,8 @@ def examine(step: PublishedStep[Outcome], options: Options) -> Report:
 
 
 @check("doctor.disk")
-def _disk(found: Findings, shortfall: str | None) -> str:
+def check_disk(found: Findings, shortfall: str | None) -> str:
+    """The store's disk has room."""
     if shortfall:
         found.note(Basis.INFERENCE, shortfall)
     return "there is enough"
@@ -100,14 +101,15 @@ def _memory(found: Findings, figures: str, *, is_short: bool) -> str:
     return figures
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
+    """A time as a person would say it."""
     return f"{seconds:.0f} s" if seconds < 90 else f"{timedelta(seconds=round(seconds))} (h:mm:ss)"
 
 
 def _time(cost: Cost) -> str:
-    text = f"Time, without the download: about {_duration(cost.seconds)}"
+    text = f"Time, without the download: about {duration(cost.seconds)}"
     if cost.seconds_with_noise > cost.seconds:
-        text += f", or {_duration(cost.seconds_with_noise)} if the noise must be measured"
+        text += f", or {duration(cost.seconds_with_noise)} if the noise must be measured"
     return f"{text}."
 
 

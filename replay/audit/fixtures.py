@@ -5,18 +5,16 @@ The format is in docs/fixtures.md.
 
 import math
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from replay import jsontext
+from replay.audit.adaptation import Adaptation
 from replay.audit.audit import audit_step
-from replay.audit.inputs import StepCheckpoints
 from replay.audit.options import Options
-from replay.audit.step import Outcome, PublishedStep, Role
-from replay.checkpoints.checkpoint import Checkpoint
+from replay.audit.step import AnyEvidence, Outcome, PublishedStep
 from replay.engine.settings import Settings
 from replay.errors import InputError
 from replay.findings import contrast
@@ -28,7 +26,9 @@ from replay.store.store import Store
 from replay.trust import Verdict
 
 FILE = "fixture.json"
-FORMAT = {"format": "grpo-replay-fixture", "version": 1}
+FORMAT = "grpo-replay-fixture"
+VERSIONS = (1, 2)
+"""A turn's fixture is of the first, and a round's of the second."""
 RELATIVE_TOLERANCE = 1e-6
 ABSOLUTE_TOLERANCE = 1e-14
 PUBLISHED = "published_checkpoint"
@@ -42,7 +42,10 @@ _CHECKS_OF = {
 }
 """Prefixes of check ids. Any other check belongs to the first stage."""
 
-Reader = Callable[[Path, Mapping[str, Any], Options, Store], PublishedStep[Outcome]]
+ADAPTER_STAGES = ("gate", "lineage", "batch", "adapter", "fold")
+_ADAPTER_CHECKS_OF = {"lineage": ("head.",), "batch": ("batch.",), "adapter": ("adapter.",), "fold": ("fold.",)}
+
+Reader = Callable[[Path, Mapping[str, Any], Options, Store], PublishedStep[AnyEvidence]]
 """A publisher's reading of a fixture, from its folder and its fixture.json."""
 
 
@@ -50,10 +53,18 @@ class Copier(Protocol):
     """A publisher's side of recording a fixture."""
 
     @property
-    def step(self) -> PublishedStep[Outcome]: ...
+    def step(self) -> PublishedStep[AnyEvidence]: ...
 
-    def copy(self, folder: Path, checkpoints: Mapping[Role, Checkpoint]) -> dict[str, Any]:
-        """Write the files that the step's audit read. Returns what its `Reader` needs in fixture.json."""
+    @property
+    def identity(self) -> Mapping[str, Any]:
+        """The step's number or id, under the publisher's name for that."""
+
+    @property
+    def folder_name(self) -> str:
+        """For a user who gives none."""
+
+    def copy(self, folder: Path, progress: Progress) -> dict[str, Any]:
+        """Write the files and weights that the step's audit reads. Returns what its `Reader` needs in fixture.json."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +73,7 @@ class Result:
     differences: dict[str, str]
     """By stage, in order."""
     pins_candidate: bool
+    stages: Sequence[str]
 
     @property
     def mismatch(self) -> str | None:
@@ -72,8 +84,10 @@ class Result:
 
 def read_fixture(folder: Path) -> dict[str, Any]:
     stated = jsontext.load(folder / FILE)
-    if not isinstance(stated, dict) or {key: stated.get(key) for key in FORMAT} != FORMAT:
-        raise InputError(f"{folder / FILE}: not a fixture of format version 1; upgrade grpo-replay or record it again")
+    if not isinstance(stated, dict) or stated.get("format") != FORMAT or stated.get("version") not in VERSIONS:
+        raise InputError(
+            f"{folder / FILE}: not a fixture of format version 1 or 2; upgrade grpo-replay or record it again"
+        )
     validate("fixture", stated, str(folder / FILE))
     return stated
 
@@ -89,10 +103,11 @@ def find_fixtures(paths: Iterable[Path]) -> list[Path]:
     return found
 
 
-def audit_fixture(folder: Path, read: Reader, settings: Settings, progress: Progress) -> tuple[Report, Outcome]:
+def audit_fixture(folder: Path, read: Reader, settings: Settings, progress: Progress) -> tuple[Report, AnyEvidence]:
     """In a store of its own, so that no cached score can stand in for the code under test."""
     stated = read_fixture(folder)
-    options = Options(seed=0, settings=settings)
+    # An adapter's training cannot be replayed yet, so a fixture that holds one goes as deep as its fold.
+    options = Options("full" if stated["version"] == VERSIONS[0] else "weights", seed=0, settings=settings)
     with Store().workspace() as cache:
         step = read(folder, stated, options, Store(cache))
         return audit_step(step, options, progress), step.evidence
@@ -103,21 +118,25 @@ def check_fixture(
 ) -> Result:
     """Replay a fixture in fp64 and compare each stage with its record, which `update` then replaces."""
     stated = read_fixture(folder)
-    report, outcome = audit_fixture(folder, read, replace(settings, precision="fp64"), progress)
-    found = _stages(report, outcome)
-    if not report.sections["replay"] and (update or report.verdict is not Verdict.MISMATCH):
-        why = next(check.detail for check in report.checks if check.id in ("replay.loss", "replay.inputs"))
-        raise InputError(f"{report.subject} cannot be replayed from the fixture: {why}")
+    report, evidence = audit_fixture(folder, read, replace(settings, precision="fp64"), progress)
+    pins_candidate = True
+    if isinstance(evidence, Outcome):
+        found = _stages(report, evidence)
+        if not report.sections["replay"] and (update or report.verdict is not Verdict.MISMATCH):
+            why = next(check.detail for check in report.checks if check.id in ("replay.loss", "replay.inputs"))
+            raise InputError(f"{report.subject} cannot be replayed from the fixture: {why}")
+        pins_candidate = PUBLISHED in stated["expected"].get("step", {})
+    else:
+        found = _adapter_stages(report)
     if update:
         write_json(folder / FILE, stated | {"expected": found})
-    pins_candidate = PUBLISHED in stated["expected"].get("step", {})
     if not pins_candidate:
         del found["step"][PUBLISHED]
     differences = {}
-    for stage in STAGES:
+    for stage in found:
         if first := next(_differences(stage, stated["expected"].get(stage), found[stage]), None):
             differences[stage] = first
-    return Result(report, differences, pins_candidate or update)
+    return Result(report, differences, pins_candidate or update, tuple(found))
 
 
 def record(copier: Copier, read: Reader, options: Options, folder: Path, progress: Progress) -> Result:
@@ -126,16 +145,27 @@ def record(copier: Copier, read: Reader, options: Options, folder: Path, progres
         raise InputError(f"{folder}: already holds files; give a new folder, or use `replay fixture check --update`")
     step = copier.step
     audit_step(step, replace(options, depth="documents"), progress)  # So that every document is read, and copied.
+    version = VERSIONS[1] if isinstance(step.evidence, Adaptation) else VERSIONS[0]
     folder.absolute().parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.absolute().parent, prefix=".") as name:
         draft = Path(name) / "fixture"
-        with ExitStack() as stack:
-            checkpoints = StepCheckpoints(step, options, progress, stack)
-            stated = copier.copy(draft, {role: checkpoints.get(role) for role in checkpoints.wanted()})
-        write_json(draft / FILE, FORMAT | stated | {"expected": {}})
+        stated = copier.copy(draft, progress)
+        write_json(draft / FILE, {"format": FORMAT, "version": version, **stated, "expected": {}})
         result = check_fixture(draft, read, options.settings, progress, update=True)
         draft.replace(folder)
     return result
+
+
+def _adapter_stages(report: Report) -> dict[str, Any]:
+    gate = report.sections["gate"]
+    entries = [{key: entry[key] for key in ("uid", "status", "delta", "z")} for entry in gate["entries"]]
+    stages: dict[str, Any] = {stage: {} for stage in ADAPTER_STAGES}
+    stages["gate"] = {"decision": gate["decision"], "winner_uid": gate["winner_uid"], "entries": entries}
+    stages["adapter"] = dict(report.sections.get("adapter", {}))
+    stages["fold"] = {
+        "heads": [{key: fold[key] for key in ("files", "master_files")} for fold in report.sections["folds"]]
+    }
+    return _with_troubles(stages, report, _ADAPTER_CHECKS_OF)
 
 
 def _stages(report: Report, outcome: Outcome) -> dict[str, Any]:
@@ -149,11 +179,16 @@ def _stages(report: Report, outcome: Outcome) -> dict[str, Any]:
         "step": {"checkpoint": replayed.get("checkpoint"), PUBLISHED: outcome.candidate_id.value},
         "gate": {"decision": gate["decision"], "z": gate["z"]},
     }
+    return _with_troubles(stages, report, _CHECKS_OF)
+
+
+def _with_troubles(stages: dict[str, Any], report: Report, checks_of: Mapping[str, tuple[str, ...]]) -> dict[str, Any]:
+    """Each stage, with the ids of its checks that failed or were undecided."""
     for each in stages.values():
         each |= {"failed": [], "undecided": []}
     for check in report.checks:
         if check.status == "fail" or check.undecided:
-            stage = next((stage for stage, ids in _CHECKS_OF.items() if check.id.startswith(ids)), STAGES[0])
+            stage = next((stage for stage, ids in checks_of.items() if check.id.startswith(ids)), next(iter(stages)))
             stages[stage]["failed" if check.status == "fail" else "undecided"].append(check.id)
     return stages
 

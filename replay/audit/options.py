@@ -34,8 +34,8 @@ class Options:
             raise InputError("--seed: give a whole number of 0 or more")
         if self.out and not self.replays:
             raise InputError("--out: only a whole replay makes a checkpoint; use depth full, without --sample")
-        if self.out and _holds_files(self.out):
-            raise InputError(f"{self.out}: already holds files; give --out a new or empty folder")
+        if self.out:
+            require_empty(self.out)
 
     @property
     def replays(self) -> bool:
@@ -43,9 +43,10 @@ class Options:
         return self.depth == "full" and self.sample is None
 
 
-def _holds_files(folder: Path) -> bool:
-    """The draft that a stopped run left does not count."""
-    return folder.exists() and (not folder.is_dir() or any(each.name != DRAFT for each in folder.iterdir()))
+def require_empty(out: Path) -> None:
+    """Refuse a folder that holds files. The draft that a stopped run left does not count."""
+    if out.exists() and (not out.is_dir() or any(each.name != DRAFT for each in out.iterdir())):
+        raise InputError(f"{out}: already holds files; give --out a new or empty folder")
 
 
 def given_places(**places: str | os.PathLike[str] | None) -> dict[str, str]:

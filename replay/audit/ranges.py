@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from replay.audit.adaptation import Adaptation
 from replay.audit.audit import audit_step
 from replay.audit.options import Options
 from replay.audit.reporting import finished
@@ -50,8 +51,10 @@ class Series:
     """Numbers in the range that have no step."""
     unreadable: Sequence[str]
     """Why each file that lists steps could not be read. It may list one that is not here."""
-    describe: Callable[[int, Options], PublishedStep[Outcome]]
+    describe: Callable[[int, Options], PublishedStep[Outcome | Adaptation]]
     store: Store
+    may_withhold: bool = True
+    """Whether the protocol keeps some steps' batches to itself."""
 
 
 def require_no_single_files(options: Options) -> None:
@@ -129,7 +132,8 @@ def _audit_one(series: Series, number: int, options: Options, require: Sequence[
     undecided = [each for each in report.checks if each.undecided]
     faults = [each for each in report.checks if each.status == "fail"] or undecided
     has_doubts = any(each.status == "warn" or each.id in (*require, SOURCE_CHECK) for each in undecided)
-    is_withheld = bool(step.evidence.withheld_scope) and report.verdict is Verdict.INCONCLUSIVE and not has_doubts
+    may_be_withheld = isinstance(step.evidence, Outcome) and bool(step.evidence.withheld_scope)
+    is_withheld = may_be_withheld and report.verdict is Verdict.INCONCLUSIVE and not has_doubts
     gate = report.sections.get("gate") or {}
     return entry | {
         "verdict": WITHHELD if is_withheld else report.verdict.value,
@@ -162,9 +166,10 @@ def _report(series: Series, entries: list[Entry], undecided: Sequence[int], dept
         f"no {noun} is published": series.absent,
         "inconclusive in an earlier run, and not tried again": undecided,
     }
+    apart = f"; withheld {noun}s are counted apart" if series.may_withhold else ""
     return Report(
         subject=f"{noun}s {numbers[0]} to {numbers[-1]}" if numbers else f"no new {noun}s",
-        scope=f"{count(len(entries) - tally[WITHHELD], noun)} at depth {depth}; withheld {noun}s are counted apart",
+        scope=f"{count(len(entries) - tally[WITHHELD], noun)} at depth {depth}{apart}",
         checks=tuple(checks),
         summary=(f"{summary}." if summary else f"No {noun} is new since the last run.",),
         not_checked=tuple(

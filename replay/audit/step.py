@@ -1,8 +1,8 @@
 """A training step as its publisher describes it: the only thing that the audit knows of any publisher.
 
-A step is a plan, and evidence of what the trainer made of it: an `Outcome`, which is only the result, or a `Trace` of
-every stage. Any part may be missing or withheld. It is then an `Attempt` that says why, so that only the checks which
-need it are skipped.
+A step is a plan, and evidence of what the trainer made of it: an `Outcome`, which is only the result, a `Trace` of
+every stage, or an `Adaptation`, which is an adapter and its fold. Any part may be missing or withheld. It is then an
+`Attempt` that says why, so that only the checks which need it are skipped.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Generic, TypeVar
 
+from replay.audit.adaptation import Adaptation
 from replay.bf16 import Array
 from replay.checkpoints.sources import CheckpointSource
 from replay.checkpoints.tensors import StoredTensor, Tensors
@@ -27,7 +28,7 @@ from replay.training.rows import Readout, Row
 from replay.trust import Check, Excuse
 
 T = TypeVar("T")
-Evidence = TypeVar("Evidence", bound="Outcome | Trace", covariant=True)
+Evidence = TypeVar("Evidence", bound="AnyEvidence", covariant=True)
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,8 @@ class OwnFindings:
     scope: str = ""
     """A sentence to follow the audit's own scope."""
     summary: Sequence[str] = ()
+    leads: bool = False
+    """Whether that summary comes before the audit's own."""
     not_checked: Sequence[str] = ()
     sections: Mapping[str, Any] = field(default_factory=dict)
     assumption: str | None = None
@@ -254,6 +257,9 @@ class Trace:
     earlier: Attempt[EarlierStep]
     expected_updates: int | None
     """How many updates came before this one, if the run was never resumed."""
+
+
+AnyEvidence = Outcome | Trace | Adaptation
 
 
 @dataclass(frozen=True)

@@ -44,16 +44,21 @@ def hash_files(folder: Path, names: Iterable[str], progress: Progress) -> dict[s
         return dict(zip(sizes, pool.map(hashed, sizes), strict=True))
 
 
-def open_published(folder: Path, files: FileList, progress: Progress) -> Checkpoint:
-    """A folder of the source, whose files must have the hashes that the source gives."""
+def open_published(
+    folder: Path, files: FileList, progress: Progress, originals: Mapping[str, Path] | None = None
+) -> Checkpoint:
+    """A folder of the source, whose files must have the hashes that the source gives.
+
+    If it only links to them, a message names the file in `originals`.
+    """
     for name in files:
         if not (folder / name).is_file():
             raise NotFoundError(f"{folder / name}: not found")
     for name, found in hash_files(folder, files, progress).items():
         if found != files[name]:
-            path = folder / name
+            path = originals[name] if originals else folder / name
             refuse_placeholder(path, str(path))
-            if cause := damage(path, files[name]):
+            if cause := damage(folder / name, files[name]):
                 raise DamagedFileError(str(path), files[name], found, cause)
             raise HashMismatchError(str(path), files[name], found)
     return Checkpoint(folder, files)

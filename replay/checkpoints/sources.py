@@ -25,6 +25,7 @@ from replay.progress import Progress
 from replay.sources.download import MAX_SIDE_FILE_BYTES, Remote, download_all, probed
 from replay.sources.hub import HubRepository, cache_folder
 from replay.sources.site import Site
+from replay.store.files import plain_name
 from replay.store.store import DamagedObjectError, Store
 
 TEXT_SUFFIXES = ("", ".jinja", ".json", ".md", ".py", ".txt", ".yaml")
@@ -43,6 +44,11 @@ class CheckpointSource:
     is_stored: bool = False
     download_folder: Path | None = None
     """Where the download goes, if not to the store."""
+    open_unchecked: Callable[[ExitStack, Progress], Checkpoint] | None = None
+    """As `open`, but files that the store hashed on their way in are not read back.
+
+    It is for work whose result has a published hash. If that differs, the store may have rotted, and `open` tells.
+    """
 
 
 @dataclass(frozen=True)
@@ -113,6 +119,7 @@ def from_store(store: Store, files: Mapping[str, str]) -> CheckpointSource:
         lambda name: store.read(_hash_of(files, name)),
         rebuild_bytes=sum(store.size(sha) for sha in files.values() if not store.whole_path(sha).exists()),
         is_stored=True,
+        open_unchecked=lambda stack, _: _check_out(store, files, stack, verify=False),
     )
 
 
@@ -130,47 +137,69 @@ def from_links(
         raise NotFoundError("not in the store")
     if len(paths) == len(files) and len({path.parent for path in paths}) == 1:
         return _in_place(origin, paths[0].parent, files)
+    local = {name: place for name, place in places.items() if isinstance(place, Path)}
+    if len(local) == len(files):
+        return _scattered(origin, site.store, local, files)
     if site.offline:
         raise NotFoundError("not in the store")
     remotes = {}
     for name, place in places.items():
         if isinstance(place, Path):
-            raise NotFoundError(f"{place}: the files of one checkpoint must lie in one folder, under their own names")
+            raise NotFoundError(f"{place}: the files of one checkpoint must be all in the folder or all at URLs")
         if not site.store.has(files[name]):
             renew = partial(lambda name: str(site.locate(refresh(name))), name) if refresh else None
             remotes[name] = probed(Remote(name, files[name], place, refresh=renew), site.http)
     total = sum(remote.size or 0 for remote in remotes.values())
 
-    def open_all(stack: ExitStack, progress: Progress) -> Checkpoint:
+    def open_all(stack: ExitStack, progress: Progress, *, verify: bool = True) -> Checkpoint:
         progress.start(f"Downloading from {origin}", total)
         site.store.put_bundle(files)
         download_all(list(remotes.values()), site.http, site.store, progress)
-        return _check_out(site.store, files, stack)
+        return _check_out(site.store, files, stack, verify=verify)
 
     def side_file(name: str) -> bytes:
         download_all([remotes[name]] if name in remotes else [], site.http, site.store, Progress())
         return site.store.read(_hash_of(files, name))
 
-    return CheckpointSource(origin, open_all, side_file, total)
+    return CheckpointSource(origin, open_all, side_file, total, open_unchecked=partial(open_all, verify=False))
 
 
 def _in_place(origin: str, folder: Path, files: Mapping[str, str]) -> CheckpointSource:
-    for name in files:
-        if not (folder / name).is_file():
-            raise NotFoundError(f"{folder / name}: not found")
-
-    def side_file(name: str) -> bytes:
-        expected, raw = _hash_of(files, name), _side_file(folder / name)
-        if sha256(raw) != expected:
-            raise HashMismatchError(str(folder / name), expected, sha256(raw))
-        return raw
-
+    side_file = _local_reader({name: folder / name for name in files}, files)
     return CheckpointSource(origin, lambda _, progress: open_published(folder, files, progress), side_file)
 
 
-def _check_out(store: Store, files: Mapping[str, str], stack: ExitStack) -> Checkpoint:
+def _scattered(origin: str, store: Store, paths: Mapping[str, Path], files: Mapping[str, str]) -> CheckpointSource:
+    """Files of the user's folder that lie under other names, as those behind signed links do."""
+
+    def open_all(stack: ExitStack, progress: Progress) -> Checkpoint:
+        folder = stack.enter_context(store.workspace())
+        for name, path in paths.items():
+            (folder / plain_name(name, "checkpoint files")).symlink_to(path)
+        return open_published(folder, files, progress, paths)
+
+    return CheckpointSource(origin, open_all, _local_reader(paths, files))
+
+
+def _local_reader(paths: Mapping[str, Path], files: Mapping[str, str]) -> Callable[[str], bytes]:
+    """Reads one small file and checks its hash. Raises NotFoundError at once if any file is absent."""
+    for path in paths.values():
+        if not path.is_file():
+            raise NotFoundError(f"{path}: not found")
+
+    def side_file(name: str) -> bytes:
+        expected = _hash_of(files, name)
+        raw = _side_file(paths[name])
+        if sha256(raw) != expected:
+            raise HashMismatchError(str(paths[name]), expected, sha256(raw))
+        return raw
+
+    return side_file
+
+
+def _check_out(store: Store, files: Mapping[str, str], stack: ExitStack, *, verify: bool = True) -> Checkpoint:
     try:
-        return Checkpoint(stack.enter_context(store.checkout(files)), files)
+        return Checkpoint(stack.enter_context(store.checkout(files, verify=verify)), files)
     except DamagedObjectError:
         # Our own copy rotted, which says nothing of the publisher. Drop it, so that it can be fetched again.
         for sha in files.values():

@@ -64,10 +64,15 @@ def rewrite(template: Checkpoint, replacement: Replacement, out: Path | None = N
                     file.write(piece)
         files[name] = hasher.hexdigest()
     if out:
-        for name in files:
-            (out / DRAFT / name).replace(out / name)
-        shutil.rmtree(out / DRAFT)
+        finish_draft(out, files)
     return files
+
+
+def finish_draft(out: Path, names: Iterable[str]) -> None:
+    """Move a whole checkpoint out of its draft folder."""
+    for name in names:
+        (out / DRAFT / name).replace(out / name)
+    shutil.rmtree(out / DRAFT)
 
 
 def _pieces(template: Checkpoint, name: str, replacement: Replacement) -> Iterator[bytes | memoryview]:

@@ -27,9 +27,10 @@ def archive(
 ) -> None:
     """Save what the site publishes now, head included, and report what changed or vanished."""
     from replay.archive.audit import Archiver
+    from replay.archive.combined import Combined
     from replay.archive.export import export as write_mirror
-    from replay.publishers.affine.archiving import AffineArchive, WatchMemory
-    from replay.publishers.affine.source import Source
+    from replay.publishers.protocols import PROTOCOLS, protocols_to_archive
+    from replay.publishers.source import SiteChoice
     from replay.rendering.progress import TerminalProgress
 
     output = Output(as_json, html, require, verbose)
@@ -39,17 +40,19 @@ def archive(
         raise InputError("--offline: an archive needs the source; add --export DIR to write out what is stored")
     progress = TerminalProgress()
     archiver = Archiver(progress)
-    memory = WatchMemory()
+    openers = {protocol: protocol.archive() for protocol in PROTOCOLS}
+
+    def opened(choice: SiteChoice) -> Combined:
+        """The protocol is told anew on each visit, since a site may change it during a watch."""
+        return Combined([openers[protocol](choice) for protocol in protocols_to_archive(choice)])
 
     def save() -> Report:
         if offline:
             return Report("export", "what the store holds", (), sections={"archive": None})
-        live = Source(source, authority).open(archiving=True)
-        return archiver.visit(AffineArchive(live, memory))
+        return archiver.visit(opened(SiteChoice(source, authority)))
 
     def with_export(report: Report, folder: Path) -> Report:
-        stored = Source(source, authority, offline=True).open()
-        exported = write_mirror(AffineArchive(stored), folder, progress)
+        exported = write_mirror(opened(SiteChoice(source, authority, offline=True)), folder, progress)
         return replace(
             report,
             checks=(*report.checks, exported),

@@ -14,8 +14,10 @@ from replay.wording import count, printable
 
 
 def record(
-    epoch: Annotated[str, argument("EPOCH", "The turn to freeze.")],
-    folder: Annotated[Path | None, argument("[DIR]", "A new folder. Default: fixtures/turn-EPOCH.")] = None,
+    epoch: Annotated[str, argument("EPOCH|ROUND", "The turn or round to freeze.")],
+    folder: Annotated[
+        Path | None, argument("[DIR]", "A new folder. Default: fixtures/turn-EPOCH or round-ROUND.")
+    ] = None,
     out: Annotated[Path | None, option("--out", "The same as DIR.", "DIR")] = None,
     overrides: turn.SetFlag = None,
     head: turn.HeadFlag = None,
@@ -23,6 +25,7 @@ def record(
     candidate: turn.CandidateFlag = None,
     master: turn.MasterFlag = None,
     batch: turn.BatchFlag = None,
+    params: shared.ParamsFlag = None,
     threads: turn.ThreadsFlag = None,
     max_memory: turn.MemoryFlag = None,
     source: shared.SourceFlag = None,
@@ -30,11 +33,12 @@ def record(
     offline: shared.OfflineFlag = False,
     as_json: shared.JsonFlag = False,
 ) -> None:
-    """Copy a turn's inputs into a folder, and pin its published candidate and an fp64 replay."""
+    """Copy a step's inputs into a folder. Pin a turn's candidate and an fp64 replay, or a round's scores and fold."""
     from replay.audit import fixtures
     from replay.audit.options import Options, given_places
-    from replay.publishers.affine.source import Source
-    from replay.publishers.affine.turn.fixture import TurnCopier, read_turn
+    from replay.publishers.protocol import Request
+    from replay.publishers.protocols import protocol_of_step, read_fixture
+    from replay.publishers.source import SiteChoice
     from replay.rendering.progress import TerminalProgress
 
     options = Options(
@@ -45,18 +49,18 @@ def record(
     )
     if folder and out:
         raise InputError("--out: the folder is named twice; give it once")
-    publisher = Source(source, authority, offline).open()
-    number = publisher.resolve(epoch)
-    folder = folder or out or Path("fixtures") / f"turn-{number}"
+    choice = SiteChoice(source, authority, offline)
     with TerminalProgress() as progress:
-        result = fixtures.record(TurnCopier(publisher, number, options), read_turn, options, folder, progress)
+        copier = protocol_of_step(choice, epoch).copier(choice, epoch, options, Request(params=params), progress)
+        folder = folder or out or Path("fixtures") / copier.folder_name
+        result = fixtures.record(copier, read_fixture, options, folder, progress)
     if as_json:
-        shared.print_json({"fixture": str(folder), "epoch": number, "verdict": result.report.verdict.value})
+        shared.print_json({"fixture": str(folder), **copier.identity, "verdict": result.report.verdict.value})
         return
     print(f"Recorded {folder}")
     if result.mismatch:
         print(
-            printable(f"This turn is a mismatch, and `fixture check` will pass while it stays one. {result.mismatch}")
+            printable(f"This step is a mismatch, and `fixture check` will pass while it stays one. {result.mismatch}")
         )
 
 
@@ -71,7 +75,7 @@ def check(
 ) -> None:
     """Replay fixtures, and say at which stage each first diverges."""
     from replay.audit import fixtures
-    from replay.publishers.affine.turn.fixture import read_turn
+    from replay.publishers.protocols import read_fixture
     from replay.rendering.junit import fixture_suites, junit_xml
     from replay.rendering.progress import TerminalProgress
 
@@ -84,7 +88,7 @@ def check(
     with TerminalProgress() as progress:
         for folder in fixtures.find_fixtures(paths or [Path("fixtures")]):
             try:
-                result = fixtures.check_fixture(folder, read_turn, settings, progress, update=update)
+                result = fixtures.check_fixture(folder, read_fixture, settings, progress, update=update)
             except ReplayError as error:
                 checks.append(Check(str(folder), "skipped", str(error), undecided=True))
                 entries.append({"fixture": str(folder), "error": str(error), "first_diverged": None, "differences": {}})
@@ -96,13 +100,20 @@ def check(
             else:
                 checks.append(Check(str(folder), "fail" if stage else "pass", text))
             differences = {} if update else result.differences
-            entries.append({"fixture": str(folder), "first_diverged": stage, "differences": differences})
+            entries.append(
+                {
+                    "fixture": str(folder),
+                    "first_diverged": stage,
+                    "differences": differences,
+                    "stages": list(result.stages),
+                }
+            )
             if update and result.mismatch:
-                summary.append(f"{folder} now pins a turn that is a mismatch. {result.mismatch}")
+                summary.append(f"{folder} now pins a step that is a mismatch. {result.mismatch}")
             if not result.pins_candidate:
                 not_checked.append(f"the trainer's own checkpoint in {folder}, which pins none: add it with --update")
     if junit:
-        write_bytes(junit, junit_xml(fixture_suites(entries, fixtures.STAGES), time.monotonic() - started))
+        write_bytes(junit, junit_xml(fixture_suites(entries), time.monotonic() - started))
     scope = "each replay against its own record"
     report = Report(
         count(len(checks), "fixture"), scope, tuple(checks), tuple(summary), tuple(not_checked), {"fixtures": entries}

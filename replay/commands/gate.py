@@ -1,16 +1,19 @@
-"""`verify gate-reveal`, `verify ledger` and `verify grades`."""
+"""`verify gate-reveal`, `verify ledger` and `verify grades`, for whichever protocol the source runs."""
 
 from pathlib import Path
 from typing import Annotated
 
 from replay.commands import shared
 from replay.commands.shared import Output, argument, option
-from replay.report import Report
 
 
 def gate_reveal(
-    target: Annotated[str, argument("EPOCH|FILE", "An epoch, latest, a reveal or a round's file.")],
-    block_hash: Annotated[str | None, option("--block-hash", "Era D: your own reading of the chain.", "HEX")] = None,
+    target: Annotated[str, argument("EPOCH|ROUND|FILE", "214, r000042, latest, a reveal or a round's file.")],
+    block_hash: shared.BlockHashFlag = None,
+    hotkey: shared.HotkeyFlag = None,
+    uid: shared.UidFlag = None,
+    params: shared.ParamsFlag = None,
+    tasks: shared.TasksFlag = None,
     source: shared.SourceFlag = None,
     authority: shared.AuthorityFlag = None,
     offline: shared.OfflineFlag = False,
@@ -20,16 +23,20 @@ def gate_reveal(
     require: shared.RequireFlag = None,
     verbose: shared.VerboseFlag = False,
 ) -> None:
-    """Recompute a GREEN or RED decision."""
-    from replay.publishers.affine.gate.audit import audit_target
-    from replay.publishers.affine.source import Source
+    """Recompute a turn's GREEN or RED, or a round's draw, scores and winner."""
+    from replay.publishers.protocol import Request
+    from replay.publishers.protocols import protocol_of_target
+    from replay.publishers.source import SiteChoice
 
     output = Output(as_json, html, require, verbose)
-    output.emit(audit_target(target, Source(source, authority, offline, shared.parse_time(as_of)), block_hash))
+    choice = SiteChoice(source, authority, offline, shared.parse_time(as_of))
+    request = Request(block_hash or (), hotkey, uid, params, tasks)
+    output.emit(protocol_of_target(choice, target).audit_gate(choice, target, request))
 
 
 def ledger(
-    file: Annotated[Path | None, argument("[FILE]", "A gate.json or k1.json. Default: the source's files.")] = None,
+    file: Annotated[Path | None, argument("[FILE]", "A gate.json, k1.json or mining.json, for the source's.")] = None,
+    params: shared.ParamsFlag = None,
     source: shared.SourceFlag = None,
     authority: shared.AuthorityFlag = None,
     offline: shared.OfflineFlag = False,
@@ -39,23 +46,30 @@ def ledger(
     require: shared.RequireFlag = None,
     verbose: shared.VerboseFlag = False,
 ) -> None:
-    """Audit the whole history: lineage, verdicts, queue and pay."""
-    from replay.publishers.affine.ledger.audit import audit_ledger
-    from replay.publishers.affine.source import Source
+    """Audit the whole history: lineage, verdicts or confirmations, and pay."""
+    from replay.publishers.protocol import Request
+    from replay.publishers.protocols import protocol_of_file, protocol_of_history
+    from replay.publishers.source import SiteChoice
     from replay.rendering.progress import TerminalProgress
 
     output = Output(as_json, html, require, verbose)
-    site = Source(source, authority, offline, shared.parse_time(as_of))
+    choice = SiteChoice(source, authority, offline, shared.parse_time(as_of))
+    protocol = protocol_of_file(file) if file else protocol_of_history(choice)
     with TerminalProgress() as progress:
-        report = site.judge(lambda site: audit_ledger(site, file, progress))
+        report = protocol.audit_ledger(choice, file, Request(params=params), progress)
     output.emit(report)
 
 
 def grades(
-    epoch: Annotated[str, argument("EPOCH", "A native turn.")],
-    tasks: Annotated[Path, option("--tasks", "The pool's problems and answers.", "FILE")],
-    timeout: Annotated[float, option("--timeout", "For each answer. Default: 30.", "SECONDS")] = 30.0,
-    head: Annotated[str | None, option("--head", "A checkpoint with the tokenizer.", "DIR|URL|hf://")] = None,
+    target: Annotated[str, argument("EPOCH|ROUND", "A native turn, or a round.")],
+    tasks: Annotated[
+        Path | None, option("--tasks", "The pool's problems and answers. A turn needs it.", "FILE")
+    ] = None,
+    timeout: Annotated[float | None, option("--timeout", "For each answer. Default: 30.", "SECONDS")] = None,
+    head: Annotated[str | None, option("--head", "A turn: a checkpoint with the tokenizer.", "DIR|URL|hf://")] = None,
+    sample: Annotated[int | None, option("--sample", "A round: regrade N random replies.", "N")] = None,
+    seed: Annotated[int | None, option("--seed", "For --sample. Default: a fresh random one.", "N")] = None,
+    threads: Annotated[int | None, option("--threads", "How many graders. Default: the cores.", "N")] = None,
     source: shared.SourceFlag = None,
     authority: shared.AuthorityFlag = None,
     offline: shared.OfflineFlag = False,
@@ -64,17 +78,17 @@ def grades(
     require: shared.RequireFlag = None,
     verbose: shared.VerboseFlag = False,
 ) -> None:
-    """Regrade a native turn's maths answers. Needs the `grades` extra."""
-    from replay.publishers.affine.grades import audit_grades
-    from replay.publishers.affine.source import Source
+    """Regrade a native turn's maths answers, or a round's published replies. Needs the `grades` extra."""
+    from replay.engine.settings import Settings
+    from replay.publishers.protocol import Request
+    from replay.publishers.protocols import protocol_of_step
+    from replay.publishers.source import SiteChoice
     from replay.rendering.progress import TerminalProgress
 
     output = Output(as_json, html, require, verbose)
-
-    def audit(site: Source) -> Report:
-        publisher = site.open()
-        return audit_grades(publisher, publisher.resolve(epoch), tasks, head, timeout, progress)
-
+    choice = SiteChoice(source, authority, offline)
+    workers = Settings(threads=threads).cpu_threads
+    request = Request(tasks=tasks, head=head, sample=sample, seed=seed, threads=workers, timeout=timeout)
     with TerminalProgress() as progress:
-        report = Source(source, authority, offline).judge(audit)
+        report = protocol_of_step(choice, target).audit_grades(choice, target, request, progress)
     output.emit(report)

@@ -32,6 +32,15 @@ SourceFlag = Annotated[
     str | None, option("--source", "The site. Default: REPLAY_SOURCE, else https://affine.io.", "URL|DIR", _SOURCE)
 ]
 AuthorityFlag = Annotated[str | None, option("--authority", "The publisher's public key.", "HEX", _SOURCE)]
+UnusedAuthorityFlag = Annotated[str | None, typer.Option("--authority", hidden=True)]
+"""Rounds are not signed. The flag is taken so that one line of options serves for both protocols."""
+BlockHashFlag = Annotated[
+    list[str] | None, option("--block-hash", "Your own reading of the chain. For a round, it may repeat.", "HEX")
+]
+HotkeyFlag = Annotated[str | None, option("--hotkey", "Put this miner's entry of a round first.", "SS58")]
+UidFlag = Annotated[int | None, option("--uid", "The same, by UID.", "N")]
+ParamsFlag = Annotated[Path | None, option("--params", "A round's past params, such as a saved mining.json.", "FILE")]
+TasksFlag = Annotated[Path | None, option("--tasks", "Bodies of a round's tasks that the site lacks.", "FILE")]
 OfflineFlag = Annotated[bool, option("--offline", "Work from the store alone.", panel=_SOURCE)]
 AsOfFlag = Annotated[str | None, option("--as-of", "Use the store's copies as of this time.", "ISO-TIME", _SOURCE)]
 JsonFlag = Annotated[bool, option("--json", "Print one JSON object, and nothing else.", panel=_OUTPUT)]

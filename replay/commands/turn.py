@@ -110,7 +110,9 @@ def turn(
 
 
 def doctor(
-    epoch: Annotated[str | None, argument("[EPOCH]", "Default: latest with a source, else the machine alone.")] = None,
+    epoch: Annotated[
+        str | None, argument("[EPOCH|ROUND]", "Default: latest with a source, else the machine alone.")
+    ] = None,
     depth: DepthFlag = "full",
     sample: SampleFlag = None,
     overrides: SetFlag = None,
@@ -130,11 +132,14 @@ def doctor(
     html: shared.HtmlFlag = None,
     verbose: shared.VerboseFlag = False,
 ) -> None:
-    """Say what download, disk, memory and time a turn needs, before any of it is spent."""
-    from replay.audit.doctor import describe_machine, examine
+    """Say what download, disk, memory and time a turn or a round needs, before any of it is spent."""
+    from replay.audit.audit import examine_step
+    from replay.audit.doctor import describe_machine
     from replay.audit.options import Options, given_places
-    from replay.publishers.affine.source import Source
-    from replay.publishers.affine.turn.step import describe_turn
+    from replay.progress import Progress
+    from replay.publishers.protocol import Request
+    from replay.publishers.protocols import protocol_of_step
+    from replay.publishers.source import SiteChoice
 
     options = Options(
         depth=depth,
@@ -145,8 +150,9 @@ def doctor(
         settings=build_settings(precision, device, threads, max_memory),
     )
     output = Output(as_json, html, None, verbose)
-    site = Source(source, authority, offline)
-    if epoch is None and site.named is None:
+    choice = SiteChoice(source, authority, offline)
+    if epoch is None and choice.named is None:
         output.emit(describe_machine(options))
-    publisher = site.open()
-    output.emit(examine(describe_turn(publisher, publisher.resolve(epoch or "latest"), options), options))
+    target = epoch or "latest"
+    step = protocol_of_step(choice, target).describe(choice, target, options, Request(), Progress())
+    output.emit(examine_step(step, options))

@@ -43,7 +43,7 @@ def unreadable(name: str, message: str) -> Suites:
     return {name: [Case("load", "error", message)]}
 
 
-def fixture_suites(fixtures: Sequence[dict[str, Any]], stages: Sequence[str]) -> Suites:
+def fixture_suites(fixtures: Sequence[dict[str, Any]]) -> Suites:
     """From the report's `fixtures`."""
     suites: dict[str, Sequence[Case]] = {}
     for fixture in fixtures:
@@ -52,7 +52,8 @@ def fixture_suites(fixtures: Sequence[dict[str, Any]], stages: Sequence[str]) ->
             continue
         differences = fixture["differences"]
         suites[fixture["fixture"]] = [
-            Case(stage, "failure", differences[stage]) if stage in differences else Case(stage) for stage in stages
+            Case(stage, "failure", differences[stage]) if stage in differences else Case(stage)
+            for stage in fixture["stages"]
         ]
     return suites
 

@@ -12,6 +12,7 @@ from replay.wording import printable
 
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.(.*)")
 WIDTH, HEIGHT = 860, 170
+LABEL_WIDTH, ROW_HEIGHT = 150, 24
 
 
 def _heat_map(tensors: dict[str, dict[str, Any]]) -> dict[str, Any] | None:
@@ -68,6 +69,27 @@ def _gate_chart(gate: dict[str, Any]) -> dict[str, Any] | None:
     }
 
 
+def _entries_chart(gate: dict[str, Any]) -> dict[str, Any] | None:
+    """A round's scored entries, each with its gain on the head and the 95% interval of that."""
+    entries = [entry for entry in gate.get("entries", ()) if entry["delta"] is not None]
+    if not entries:
+        return None
+    reach = max(max(abs(entry["delta"]) + 2 * abs(entry["se"]) for entry in entries), 1e-3)
+
+    def x(delta: float) -> float:
+        return round(LABEL_WIDTH + (WIDTH - LABEL_WIDTH) * (0.5 + 0.46 * delta / reach), 1)
+
+    marks = [
+        entry
+        | {"x": x(entry["delta"]), "y": ROW_HEIGHT * (place + 0.5)}
+        | {"low": x(entry["delta"] - 1.96 * entry["se"]), "high": x(entry["delta"] + 1.96 * entry["se"])}
+        | {"style": {"winner": "gain", "lost": "tested"}.get(entry["status"], "faint")}
+        for place, entry in enumerate(entries)
+    ]
+    ticks = [(f"{100 * share * reach:+.1f}" if share else "0", x(share * reach)) for share in (-1, -0.5, 0, 0.5, 1)]
+    return {"marks": marks, "ticks": ticks, "zero": x(0), "height": ROW_HEIGHT * len(entries)}
+
+
 def render_page(report: Report) -> str:
     pages = Environment(
         loader=PackageLoader("replay.rendering", "."),
@@ -88,6 +110,7 @@ def render_page(report: Report) -> str:
         weights=_weights_chart(sections.get("attribution", {}).get("rows", ())),
         gate=gate,
         gate_chart=_gate_chart(gate),
+        entries=_entries_chart(gate),
         width=WIDTH,
         height=HEIGHT,
     )

@@ -43,6 +43,8 @@ def badge(report: Report) -> tuple[str, str]:
             return "attention", "Something is missing."
         has_warning = any(check.status == "warn" for check in report.checks)
         return "done", "Nothing failed, but read the warnings." if has_warning else "Nothing failed."
+    if report.sections.get("head") and not report.exit_code:
+        return "done", "Every file has its published hash."
     if report.sections.get("against") and report.verdict.value in COMPARISONS:
         return COMPARISONS[report.verdict.value]
     return report.verdict.value, MEANINGS[report.verdict.value]
@@ -59,6 +61,8 @@ def _cell(value: Any) -> str:
         return value[:12]
     if isinstance(value, float):
         return f"{value:.4g}"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
     return "-" if value is None else f"{value:,}" if type(value) is int and value > 9999 else str(value)
 
 
@@ -87,6 +91,13 @@ def grids(report: Report) -> Iterator[Grid]:
     sections = report.sections
     sql, diff = sections.get("sql") or {}, sections.get("diff") or {}
     yield from _grid("Turns", sections.get("turns", ()), "epoch verdict decision note", True)
+    yield from _grid("Rounds", sections.get("rounds", ()), "round verdict decision note", True)
+    yield from _grid(
+        "Entries", (sections.get("gate") or {}).get("entries", ()), "uid status delta se z anchor_z cap_rate tasks"
+    )
+    yield from _grid(
+        "Timeline", sections.get("round_timeline", ()), "round outcome uid z retest in_head head new_head", True
+    )
     yield from _stage_grid(sections)
     yield from _grid("Timeline", sections.get("timeline", ()), "epoch uid decision z cap head candidate note", True)
     yield from _diff_grid(diff.get("tensors", ()))

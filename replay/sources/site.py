@@ -156,6 +156,13 @@ class Site:
 
         `sha` is the hash that was published for it. Such a file is a miner's, and is read as the publisher reads it.
         """
+        raw = self.read_bytes(link, rolling=rolling, limit=limit, sha=sha)
+        return Fetched.parse(self.name(link), raw, limit, last_key_wins=sha is not None)
+
+    def read_bytes(
+        self, link: str, *, rolling: bool = False, limit: int = jsontext.MAX_DOCUMENT_BYTES, sha: str | None = None
+    ) -> bytes:
+        """As `read`, unparsed. It serves for JSON Lines too."""
         name = self.name(link)
         if self.replaying and sha and self.store.has(sha):
             raw = self.store.read(sha)
@@ -169,13 +176,28 @@ class Site:
                     raise
                 raw = self.recall(link, limit, newest=True)
                 self.edits[name] = f"{name} cannot be had from the source, so the archived copy was used"
-        fetched = Fetched.parse(name, raw, limit, last_key_wins=sha is not None)
+        self._note_read(name, raw)
+        if not rolling:
+            self.note_edits(link)
+        return raw
+
+    def read_pinned(self, link: str, sha: str, limit: int) -> bytes:
+        """A large file whose hash is published. Over HTTP, it is not downloaded again once the store has it."""
+        if self.is_over_http and self.store.is_sound(sha):
+            raw = self.store.read(sha)
+            self._note_read(self.name(link), raw)
+            return raw
+        return self.read_bytes(link, limit=limit, sha=sha)
+
+    def _note_read(self, name: str, raw: bytes) -> None:
         self.inputs[name] = sha256(raw)
         if self.copies is not None:
             self.copies[name] = raw
-        if not rolling:
-            self._note_edits(link, name)
-        return fetched
+
+    def keep(self, link: str, raw: bytes) -> None:
+        """Record a part of a published file under a link of its own, if what is read from this source is recorded."""
+        if self._archiving or self.is_over_http:
+            self.store.history.record(self._url(link), self.store.put(raw))
 
     def fetch(self, link: str, limit: int, *, rolling: bool = False, sha: str | None = None) -> bytes:
         """What the source holds at a link now. A malformed file is recorded too, as evidence, but no error page is."""
@@ -225,7 +247,9 @@ class Site:
                     return raw
         return self.version_bytes(link, last, limit)
 
-    def _note_edits(self, link: str, name: str) -> None:
+    def note_edits(self, link: str) -> None:
+        """Of a file that has just been read, and that should have stayed as it was first published."""
+        name = self.name(link)
         used = self.inputs[name]
         versions = self.versions(link)
         was_edited = any(each.sha256 not in (used, None) for each in versions)

@@ -143,12 +143,12 @@ class Store:
             with suppress(FileNotFoundError):
                 path.replace(self.folder("damaged") / path.name)
 
-    def copy_out(self, sha: str, target: Path, *, link: bool = False) -> None:
+    def copy_out(self, sha: str, target: Path, *, link: bool = False, verify: bool = True) -> None:
         """Rebuild the file at the target, checking its hash. A link costs no disk, but must never be written to."""
         if link:
             with suppress(OSError):
                 os.link(self.whole_path(sha), target)
-                if file_sha256(target) == sha:
+                if not verify or file_sha256(target) == sha:
                     return
                 target.unlink()
         with atomic(target, durable=not link) as out:
@@ -233,11 +233,11 @@ class Store:
         (self.root / "locks" / name).unlink(missing_ok=True)
 
     @contextmanager
-    def checkout(self, files: Mapping[str, str]) -> Iterator[Path]:
-        """A temporary folder that holds these files, each checked against its hash."""
+    def checkout(self, files: Mapping[str, str], *, verify: bool = True) -> Iterator[Path]:
+        """A temporary folder that holds these files, each checked against its hash unless told not to."""
         with self.workspace() as folder:
             for name, sha in files.items():
-                self.copy_out(sha, folder / plain_name(name, "checkpoint files"), link=True)
+                self.copy_out(sha, folder / plain_name(name, "checkpoint files"), link=True, verify=verify)
             yield folder
 
     def entries(self, area: str) -> list[Path]:

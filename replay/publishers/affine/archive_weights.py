@@ -154,7 +154,7 @@ def save_head(found: Findings, publisher: AffinePublisher, saver: CheckpointSave
     try:
         opening = publisher.opening
     except ReplayError as error:
-        is_mirror = isinstance(error, NotFoundError) and not _links_to_head(publisher) and not publisher.moved_on
+        is_mirror = isinstance(error, NotFoundError) and not _links_to_head(publisher)
         reason = f"the current head is not known: {publisher.moved_on or error}"
         raise CannotRunError(reason, excused=is_mirror) from None
 

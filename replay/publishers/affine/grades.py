@@ -13,8 +13,8 @@ from replay.findings import Attempt, Findings, check
 from replay.hashing import sha256
 from replay.isolation import Job, Lost, run_isolated
 from replay.progress import Progress
-from replay.publishers.affine import grading, real_run
-from replay.publishers.affine.grading import Comparison
+from replay.publishers import grading
+from replay.publishers.affine import real_run
 from replay.publishers.affine.provenance import with_source
 from replay.publishers.affine.publisher import AffinePublisher
 from replay.publishers.affine.task_pool import Reference, TaskPool
@@ -22,6 +22,7 @@ from replay.publishers.affine.turn.groups import has_content
 from replay.publishers.affine.turn.inputs import TurnInputs
 from replay.publishers.affine.turn.native import OUTCOMES, NativeTask, Submitted
 from replay.publishers.affine.turn.native_checks import document_hashes, grades
+from replay.publishers.grading import Comparison
 from replay.report import Report
 from replay.sources.site import Fetched
 from replay.trust import Basis, CannotRunError, accuses
@@ -113,12 +114,12 @@ def _read_task(task: NativeTask, pool: TaskPool, tokenizer: Any, batch: _Batch) 
         batch.answers.append(answer)
 
 
-def _regrade(answers: list[Answer], seconds: float, progress: Progress) -> list[Regraded]:
+def _regrade(answers: list[Answer], seconds: float, progress: Progress, threads: int | None) -> list[Regraded]:
     boxes = [(each.reference.answer, each.strict or each.last_box or "") for each in answers]
     pairs = [(reference, box) for reference, box in dict.fromkeys(boxes) if box]
     jobs = [Job(partial(grading.compare, *pair), seconds) for pair in pairs]
     progress.start("Grading", len(jobs))
-    workers = min(MAX_WORKERS, Options().settings.cpu_threads)
+    workers = min(MAX_WORKERS, threads or Options().settings.cpu_threads)
     results = run_isolated(jobs, workers, grading.load_library, partial(progress.advance, 1))
     result_by_pair = dict(zip(pairs, results, strict=True))
     return [_regraded(answer, result_by_pair.get(pair)) for answer, pair in zip(answers, boxes, strict=True)]
@@ -175,7 +176,13 @@ def _compare_row(found: Findings, row: Regraded, *, is_confirmed: bool, is_other
 
 
 def audit_grades(
-    publisher: AffinePublisher, epoch: int, tasks: Path, head: str | None, seconds: float, progress: Progress
+    publisher: AffinePublisher,
+    epoch: int,
+    tasks: Path,
+    head: str | None,
+    seconds: float,
+    progress: Progress,
+    threads: int | None = None,
 ) -> Report:
     """Regrade each answer of a native turn against the tasks file, with `seconds` for each."""
     require_extra("math_verify", "grades")
@@ -189,7 +196,7 @@ def audit_grades(
     inputs = TurnInputs(publisher, epoch, turn, Options(given=given_places(head=head)))
     batch = Attempt(partial(_read_batch, inputs, pool))
     read = batch.or_none() or _Batch()
-    rows = _regrade(read.answers, seconds, progress)
+    rows = _regrade(read.answers, seconds, progress, threads)
 
     is_other_pool = inputs.is_real and sha256(file.raw) != real_run.TASKS_SHA256
     checks = (document_hashes(inputs), grades(inputs), _compare(batch, rows, is_other_pool))

@@ -17,6 +17,7 @@ from replay.hashing import digest, is_sha256, sha256
 from replay.publishers.affine import copies, real_run
 from replay.publishers.affine.signatures import signature_fault
 from replay.publishers.affine.turn.record import Turn, parse_epoch
+from replay.publishers.source import LIVE_SITE
 from replay.sources import exported
 from replay.sources.site import Fetched, Site
 from replay.store.store import DamagedObjectError
@@ -108,7 +109,7 @@ class AffinePublisher:
 
     def __init__(self, site: Site, authority: str | None = None) -> None:
         self.site = site
-        self._is_default_source = site.origin == real_run.SOURCE
+        self._is_default_source = site.origin == LIVE_SITE
         self._pinned_authority: str | None = None
         if authority is not None:
             self._pinned_authority = _parse_authority(authority)
@@ -288,7 +289,7 @@ class AffinePublisher:
         if self.manifest is None or self.manifest.hint("schema") != LORA_SCHEMA:
             return None
         last = self.epochs[-1] if self.epochs else f"about {real_run.LAST_KNOWN_EPOCH}"
-        return f"{MANIFEST} is of the LoRA protocol ({LORA_SCHEMA}), not supported yet; the last epoch that is: {last}"
+        return f"{MANIFEST} is of the LoRA protocol ({LORA_SCHEMA}): use `replay round`; the last turn is epoch {last}"
 
     @property
     def authority(self) -> str | None:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-SOURCE = "https://affine.io"
 RUN_ID = "affine-mimo9b-grpo-20261013"
 AUTHORITY = "3301134b38401196d006a621ac4a772bb4b0e6afa15a7d34a0d1ae5f2c630bcd"
 TABLE = "our table of the real run, as of 2026-11-14"

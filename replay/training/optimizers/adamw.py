@@ -51,3 +51,14 @@ class AdamWRule:
         corrected_mean = mean / (1 - adam.beta1**self.number)
         corrected_square = square / (1 - adam.beta2**self.number)
         return adam.lr * corrected_mean / (np.sqrt(corrected_square) + adam.eps)
+
+
+def furthest_move(adam: AdamW, updates: int) -> float:
+    """The most that any gradients can move one weight in so many updates, from fresh moments and with no decay.
+
+    By Cauchy-Schwarz on the two moments' sums. It is one lr for the first update, and a little more for each later.
+    """
+    t = np.arange(1, updates + 1)
+    ratio = adam.beta1**2 / adam.beta2
+    under_root = (1 - adam.beta2**t) / (1 - adam.beta2) * (1 - ratio**t) / (1 - ratio)
+    return adam.lr * float(np.sum((1 - adam.beta1) / (1 - adam.beta1**t) * np.sqrt(under_root)))

@@ -8,7 +8,6 @@ from replay.errors import InputError, NotFoundError
 from replay.findings import Findings, check
 from replay.hashing import sha256
 from replay.progress import Progress
-from replay.publishers.affine import real_run
 from replay.publishers.affine.gate import draws
 from replay.publishers.affine.ledger import incidents, lineage, miners, pay, queue, verdicts
 from replay.publishers.affine.ledger.history import INDEXES, Epoch, History, describe_span
@@ -17,7 +16,6 @@ from replay.publishers.affine.publisher import (
     GATE_INDEX,
     K1,
     LEDGER,
-    LORA_SCHEMA,
     TURNS,
     AffinePublisher,
     Index,
@@ -98,9 +96,6 @@ def _read_history(publisher: AffinePublisher | None, given: Fetched | None) -> H
 def _recognise_index(file: Fetched) -> Index:
     """Which of the site's files this is, by its content."""
     data = file.data if isinstance(file.data, dict) else {}
-    if data.get("schema") == LORA_SCHEMA:
-        last = f"the last epoch that is: about {real_run.LAST_KNOWN_EPOCH}"
-        raise InputError(f"{file.name}: of the LoRA protocol ({LORA_SCHEMA}), not supported yet; {last}")
     if "turns" in data:
         return TURNS if "schema" in data and "payees" not in data else K1
     if "entries" in data:

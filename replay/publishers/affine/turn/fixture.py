@@ -1,15 +1,18 @@
 """A turn inside a regression fixture: a mirror of the files that its audit reads, and any withheld batch."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from replay import jsontext
 from replay.archive.mirror import Mirror
+from replay.audit.inputs import StepCheckpoints
 from replay.audit.options import Options
 from replay.audit.step import Outcome, PublishedStep, Role
 from replay.checkpoints.checkpoint import Checkpoint
+from replay.progress import Progress
 from replay.publishers.affine.archiving import add_master, write_copies
 from replay.publishers.affine.publisher import AffinePublisher
 from replay.publishers.affine.source import Source
@@ -41,9 +44,16 @@ class TurnCopier:
         self._copies: dict[str, bytes] = {}
         publisher.site.copies = self._copies
         self.step = describe_turn(publisher, epoch, options)
+        self.identity: Mapping[str, Any] = {"epoch": epoch}
+        self.folder_name = f"turn-{epoch}"
 
-    def copy(self, folder: Path, checkpoints: Mapping[Role, Checkpoint]) -> dict[str, Any]:
+    def copy(self, folder: Path, progress: Progress) -> dict[str, Any]:
         """Write every file that has been read, and the checkpoints. Returns what `read_turn` needs stated."""
+        with ExitStack() as stack:
+            checkpoints = StepCheckpoints(self.step, self._options, progress, stack)
+            return self._copy(folder, {role: checkpoints.get(role) for role in checkpoints.wanted()})
+
+    def _copy(self, folder: Path, checkpoints: Mapping[Role, Checkpoint]) -> dict[str, Any]:
         options = self._options
         turn = self._publisher.turn(self._epoch)
         mirror = Mirror(folder / SITE)

@@ -1,4 +1,4 @@
-"""The strict grader of maths answers: the format rules, then math-verify.
+"""The strict grader of maths answers, which both of Affine's protocols build on: the format rules, then math-verify.
 
 A reply must be one block of thinking, and then text that ends in its only boxed answer. The box may
 stand inside one pair of maths delimiters.
@@ -106,22 +106,23 @@ class Comparison(NamedTuple):
 def load_library() -> None:
     """Make a worker process ready for `compare`."""
     logging.disable(logging.CRITICAL)
-    _are_equal("1", "x", raise_on_error=False)  # The first comparison imports sympy and builds the parser.
+    are_equal("1", "x", raise_on_error=False)  # The first comparison imports sympy and builds the parser.
 
 
 def compare(reference: str, answer: str) -> Comparison:
     """Whether two answers are the same mathematically. The worker's time limit replaces the library's own."""
     with suppress(Exception):  # sympy raises anything.
-        return Comparison("correct" if _are_equal(reference, answer, raise_on_error=True) else "wrong")
+        return Comparison("correct" if are_equal(reference, answer, raise_on_error=True) else "wrong")
     # The publisher may use the default, which goes on to the answer's other readings.
     try:
-        is_equal = _are_equal(reference, answer, raise_on_error=False)
+        is_equal = are_equal(reference, answer, raise_on_error=False)
     except Exception:
         return Comparison("error")
     return Comparison("correct") if is_equal else Comparison("wrong", hides_error=True)
 
 
-def _are_equal(reference: str, answer: str, *, raise_on_error: bool) -> bool:
+def are_equal(reference: str, answer: str, *, raise_on_error: bool) -> bool:
+    """math-verify's own answer, with no time limit."""
     import math_verify
 
     gold = math_verify.parse(f"{_BOX}{reference}}}", parsing_timeout=None, raise_on_error=raise_on_error)

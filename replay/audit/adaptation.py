@@ -1,0 +1,119 @@
+"""Evidence from a trainer that publishes a LoRA adapter, and then folds it into an fp32 master of its head."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from replay.checkpoints.checkpoint import Checkpoint
+from replay.checkpoints.sources import CheckpointSource
+from replay.findings import Attempt
+from replay.models.config import Architecture
+from replay.store.store import Store
+from replay.training.optimizers.adamw import AdamW
+from replay.trust import Check
+
+
+@dataclass(frozen=True)
+class AdamRun:
+    """Updates that share one state of the optimizer."""
+
+    adam: AdamW
+    updates: int
+
+
+@dataclass(frozen=True)
+class AdapterRecipe:
+    """How the adapter should have been trained."""
+
+    seed: int
+    rank: int
+    alpha: float
+    targets: Sequence[str]
+    norm_cap: float
+    """The largest norm of the whole update. Every B is scaled down to meet it, once, at the end."""
+    runs: Sequence[AdamRun]
+
+    @property
+    def updates(self) -> int:
+        return sum(run.updates for run in self.runs)
+
+
+@dataclass(frozen=True)
+class AdapterClaims:
+    """What the trainer says of its adapter. Each figure is given by the place where it stands."""
+
+    checks: Sequence[Check]
+    """The publisher's own, of the adapter's side files."""
+    norms: Mapping[str, float] = field(default_factory=dict)
+    norm_before_cap: float | None = None
+    first_gradient_norm: float | None = None
+
+
+@dataclass(frozen=True)
+class TrainedAdapter:
+    source: Attempt[CheckpointSource]
+    recipe: Attempt[AdapterRecipe]
+    claims: Callable[[Checkpoint], AdapterClaims]
+    assumption: str | None
+    """Why the trainer may follow other rules than we know. The proofs can then doubt, but never accuse."""
+
+
+@dataclass(frozen=True)
+class Head:
+    """A folded head, by the published hash of each file."""
+
+    id: str
+    name: str
+    files: Mapping[str, str]
+    master_files: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Route:
+    """How to rebuild a head: an earlier master that can be had, and the adapters that were folded in since."""
+
+    head: Head
+    start: Head
+    """The head that the master belongs to."""
+    master: CheckpointSource
+    adapters: Sequence[CheckpointSource]
+    part_bytes: int
+    """The most that one file of a master holds."""
+
+
+@dataclass(frozen=True)
+class Fold:
+    parent: Route
+    adapters: Sequence[CheckpointSource]
+    child: Head
+    doubt: str | None
+    """Why the publisher's product may honestly have other bits than ours."""
+
+
+@dataclass(frozen=True)
+class Adaptation:
+    adapter: TrainedAdapter | None
+    """None if the step trained nothing that is published."""
+    architecture: Attempt[Architecture]
+    folds: Attempt[Sequence[Attempt[Fold]]]
+    """Those that took in this step's adapter, or that made this step's new head."""
+
+    def sources(self) -> list[CheckpointSource]:
+        """All of its weights that can be had, each once."""
+        adapter = self.adapter.source.or_none() if self.adapter else None
+        sources = [adapter] if adapter else []
+        for attempt in self.folds.or_none() or ():
+            if fold := attempt.or_none():
+                sources += [fold.parent.master, *fold.parent.adapters, *fold.adapters]
+        return list(dict.fromkeys(sources))
+
+
+@dataclass(frozen=True)
+class WantedHead:
+    """A head that the user asks for, with the way to its weights."""
+
+    head: Head
+    weights: CheckpointSource | Route
+    """The head's own files if they can be had, or else how to fold them."""
+    side_file: Callable[[str], bytes]
+    """One small file of it, by name and with its hash checked."""
+    store: Store

@@ -1,0 +1,1 @@
+"""Judging a LoRA adapter and its fold, from an `Adaptation`."""

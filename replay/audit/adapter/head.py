@@ -1,0 +1,84 @@
+"""`replay head`: a head rebuilt into a folder, and checked by hash."""
+
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+from replay.audit.adaptation import Route, WantedHead
+from replay.audit.adapter.folds import Folding, describe_difference
+from replay.audit.adapter.opening import Opener, disk_shortfall, download_bytes
+from replay.checkpoints.checkpoint import SHARD_SUFFIX
+from replay.checkpoints.writing import DRAFT, finish_draft
+from replay.errors import InputError
+from replay.findings import Findings, check
+from replay.hashing import digest
+from replay.progress import Progress
+from replay.report import Report
+from replay.store.files import copy_file, free_disk, plain_name, write_bytes
+from replay.trust import Basis
+from replay.wording import count, sentence, size
+
+
+def rebuild_head(wanted: WantedHead, out: Path, threads: int, progress: Progress) -> Report:
+    """The folder is written whole, or not at all."""
+    weights = wanted.weights
+    sources = [weights.master, *weights.adapters] if isinstance(weights, Route) else [weights]
+    if shortfall := disk_shortfall(download_bytes(sources), wanted.store.root):
+        raise InputError(shortfall)
+    draft = out / DRAFT
+    try:
+        with ExitStack() as stack:
+            result = _check_rebuilt(wanted, draft, Opener(stack, progress), threads)
+        if result.status == "pass":
+            finish_draft(out, wanted.head.files)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    is_written = result.status == "pass"
+    return Report(
+        subject=wanted.head.name,
+        scope="the head's files against their published hashes; no round was audited",
+        checks=(result,),
+        summary=(sentence(result.detail), f"It is in {out}.") if is_written else ("Nothing was written.",),
+        sections={
+            "head": {
+                "version_id": wanted.head.id,
+                "base_hash": digest(dict(wanted.head.files)),
+                "folder": str(out) if is_written else None,
+            }
+        },
+        reproduced=is_written and isinstance(weights, Route),
+    )
+
+
+@check("head.rebuilt")
+def _check_rebuilt(found: Findings, wanted: WantedHead, draft: Path, opener: Opener, threads: int) -> str:
+    head, route = wanted.head, wanted.weights
+    if not isinstance(route, Route):
+        checkpoint = opener.checked(route)
+        _require_room(sum((checkpoint.folder / name).stat().st_size for name in head.files), draft)
+        for name in head.files:
+            copy_file(checkpoint.folder / name, draft / name)
+        return f"all {count(len(head.files), 'file')} from {route.origin} have their hashes"
+
+    for name in head.files:
+        if not name.endswith(SHARD_SUFFIX):
+            write_bytes(draft / plain_name(name, head.name), wanted.side_file(name))
+    folding = Folding(route, opener, threads)
+    _require_room(sum(2 * tensor.size for tensors in folding.shards.values() for tensor in tensors), draft)
+    rebuilt = folding.rebuild([], head, draft)
+    # Which fold is to blame, and whether its kernel excuses it, is for the audit of that round to say.
+    remedy = "audit the rounds since then with `replay round --depth weights`"
+    for shard in rebuilt.wrong_shards:
+        difference = describe_difference(shard, rebuilt.files, head)
+        found.note(Basis.UNEXPLAINED, f"{difference}, when folded from {route.start.name}; {remedy}")
+    for name in head.files:
+        if name.endswith(SHARD_SUFFIX) and name not in folding.shards:
+            found.note(Basis.UNEXPLAINED, f"{head.name} has a {name}, which no fold from {route.start.name} makes")
+    adapters = count(len(route.adapters), "adapter")
+    return f"the master of {route.start.name} and {adapters} give all {count(len(head.files), 'file')} their hashes"
+
+
+def _require_room(needed: int, draft: Path) -> None:
+    if needed > free_disk(draft):
+        sizes = f"the head needs {size(needed)} and {size(free_disk(draft))} is free"
+        raise InputError(f"{draft.parent}: {sizes}; choose another --out")

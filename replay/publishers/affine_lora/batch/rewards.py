@@ -1,0 +1,145 @@
+"""What the winner's batch takes from the pool: rewards that must be the official grade, and text that it recites."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from replay.findings import Findings, check
+from replay.publishers import grading
+from replay.publishers.affine_lora.batch.settings import KeptBatch
+from replay.publishers.affine_lora.batch.winning import WinningBatch
+from replay.publishers.affine_lora.pool import Pool, Task
+from replay.publishers.affine_lora.replies.graders import Grader
+from replay.publishers.affine_lora.replies.lenient import Grade, Question
+from replay.trust import Basis, nothing_to_check
+from replay.wording import brief, count
+
+GRAM_WORDS = 10
+_WORD = re.compile(r"\\[a-z]+|\w+")
+
+
+@dataclass(frozen=True)
+class _Rewarded:
+    where: str
+    task: Task
+    reward: float
+    question: Question | None
+    """None for an output at the cap, whose grade is 0."""
+    is_strict: bool
+
+
+@check("batch.rewards")
+def check_rewards(found: Findings, batch: WinningBatch, grader: Grader) -> str:
+    """An output for a known task has its official grade as its reward. Any other prompt may carry any reward."""
+    kept, params, tasks = batch.kept(), batch.files.params(), batch.files.tasks
+    known = sum(bool(tasks.matching(group.prompt)) for group in kept.groups)
+    unknown = [group.where for group in kept.groups if group.rewards is None and not tasks.matching(group.prompt)]
+    snapshot = batch.files.snapshot.or_none()
+    active = snapshot.hint("tasks", {}) if snapshot else {}
+    has_every_body = bool(active) and active.keys() <= tasks.by_id.keys()
+    # A task may have been withdrawn since, so not finding one never accuses.
+    remedy = "" if has_every_body else "; give the missing bodies with --tasks"
+    if unknown:
+        found.note(Basis.INFERENCE, f"{kept.name}: {unknown[0]} is an SFT row for no task that we have{remedy}")
+    if known < params.get("min_pool_prompt_frac", 0) * len(kept.groups):
+        found.note(Basis.INFERENCE, f"{kept.name}: only {known:,} of its prompts are tasks that we have{remedy}")
+    if not known:
+        raise nothing_to_check(f"none of its prompts is a task that we have, and others may carry any reward{remedy}")
+
+    lengths = [row.target.output_tokens for stage in batch.rows() for row in stage.rows]
+    rewarded = list(_rewarded(kept, tasks, (length >= params["max_output_tokens"] for length in lengths)))
+    grades = grader.grade(each.question for each in rewarded if each.question)
+    compared = 0
+    for each in rewarded:
+        grade = grades[each.question] if each.question else Grade("F")
+        if grade.letter is None:
+            continue
+        compared += 1
+        if fault := _fault(each, grade, params["reward_tolerance"]):
+            is_sure = grade.doubt is None and each.task.id in active and not tasks.is_users(each.task)
+            doubt = grade.doubt or "the task may not have been known then, or may have had another answer"
+            found.note(
+                Basis.RECORD if is_sure else Basis.INFERENCE,
+                f"{kept.name}: {fault}" + ("" if is_sure else f"; {doubt}"),
+            )
+    if compared < len(rewarded):
+        reason = next(grade.doubt for grade in grades.values() if grade.letter is None)
+        found.note(
+            Basis.ODDITY, f"{len(rewarded) - compared:,} of {count(len(rewarded), 'reward')} were not checked: {reason}"
+        )
+    if not compared:
+        raise nothing_to_check("no reward could be checked")
+    others = len(kept.groups) - known
+    rest = f"; {count(others, 'other prompt')} may carry any reward" if others else ""
+    return f"{count(compared, 'output')} for {count(known, 'known task')} have their official grades{rest}"
+
+
+def _rewarded(kept: KeptBatch, tasks: Pool, at_cap: Iterator[bool]) -> Iterator[_Rewarded]:
+    for group in kept.groups:
+        matches = tasks.matching(group.prompt)
+        for place, (output, reward) in enumerate(zip(group.outputs, group.rewards or [1.0], strict=True)):
+            is_capped = next(at_cap)
+            # Two tasks with one problem and two answers leave the grade open.
+            if len({task.answer for task in matches}) == 1:
+                task = matches[0]
+                question = None if is_capped else Question.of(task.answer, output, task.problem)
+                yield _Rewarded(
+                    group.where_is(place), task, reward, question, grading.strict_answer(output) is not None
+                )
+
+
+def _fault(row: _Rewarded, grade: Grade, tolerance: float) -> str | None:
+    """Which of the two graders admission uses is not known, so a reward stands if either gives it."""
+    allowed = {1.0 if grade.letter == "P" else 0.0}
+    if grade.is_lenient or not row.is_strict:
+        allowed.add(0.0)
+    if any(abs(row.reward - value) <= tolerance for value in allowed):
+        return None
+    box = "it is at the token cap" if row.question is None else f"it boxes {brief(row.question.box or 'nothing', 30)}"
+    answer = f"the answer of {brief(row.task.id)} is {brief(row.task.answer, 30)}"
+    return f"{row.where} has reward {row.reward:g}, but {box}, and {answer}"
+
+
+def words(text: str) -> list[str]:
+    """A backslash with its letters is one word."""
+    return _WORD.findall(unicodedata.normalize("NFKC", text).lower())
+
+
+def _grams(text: str) -> Iterator[int]:
+    """The hash of each run of ten words, which takes far less memory than the words."""
+    split = words(text)
+    return map(hash, zip(*(split[start:] for start in range(GRAM_WORDS)), strict=False))
+
+
+def recited_share(kept: KeptBatch, tasks: Iterable[Task]) -> float:
+    """Of all the outputs' runs of words, the share that stands in a task but not in the row's own prompt."""
+    in_pool: set[int] = set()
+    for task in tasks:
+        in_pool.update(_grams(f"{task.problem}\n{task.answer}"))
+    recited = total = 0
+    for group in kept.groups:
+        own = set(_grams(group.prompt))
+        for output in group.outputs:
+            grams = list(_grams(output))
+            total += len(grams)
+            recited += sum(gram not in own for gram in filter(in_pool.__contains__, grams))
+    return recited / total if total else 0.0
+
+
+@check("batch.recitation")
+def check_recitation(found: Findings, batch: WinningBatch) -> str:
+    """The winner should not have been vetoed. The publisher skips this rule on any error, so it can only doubt."""
+    kept, limit = batch.kept(), batch.files.params()["recite_max_share"]
+    if not limit:
+        raise nothing_to_check("these params have no rule against recitation")
+    bodies = batch.files.tasks.by_id
+    active = batch.files.snapshot()["tasks"]
+    held = [bodies[task] for task in active if task in bodies]
+    if not held:
+        raise nothing_to_check("no active task's body is at hand; give them with --tasks")
+    share = recited_share(kept, held)
+    if share > limit:
+        found.note(Basis.UNEXPLAINED, f"{share:.1%} of {kept.name} recites active tasks, over the limit of {limit:.1%}")
+    at_hand = f"{len(held):,} of {count(len(active), 'active task')}"
+    return f"{share:.1%} of it recites the {at_hand} at hand, within {limit:.1%}"

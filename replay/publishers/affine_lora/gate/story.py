@@ -1,0 +1,157 @@
+"""A round's result in plain words, and as data."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from replay.errors import InputError
+from replay.explain import how_often
+from replay.findings import Attempt
+from replay.paired import chance_above
+from replay.publishers.affine_lora.gate.judging import Judged, Judging, score
+from replay.publishers.affine_lora.record import Entry, Round
+from replay.wording import brief, count, join_truncated, sentence
+
+
+@dataclass(frozen=True)
+class Miner:
+    """Whose entry the user wants first."""
+
+    hotkey: str | None = None
+    uid: int | None = None
+
+    @property
+    def is_named(self) -> bool:
+        return self.hotkey is not None or self.uid is not None
+
+    def made(self, entry: Entry) -> bool:
+        is_hotkey = self.hotkey is None or entry.row.hint("hotkey") == self.hotkey.strip()
+        return self.is_named and is_hotkey and self.uid in (None, entry.row.hint("uid"))
+
+    def __post_init__(self) -> None:
+        if self.uid is not None and self.uid < 0:
+            raise InputError("--uid: give a whole number of 0 or more")
+
+    def __str__(self) -> str:
+        names = [] if self.uid is None else [f"UID {self.uid}"]
+        return " with ".join(names + ([] if self.hotkey is None else [f"hotkey {brief(self.hotkey)}"]))
+
+
+class Story:
+    """`judging` is None where the params are unknown, or no model was run."""
+
+    def __init__(self, record: Round, judging: Judging | None, miner: Miner) -> None:
+        self._record = record
+        self._judging = judging
+        self._miner = miner
+        if judging:
+            entries = judging.entries
+        else:
+            entries = [self._scored_only(entry) for entry in Attempt(lambda: record.entries).or_none() or ()]
+        self._entries = sorted(entries, key=lambda each: (not miner.made(each.entry), each.status != "winner"))
+
+    def _scored_only(self, entry: Entry) -> Judged:
+        return Judged(entry, Attempt(lambda: score(self._record, entry)).or_none())
+
+    def lines(self) -> list[str]:
+        """The named miner's entry, the round's result, the other entries, and what chance alone would do."""
+        own = [each for each in self._entries if self._miner.made(each.entry)]
+        lines = [self._line(each) for each in own]
+        if self._miner.is_named and not own:
+            names = join_truncated((each.entry.name for each in self._entries), 8)
+            lines.append(f"{self._miner} has no entry in this round. It has {names or 'none'}.")
+        was_run = Attempt(lambda: self._record.was_run).or_none()
+        if was_run is False:
+            note = self._record.hint("note")
+            return [
+                *lines,
+                "No model was run, so nobody won." + (f" The publisher notes: {brief(note, 120)}" if note else ""),
+            ]
+        if self._judging and not self._judging.winner and not self._judging.unread:
+            lines.append("Nobody won.")
+        lines += [self._line(each) for each in self._entries if each not in own]
+        if (chance := self.chance) is not None and self._judging:
+            field = count(self._contenders, "entry")
+            bar = self._judging.params.crown_bar
+            lines.append(
+                f"With {field} no better than the head, a bar of {bar:g} crowns one {how_often(chance)}, at most."
+            )
+        return lines
+
+    @property
+    def _contenders(self) -> int:
+        return sum(each.scores is not None for each in self._entries)
+
+    @property
+    def chance(self) -> float | None:
+        """If the entries' scores were independent. They share the head's replies, which only lowers it."""
+        bar = Attempt(lambda: self._judging.params.crown_bar if self._judging else None).or_none()
+        if bar is None or not self._contenders:
+            return None
+        return 1 - (1 - chance_above(bar)) ** self._contenders
+
+    def _line(self, judged: Judged) -> str:
+        figures = ""
+        if judged.scores:
+            gate = judged.scores.gate
+            figures = f" ({100 * gate.delta:+.1f} points on the head, z = {gate.z:.2f})"
+        verb = {"winner": "won", "lost": "lost", None: "is published as"}.get(judged.status, "was left out")
+        if judged.status is None:
+            return sentence(f"{judged.entry.name} {verb} {brief(judged.entry.row.hint('status', 'unjudged'))}{figures}")
+        stated = judged.entry.row.hint("status")
+        if stated != judged.status:
+            verb = f"should have {verb.replace('was ', 'been ')}"
+        return sentence(f"{judged.entry.name} {verb}{figures}: {self._why(judged)}")
+
+    def _why(self, judged: Judged) -> str:
+        if judged.status is None or self._judging is None:
+            return ""
+        winner = self._judging.winner
+        if judged is winner and judged.scores:
+            bar = self._judging.params.crown_bar
+            clears = f", and its z clears the bar of {bar:g}" if judged.scores.gate.z > bar else ""
+            return f"it has the highest gain of the eligible entries, on {judged.scores.gate.n:,} tasks{clears}"
+        vetoes = [f"{veto}, which nobody else can check" for veto in judged.vetoes]
+        if grounds := [*vetoes, *judged.objections]:
+            return "; ".join(grounds)
+        if winner and winner.delta > judged.delta:
+            return (
+                f"it was eligible, but {winner.entry.name} gained {100 * (winner.delta - judged.delta):.1f} points more"
+            )
+        return "it was eligible, but tied with an entry ahead of it in the queue"
+
+    def rows(self) -> list[dict[str, Any]]:
+        rows = []
+        for judged in self._entries:
+            row, scores = judged.entry.row, judged.scores
+            figures: dict[str, Any] = dict.fromkeys(("delta", "se", "z", "tasks", "cap_rate", "anchor_z"))
+            if scores:
+                figures = {"delta": scores.gate.delta, "se": scores.gate.se, "z": scores.gate.z, "tasks": scores.gate.n}
+                figures |= {
+                    "cap_rate": float(scores.cap_rate),
+                    "anchor_z": scores.anchors.z if scores.anchors else None,
+                }
+            identity = {key: row.hint(key) for key in ("uid", "hotkey", "queue_pos")}
+            statuses = {"status": judged.status, "published_status": row.hint("status")}
+            rescored = bool(scores and scores.outcomes)
+            rows.append(identity | statuses | figures | {"rescored": rescored, "why": self._why(judged)})
+        return rows
+
+    def section(self) -> dict[str, Any]:
+        """The report's `gate`. Where we cannot judge, the winner is the published one."""
+        judging = self._judging
+        is_ours = judging is not None and not judging.unread
+        if judging and is_ours:
+            winner = judging.winner
+        else:
+            winner = next((each for each in self._entries if each.entry.row.hint("status") == "winner"), None)
+        vetoed = judging.deciding_veto if judging else None
+        return {
+            "decision": judging.outcome if judging and is_ours else self._record.hint("outcome"),
+            "published_decision": self._record.hint("outcome"),
+            "z": winner.scores.gate.z if winner and winner.scores else None,
+            "winner_uid": winner.entry.row.hint("uid") if winner else None,
+            "bar": Attempt(lambda: judging.params.crown_bar if judging else None).or_none(),
+            "chance_of_a_crown": self.chance,
+            "vetoed_uid": vetoed.entry.row.hint("uid") if vetoed else None,
+            "entries": self.rows(),
+        }

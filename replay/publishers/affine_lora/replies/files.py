@@ -1,0 +1,175 @@
+"""A round's reply files: their list, their hashes, and each row beside the letter that the round gives it."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from replay import jsontext
+from replay.document import Document
+from replay.errors import InputError, NotFoundError, ReplayError
+from replay.findings import Findings
+from replay.hashing import sha256
+from replay.publishers.affine_lora.publisher import RoundsPublisher, replies_link
+from replay.publishers.affine_lora.record import Outcomes, Round
+from replay.publishers.affine_lora.replies.lenient import Question
+from replay.schema import validate
+from replay.trust import Basis, CannotRunError, basis_of_wrong_bytes
+from replay.wording import brief
+
+MAX_FILE_BYTES = 2**29
+"""The site serves no larger one."""
+MAX_TEXT_BYTES = 2**33
+"""Of one file once unpacked. It is read a line at a time."""
+_FIRST_SCHEMA = "sn120-v2-rollouts-gate-1"
+
+
+class _Message(msgspec.Struct):
+    role: str | None = None
+    content: str | None = None
+
+
+class _Row(msgspec.Struct):
+    sample_index: int
+    task_pos: int
+    task_id: str
+    outcome: str
+    model_version_id: str | None = None
+    prompt: list[_Message] | None = None
+    gold_answer: str | int | None = None
+    completion_text: str | None = None
+    finish_reason: str | None = None
+    capped: bool | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """A row without its text."""
+
+    file: str
+    task_pos: int
+    task_id: str
+    sample: int
+    letter: str
+    is_capped: bool | None
+    """None if the row does not say."""
+    gold: str | None
+    problem_hash: int
+    question: Question | None
+    """None if it has no text, or no gold."""
+
+    @property
+    def where(self) -> str:
+        return f"{self.file}: task_pos {self.task_pos}" + (f", sample {self.sample}" if self.sample else "")
+
+
+def pinned_files(meta: Document) -> list[tuple[str, Document]]:
+    """The link of each file that a meta.json lists with rows in it."""
+    listed = [file for file in meta.each("files") if not file.get("missing") and file.get("rows") != 0]
+    return [(f"/{file['key'].lstrip('/')}", file) for file in listed]
+
+
+def check_meta(found: Findings, meta: Document, record: Round) -> None:
+    """It is a list, so it only warns. Each row is held against the round itself."""
+    for key in ("round_id", "round_seed", "params_hash"):
+        if record.hint(key):
+            found.optional(meta, key, record[key], basis=Basis.SUMMARY)
+    naming = "role" if meta["schema"] == _FIRST_SCHEMA else "key"
+    hashes = {file[naming]: file["sha256"] for file in meta.each("files") if file.has("sha256")}
+    found.optional(meta, "sha256", sha256(json.dumps(hashes, sort_keys=True)), basis=Basis.SUMMARY)
+
+
+def read_meta(publisher: RoundsPublisher, record: Round) -> Document | None:
+    return publisher.side_file("lora-replies", replies_link(record.id))
+
+
+def read_replies(found: Findings, publisher: RoundsPublisher, record: Round, link: str, file: Document) -> list[Reply]:
+    """One file's rows. A file that is not served is ordinary, and gives none."""
+    outcomes, model = _whose(record, file)
+    site = publisher.site
+    try:
+        raw = site.read_pinned(link, file["sha256"], MAX_FILE_BYTES)
+    except NotFoundError:
+        found.note(Basis.ODDITY, f"{link} is not served")
+        return []
+    except ReplayError as error:
+        raise CannotRunError(str(error)) from None
+    if sha256(raw) != file["sha256"]:
+        # A server may unpack the file on its way, and a user may pack it again.
+        is_copy = site.folder is not None or not raw.startswith(jsontext.GZIP_MARK)
+        text = f"{link}: SHA-256 expected {file['sha256']}, found {sha256(raw)}"
+        found.note(basis_of_wrong_bytes(in_users_copy=is_copy), text)
+        return []
+    replies = []
+    try:
+        for row in _rows(raw, link, found):
+            reply = _reply(link.rpartition(f"{record.id}/")[2], row)
+            _check_row(found, record, reply, outcomes)
+            if model and row.model_version_id:
+                found.equal(f"{reply.where}: model_version_id", model, row.model_version_id, basis=Basis.UNEXPLAINED)
+            replies.append(reply)
+    except InputError as error:
+        found.note(Basis.UNREAD, str(error))
+    return replies
+
+
+def _whose(record: Round, file: Document) -> tuple[Outcomes, str | None]:
+    """The letters that a file's rows must have, and the id of the model that wrote them."""
+    if file["role"] == "head":
+        return record.head_outcomes, record.hint("head_version_id")
+    if file["role"] not in ("winner", "entry"):
+        raise CannotRunError(f"{file.where('role')} is {brief(file['role'])!r}, which this release does not know")
+    if file["role"] == "winner":
+        entry = record.winner
+    else:
+        entry = next((each for each in record.entries if each.row["queue_pos"] == file["queue_pos"]), None)
+    outcomes = record.outcomes_of(entry) if entry else None
+    if entry is None or outcomes is None:
+        raise CannotRunError(f"{file.where()} has replies, but {record.name} has no outcomes for them")
+    return outcomes, entry.figure("lora_hash")
+
+
+def _rows(raw: bytes, link: str, found: Findings) -> Iterator[_Row]:
+    for number, value in jsontext.parse_lines(raw, link, MAX_TEXT_BYTES):
+        try:
+            yield msgspec.convert(value, _Row)
+        except msgspec.ValidationError as error:
+            found.note(Basis.UNREAD, _why_malformed(value, f"{link}, line {number}", error))
+
+
+def _why_malformed(value: Any, where: str, error: Exception) -> str:
+    try:
+        validate("lora-replies", value, where, "row")
+    except InputError as fault:
+        return str(fault)
+    return f"{where}: {brief(error, 120)}"
+
+
+def _reply(file: str, row: _Row) -> Reply:
+    problem = next((message.content for message in row.prompt or () if message.role == "user"), None) or ""
+    gold = None if row.gold_answer is None else str(row.gold_answer)
+    question = Question.of(gold, row.completion_text, problem) if gold is not None and row.completion_text else None
+    is_capped = row.finish_reason == "length" if row.finish_reason else row.capped
+    return Reply(
+        file, row.task_pos, row.task_id, row.sample_index, row.outcome, is_capped, gold, hash(problem), question
+    )
+
+
+def _check_row(found: Findings, record: Round, reply: Reply, outcomes: Outcomes) -> None:
+    task_ids = record.draw.task_ids
+    if not (0 <= reply.task_pos < len(task_ids) and 0 <= reply.sample < len(outcomes)):
+        found.note(Basis.UNEXPLAINED, f"{reply.where} is no task or sample of this round")
+        return
+    found.equal(f"{reply.where}: task_id", task_ids[reply.task_pos], reply.task_id)
+    letter = outcomes[reply.sample][reply.task_pos]
+    # A model that was stopped may have finished some replies beyond its last chunk.
+    basis = (
+        Basis.ODDITY
+        if letter == "-"
+        else Basis.RECORD
+        if reply.letter in "PFCE" and reply.letter
+        else Basis.UNEXPLAINED
+    )
+    found.equal(f"{reply.where}: outcome", letter, reply.letter, basis=basis)
