@@ -144,3 +144,16 @@ def late_run(tmp_path_factory):
 @pytest.fixture
 def late_site(late_run, tmp_path):
     return shutil.copytree(late_run.site, tmp_path / "late site")
+
+
+@pytest.fixture(scope="session")
+def rounds_run(tmp_path_factory):
+    """Six closed rounds and an open one. r000001, r000003 and r000004 have winners; r000003's fails its retest."""
+    from simulator.rounds import histories
+
+    return histories.plain(tmp_path_factory.mktemp("rounds"))
+
+
+@pytest.fixture
+def rounds_site(rounds_run, tmp_path):
+    return shutil.copytree(rounds_run.site, tmp_path / "rounds site")

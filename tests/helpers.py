@@ -72,6 +72,10 @@ def round_file(site, epoch):
     return site / f"gate/heldout/{named[-1]}.json"
 
 
+def lora_round_file(site, number):
+    return site / f"public/rounds/r{number:06d}/round.json"
+
+
 def checkpoint(site, epoch, role="input_checkpoint"):
     return site / "checkpoints" / load(turn_file(site, epoch))["training"][role]
 

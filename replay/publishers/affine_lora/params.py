@@ -40,7 +40,9 @@ DEFAULTS: dict[str, Any] = {
 
 EARLY_TRAINERS = ("e4ae285f", "64e7bd9c", "50276206", "28f1fb8b", "2f7fd4ec")
 """The start of each `recipe.code_digest` that is inferred to have had no system turn in its prompts."""
-KNOWN_TRAINERS = (*EARLY_TRAINERS, "22b2d191", "5e3aef58", "ab2922c8", "cac896e4")
+READ_TRAINER = "cac896e4"
+"""The one whose code our rules describe."""
+KNOWN_TRAINERS = (*EARLY_TRAINERS, "22b2d191", "5e3aef58", "ab2922c8", READ_TRAINER)
 
 
 def hashed_form(params: dict[str, Any]) -> dict[str, Any]:
@@ -80,6 +82,14 @@ class Params(Document):
         if self["crown_gate"] == "argmax_symmetric" and self.has("z_crown"):
             return self["z_crown"]
         return self["z_bar"]
+
+    @property
+    def system_turns(self) -> tuple[bool, ...]:
+        """Whether the trainer's prompts have a system turn: each possibility, the likeliest first."""
+        code = self.hint("recipe.code_digest", "")
+        if code.startswith(READ_TRAINER):
+            return (True,)
+        return (False, True) if code.startswith(EARLY_TRAINERS) else (True, False)
 
     @property
     def unknown_rules(self) -> str | None:

@@ -1,6 +1,6 @@
 """Counting a batch's tokens as the trainer does.
 
-Two things about the trainer are only inferred: whether its prompts have a system turn, and how it splits combining
+Two things about a trainer may be only inferred: whether its prompts have a system turn, and how it splits combining
 marks. Each possibility is a `Reading`. What fails under the likeliest is tried under the others before it accuses.
 """
 
@@ -88,7 +88,7 @@ class Reading:
 
 
 def readings(
-    raw: bytes, prompts: Sequence[str], outputs: Sequence[str], progress: Progress, *, system_turn: bool
+    raw: bytes, prompts: Sequence[str], outputs: Sequence[str], progress: Progress, system_turns: Sequence[bool]
 ) -> list[Callable[[], Reading]]:
     """The likeliest first. Each is counted when it is first asked for."""
     tokenizers = {"": with_marks_as_letters(raw)}
@@ -109,7 +109,7 @@ def readings(
 
         return read
 
-    return [reader(pattern, with_turn) for with_turn in (system_turn, not system_turn) for pattern in tokenizers]
+    return [reader(pattern, with_turn) for with_turn in system_turns for pattern in tokenizers]
 
 
 def _has_marks(texts: Sequence[str]) -> bool:

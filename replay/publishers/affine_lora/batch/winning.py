@@ -14,7 +14,6 @@ from replay.publishers.affine_lora.batch.rows import StageRows, rows_of
 from replay.publishers.affine_lora.batch.settings import KeptBatch, keep
 from replay.publishers.affine_lora.batch.tokens import Reading
 from replay.publishers.affine_lora.gate.audit import RoundFiles
-from replay.publishers.affine_lora.params import EARLY_TRAINERS
 from replay.publishers.affine_lora.record import Entry
 from replay.publishers.affine_lora.weights import Weights
 from replay.trust import Basis, CannotRunError, Finding, nothing_to_check
@@ -63,8 +62,7 @@ class WinningBatch:
         if any(not text.isascii() and LONE_SURROGATE.search(text) for text in (*prompts, *outputs)):
             raise CannotRunError("the batch holds text that is not Unicode, so it has no tokens")
         raw = self._weights.needed_side_file(self.files.record["head_version_id"], "tokenizer.json")
-        is_early = self.files.params().hint("recipe.code_digest", "").startswith(EARLY_TRAINERS)
-        return tokens.readings(raw, prompts, outputs, self._progress, system_turn=not is_early)
+        return tokens.readings(raw, prompts, outputs, self._progress, self.files.params().system_turns)
 
     def rows(self) -> list[StageRows]:
         """Under the likeliest reading."""
