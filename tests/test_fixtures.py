@@ -105,4 +105,6 @@ def test_checking_nothing_is_no_pass(cli, fixture, tmp_path):
 def test_the_demo_clears_one_turn_and_catches_the_other(cli):
     ran = cli("demo", "--json")
     honest, tampered = json.loads(ran.out)["reports"]
+    (lora_round,) = json.loads(ran.out)["rounds"]
+    assert (lora_round["verdict"], lora_round["folds"][0]["differing"]) == ("consistent", [])
     assert (ran.code, honest["suspects"], [suspect["row"] for suspect in tampered["suspects"]]) == (0, [], [13])

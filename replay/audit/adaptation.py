@@ -78,6 +78,8 @@ class Route:
     adapters: Sequence[CheckpointSource]
     part_bytes: int
     """The most that one file of a master holds."""
+    doubt: str | None
+    """Why one of those folds may honestly have other bits than ours."""
 
 
 @dataclass(frozen=True)

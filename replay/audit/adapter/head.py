@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from replay.audit.adaptation import Route, WantedHead
-from replay.audit.adapter.folds import Folding, describe_difference
+from replay.audit.adapter.folds import Folding, Rebuilt, describe_difference
 from replay.audit.adapter.opening import Opener, disk_shortfall, download_bytes
 from replay.checkpoints.checkpoint import SHARD_SUFFIX
 from replay.checkpoints.writing import DRAFT, finish_draft
@@ -66,16 +66,27 @@ def _check_rebuilt(found: Findings, wanted: WantedHead, draft: Path, opener: Ope
     folding = Folding(route, opener, threads)
     _require_room(sum(2 * tensor.size for tensors in folding.shards.values() for tensor in tensors), draft)
     rebuilt = folding.rebuild([], head, draft)
-    # Which fold is to blame, and whether its kernel excuses it, is for the audit of that round to say.
-    remedy = "audit the rounds since then with `replay round --depth weights`"
-    for shard in rebuilt.wrong_shards:
-        difference = describe_difference(shard, rebuilt.files, head)
-        found.note(Basis.UNEXPLAINED, f"{difference}, when folded from {route.start.name}; {remedy}")
+    if rebuilt.wrong_shards:
+        _blame(found, folding, rebuilt)
     for name in head.files:
         if name.endswith(SHARD_SUFFIX) and name not in folding.shards:
             found.note(Basis.UNEXPLAINED, f"{head.name} has a {name}, which no fold from {route.start.name} makes")
     adapters = count(len(route.adapters), "adapter")
     return f"the master of {route.start.name} and {adapters} give all {count(len(head.files), 'file')} their hashes"
+
+
+def _blame(found: Findings, folding: Folding, rebuilt: Rebuilt) -> None:
+    """A shard that matches shows that we write files as the publisher does. Without one, nothing does."""
+    route = folding.route
+    doubt = route.doubt
+    if len(rebuilt.wrong_shards) == len(folding.shards):
+        doubt = doubt or "no shard shows that we write files as the publisher does"
+    for shard in rebuilt.wrong_shards:
+        text = f"{describe_difference(shard, rebuilt.files, route.head)}, when folded from {route.start.name}"
+        if doubt:
+            found.note(Basis.INFERENCE, f"{text}, but {doubt}")
+        else:
+            found.note(Basis.RECORD, f"{text}; `replay round --depth weights` finds the round at fault")
 
 
 def _require_room(needed: int, draft: Path) -> None:

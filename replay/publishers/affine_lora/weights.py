@@ -242,13 +242,13 @@ class Weights:
         routes = []
         obstacles = []
         try:
-            for start, adapters in self._starts(version_id):
+            for start, adapters, doubt in self._starts(version_id):
                 if given and given.files == start.master_files:
-                    return Route(head, start, _opened(given), adapters, part_bytes)
+                    return Route(head, start, _opened(given), adapters, part_bytes, doubt)
                 if given:
                     continue
                 try:
-                    routes.append(Route(head, start, self.source(start.master_files), adapters, part_bytes))
+                    routes.append(Route(head, start, self.source(start.master_files), adapters, part_bytes, doubt))
                 except NotFoundError:
                     continue
                 except ReplayError as error:
@@ -267,25 +267,28 @@ class Weights:
             raise CannotRunError(f"{head.name} cannot be rebuilt: {reason}")
         return min(routes, key=cost)
 
-    def _starts(self, version_id: str) -> Iterator[tuple[Head, list[CheckpointSource]]]:
-        """The head itself and then each ancestor, with the adapters that lead from it to the head."""
+    def _starts(self, version_id: str) -> Iterator[tuple[Head, list[CheckpointSource], str | None]]:
+        """The head itself and then each ancestor, with the adapters that lead from it, and any doubt about them."""
         adapters: list[CheckpointSource] = []
-        yield self.head(version_id), adapters
+        doubt = None
+        yield self.head(version_id), adapters, doubt
         for step in self.chain.steps_back_from(version_id):
             adapters = [*self.adapters_of(step), *adapters]
+            doubt = doubt or _kernel_doubt(step)
             if self.chain.manifest(step["from_version_id"]):
-                yield self.head(step["from_version_id"]), adapters
+                yield self.head(step["from_version_id"]), adapters, doubt
 
     def fold(self, step: Document) -> Fold:
         """Raises CannotRunError if any of its weights cannot be had."""
         adapters = self.adapters_of(step)
-        kernel = step.hint("kernel")
-        doubt = None
-        if kernel != EXACT_KERNEL:
-            doubt = (
-                f"its kernel is {brief(kernel) if kernel else 'not given'}, whose bits we cannot be sure to reproduce"
-            )
-        return Fold(self.route(step["from_version_id"]), adapters, self.head(step["version_id"]), doubt)
+        return Fold(self.route(step["from_version_id"]), adapters, self.head(step["version_id"]), _kernel_doubt(step))
+
+
+def _kernel_doubt(step: Document) -> str | None:
+    kernel = step.hint("kernel")
+    if kernel == EXACT_KERNEL:
+        return None
+    return f"the fold's kernel is {brief(kernel) if kernel else 'not given'}, whose bits we may not reproduce"
 
 
 def _opened(checkpoint: Checkpoint) -> CheckpointSource:

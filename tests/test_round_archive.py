@@ -1,0 +1,194 @@
+"""Keeping rounds: the archive, exports, expiring links, and the change of protocol."""
+
+import shutil
+
+import pytest
+
+import replay
+from replay.archive.audit import Archiver
+from replay.progress import Progress
+from replay.publishers.affine_lora.protocol import Rounds
+from replay.publishers.source import SiteChoice
+from replay.store.store import Store
+from simulator.rounds import histories
+from simulator.wire import folder_hashes, named
+from tests.helpers import edit, failed, load, lora_round_file, undecided
+
+
+def verdicts(source, rounds, **options):
+    return [replay.audit_round(number, source, depth="weights", **options).verdict for number in rounds]
+
+
+def stored_masters(run):
+    masters = {
+        each: named(folder_hashes(run.master_folder(each))) for each in ("genesis", "r000001", "r000003", "r000004")
+    }
+    return [each for each, master in masters.items() if Store().has_bundle(master)]
+
+
+def test_an_archive_gives_the_sites_verdicts_once_the_site_is_gone(cli, rounds_site, serve, tmp_path, monkeypatch):
+    url = serve(rounds_site).url
+    ran = cli("archive", "--source", url, "--export", tmp_path / "export", "--json")
+    assert (ran.code, [check["id"] for check in ran.report["checks"] if check["status"] != "pass"]) == (0, [])
+    shutil.rmtree(rounds_site)
+    assert verdicts(url, (2, 4), offline=True) == ["consistent"] * 2
+    assert cli("verify", "ledger", "--source", url, "--offline").code == 0
+
+    for name, source in (("folder", tmp_path / "export"), ("served", serve(tmp_path / "export").url)):
+        monkeypatch.setenv("REPLAY_CACHE", str(tmp_path / name))
+        report = replay.audit_round(4, source, depth="weights", require=["fold.weights", "grades.regraded"])
+        assert (report.verdict, undecided(report)) == ("consistent", set())
+        assert cli("verify", "ledger", "--source", source).code == 0
+    assert not [path for path in (tmp_path / "export").rglob("*.json") if b"X-Amz-Signature" in path.read_bytes()]
+
+
+def test_an_export_can_itself_be_archived_and_exported(cli, rounds_site, tmp_path, monkeypatch):
+    assert cli("archive", "--source", rounds_site, "--export", tmp_path / "first").code == 0
+    monkeypatch.setenv("REPLAY_CACHE", str(tmp_path / "second store"))
+    assert cli("archive", "--source", tmp_path / "first", "--export", tmp_path / "second").code == 0
+    monkeypatch.setenv("REPLAY_CACHE", str(tmp_path / "third store"))
+    assert verdicts(tmp_path / "second", (4,)) == ["consistent"]
+
+
+def test_later_heads_cost_only_their_adapters(cli, serve, tmp_path):
+    server = serve(tmp_path / "run/site")
+    fetched = []
+
+    def archive(run):
+        server.requests.clear()
+        assert cli("archive", "--source", server.url).code == 0
+        fetched.append({request.name for request in server.requests if request.name.startswith("/signed/")})
+        assert len({request.name for request in server.requests if request.name.endswith(".jsonl.gz")}) <= 6
+
+    run = histories.plain(tmp_path / "run", after_round=archive)
+    assert [len(names) for names in fetched[1:6]] == [0, 3, 3, 0, 0]
+    assert stored_masters(run) == ["genesis"]
+    assert cli("head", "--out", tmp_path / "head", "--source", server.url, "--offline").code == 0
+    assert folder_hashes(tmp_path / "head") == folder_hashes(run.head_folder("r000004"))
+
+
+def test_a_new_checkpoint_is_fetched_when_its_own_adapter_was_never_linked(cli, tmp_path):
+    run = histories.plain(
+        tmp_path / "run", checkpoint_every=2, after_round=lambda run: cli("archive", "--source", run.site)
+    )
+    assert stored_masters(run) == ["genesis", "r000003"]
+    assert verdicts(run.site, (1, 3, 4), offline=True) == ["consistent", "inconclusive", "consistent"]
+
+
+def test_params_and_reverted_adapters_outlive_the_site(cli, tmp_path, monkeypatch):
+    def archive(run):
+        cli("archive", "--source", run.site, "--export", run.site.parent / "export")
+
+    old, reverted = (
+        build(tmp_path / build.__name__, after_round=archive) for build in (histories.old_gates, histories.reverted)
+    )
+    monkeypatch.setenv("REPLAY_CACHE", str(tmp_path / "empty"))
+    for run, number in ((old, 1), (reverted, 4)):
+        assert verdicts(run.site, [number]) == ["inconclusive"]
+        assert verdicts(run.site.parent / "export", [number]) == ["consistent"]
+
+
+def test_params_are_found_in_manifests_that_an_earlier_release_saved(serve, tmp_path):
+    server = serve(tmp_path / "run/site")
+    histories.old_gates(
+        tmp_path / "run", after_round=lambda _: SiteChoice(server.url).site().read("/mining.json", rolling=True)
+    )
+    assert replay.audit_round(1, server.url, depth="documents").verdict == "consistent"
+
+
+def test_links_are_renewed_as_they_expire(cli, serve, tmp_path):
+    run = histories.plain(tmp_path / "run")
+    server = serve(run.site)
+    first = run.link_token
+
+    def expire_midway(request):
+        if request.name.startswith("/signed/") and not request.is_probe and run.link_token == first:
+            run.renew_links()
+        return request.name.startswith("/signed/") and run.link_token not in request.path and request.reply(403)
+
+    server.fault = expire_midway
+    ran = cli("archive", "--source", server.url, "--json")
+    assert (ran.code, run.link_token != first, stored_masters(run)) == (0, True, ["genesis"])
+    assert first not in ran.out + ran.err
+
+
+def test_links_that_stay_dead_are_never_a_pass_or_an_accusation(cli, rounds_site, serve):
+    server = serve(rounds_site)
+    server.fault = lambda request: request.name.startswith("/signed/") and request.reply(403)
+    ran = cli("archive", "--source", server.url, "--json")
+    assert (ran.code, ran.check("archive.adapters")["undecided"], ran.check("archive.weights")["undecided"]) == (
+        3,
+        True,
+        True,
+    )
+    report = replay.audit_round(4, server.url, depth="weights")
+    assert (report.verdict, {"adapter.files", "fold.weights"} <= undecided(report)) == ("inconclusive", True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "check_id"), [("chain_loras", "archive.adapters"), ("checkpoints", "archive.weights")]
+)
+def test_served_weights_without_their_hash_accuse_but_a_damaged_folder_does_not(
+    cli, rounds_site, serve, kind, check_id
+):
+    linked = load(rounds_site / "public/read_links.json")[kind][0]
+    url = next(file["url"] for file in linked.get("master", linked)["files"] if file["name"].endswith("safetensors"))
+    file = rounds_site / url.partition("?")[0].lstrip("/")
+    file.write_bytes(file.read_bytes()[:-1] + b"\x07")
+    assert cli("archive", "--source", rounds_site, "--json").check(check_id)["undecided"]
+    assert cli("archive", "--source", serve(rounds_site).url, "--json").check(check_id)["status"] == "fail"
+
+
+def test_a_rotted_master_is_fetched_again(cli, rounds_run, rounds_site, serve):
+    url = serve(rounds_site).url
+    cli("archive", "--source", url)
+    sha = next(iter(folder_hashes(rounds_run.master_folder("genesis")).values()))
+    Store().whole_path(sha).write_bytes(b"rot")
+    ran = cli("archive", "--source", url, "--json")
+    assert (ran.code, "was damaged" in ran.check("archive.weights")["detail"], Store().is_sound(sha)) == (0, True, True)
+
+
+def test_old_rounds_may_vanish_but_an_edit_is_reported(cli, rounds_site):
+    cli("archive", "--source", rounds_site)
+    shutil.rmtree(lora_round_file(rounds_site, 1).parent)
+    edit(lora_round_file(rounds_site, 2), "note", "rewritten")
+    section = cli("archive", "--source", rounds_site, "--json").report["archive"]
+    assert (section["vanished"], section["changed"]) == ([], ["/public/rounds/r000002/round.json"])
+    assert verdicts(rounds_site, [1]) == ["consistent"]
+    report = replay.audit_round(2, rounds_site, depth="documents", offline=True)
+    assert "changed after it was published" in report.check("source.files").detail
+
+
+def test_a_watch_does_not_read_settled_rounds_again(rounds_site, serve, monkeypatch):
+    monkeypatch.setattr("replay.archive.audit.RECHECKS", 0)
+    server = serve(rounds_site)
+    archiver, opened = Archiver(Progress()), Rounds().archive()
+    archiver.visit(opened(SiteChoice(server.url)))
+    server.requests.clear()
+    archiver.visit(opened(SiteChoice(server.url)))
+    names = {request.name for request in server.requests}
+    assert not archiver.has_news
+    assert not [name for name in names if name.startswith("/signed/") or name.endswith((".gz", "batch.json"))]
+    assert "/public/rounds/r000002/round.json" not in names
+
+
+def test_a_site_that_changed_its_protocol_keeps_both(cli, site, rounds_site, tmp_path, monkeypatch):
+    cli("archive", "--source", site)
+    shutil.copytree(rounds_site, site, dirs_exist_ok=True)
+    assert cli("archive", "--source", site, "--export", tmp_path / "export").code == 0
+    monkeypatch.setenv("REPLAY_CACHE", str(tmp_path / "empty"))
+    source = ("--source", tmp_path / "export", "--json")
+    assert cli("turn", 3, "--depth", "weights", *source).code == 0
+    assert cli("round", 3, "--depth", "weights", *source).code == 0
+    subjects = [cli("verify", "gate-reveal", target, *source).report["subject"] for target in (3, "r000003", "latest")]
+    assert ("round" in subjects[0], "r000003" in subjects[1], "r000006" in subjects[2]) == (False, True, True)
+    assert "round_timeline" in cli("verify", "ledger", *source).report
+    assert "timeline" in cli("verify", "ledger", site / "gate.json", *source).report
+
+
+def test_a_lie_in_a_stale_cache_is_not_blamed_on_the_publisher(rounds_site, serve, tmp_path):
+    lying = histories.plain(tmp_path / "lying", "wrong-winner").site
+    server = serve(rounds_site)
+    link = "public/rounds/r000003/round.json"
+    server.fault = lambda request: request.path == f"/{link}" and request.reply(200, (lying / link).read_bytes())
+    assert failed(replay.audit_round(3, server.url, depth="documents")) == set()
