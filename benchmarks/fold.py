@@ -1,7 +1,7 @@
 """The fold against reading and hashing the same master: python -m benchmarks.fold
 
 The master has the 9B's tensor shapes and its share of adapted weights. It is read from the page cache if it fits
-there, which is the harder case for the ratio.
+there, which is the harder case for the ratio. It times the audit's own path, from opening the weights on.
 """
 
 import argparse
@@ -12,19 +12,25 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import asdict
 from itertools import count
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.measuring import Measured, measured
-from replay.checkpoints.checkpoint import Checkpoint
+from replay.audit.adaptation import Head, Route
+from replay.audit.adapter.folds import Folding
+from replay.audit.adapter.opening import Opener
 from replay.checkpoints.folders import hash_files
-from replay.checkpoints.tensors import StoredTensor, read_tensors, spans
-from replay.folding.adapter import LowRank, pair_factors
-from replay.folding.fold import fold
-from replay.folding.layout import header, shards_of
+from replay.checkpoints.sources import from_links, from_store
+from replay.checkpoints.tensors import StoredTensor, spans
+from replay.folding.layout import PART_BYTES, header
 from replay.progress import Progress
+from replay.sources.site import Site
+from replay.store.files import write_json
+from replay.store.store import Store
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -117,31 +123,61 @@ def write_inputs(folder: Path, shards: list[Shapes], adapters: int, rank: int) -
             factors[f"{module}.lora_A.weight"] = (rank, inputs)
             factors[f"{module}.lora_B.weight"] = (outputs, rank)
     for number in range(adapters):
-        write_noise(folder / "adapters" / f"{number}.safetensors", factors, SHARDS + 1 + number)
+        adapter = folder / f"adapter-{number:03}"
+        write_noise(adapter / "adapter_model.safetensors", factors, SHARDS + 1 + number)
+        (adapter / "adapter_config.json").write_text(json.dumps({"r": rank, "lora_alpha": 2 * rank}))
 
 
-def fold_inputs(folder: Path, names: list[str], exact: bool) -> dict[str, str]:
-    shards = shards_of(Checkpoint(folder / "master", dict.fromkeys(names, "")))
-    adapters = [LowRank(pair_factors(read_tensors(path, "")), 2.0) for path in sorted(folder.glob("adapters/*"))]
-    folded = fold(shards, adapters, exact=exact, threads=THREADS, progress=Progress())
-    return folded.head_files | folded.master_files
+def publish(folder: Path) -> None:
+    """Put the inputs in a store, as a download would, and note the hashes of their fold."""
+    store = Store(folder / "store")
+    sets = {}
+    for source in [folder / "master", *sorted(folder.glob("adapter-*"))]:
+        sets[source.name] = hash_files(source, [path.name for path in source.iterdir()], Progress())
+        for name, sha in sets[source.name].items():
+            store.whole_path(sha).parent.mkdir(parents=True, exist_ok=True)
+            if not store.has(sha):
+                os.link(source / name, store.whole_path(sha))
+    write_json(folder / "sets.json", sets)
+    with ExitStack() as stack:
+        folding = Folding(route_to(folder, Head("", "", {}, {}), from_folder=False), Opener(stack, Progress()), THREADS)
+        write_json(folder / "folded.json", asdict(folding.run([], list(folding.shards), exact=False)))
+
+
+def route_to(folder: Path, head: Head, *, from_folder: bool) -> Route:
+    store = Store(folder / "store")
+    sets = json.loads((folder / "sets.json").read_bytes())
+    files = sets.pop("master")
+    master = from_store(store, files)
+    if from_folder:
+        master = from_links(Site(folder, store), "the mirror", files, {name: f"/master/{name}" for name in files})
+    return Route(head, head, master, [from_store(store, each) for each in sets.values()], PART_BYTES, None)
+
+
+def fold_inputs(folder: Path, task: str) -> None:
+    folded = json.loads((folder / "folded.json").read_bytes())
+    head = Head("", "the fold", folded["head_files"], folded["master_files"])
+    with ExitStack() as stack:
+        folding = Folding(route_to(folder, head, from_folder=task == "folder"), Opener(stack, Progress()), THREADS)
+        if task == "exact":
+            files = folding.run([], [max(folding.shards)], exact=True)
+            assert files.master_files.items() <= head.master_files.items(), "the two products differ"
+        else:
+            assert not folding.rebuild([], head).needed_exact, "the fast product gave other bytes"
 
 
 def child(task: str, folder: Path) -> None:
     """One measurement. The exact method takes the last shard only."""
-    names = sorted(path.name for path in (folder / "master").iterdir())
     launched = time.perf_counter()
-    if task == "fold":
+    if task in ("store", "folder"):
         importlib.import_module("torch")
     began, processor_began = time.perf_counter(), time.process_time()
     if task == "hash":
-        files = hash_files(folder / "master", names, Progress())
-    elif task == "fold":
-        files = fold_inputs(folder, names, exact=False)
+        hash_files(folder / "master", [path.name for path in (folder / "master").iterdir()], Progress())
     else:
-        files = fold_inputs(folder, names[-1:], exact=True)
+        fold_inputs(folder, task)
     times = {"wall": time.perf_counter() - began, "processor": time.process_time() - processor_began}
-    print(json.dumps(times | {"import": began - launched, "files": files}))
+    print(json.dumps(times | {"import": began - launched}))
 
 
 def run(task: str, folder: Path) -> Measured:
@@ -166,21 +202,22 @@ def summary(runs: list[Measured], weights: int) -> str:
 
 def compare(folder: Path, shards: list[Shapes]) -> None:
     weights = sum(map(weights_in, shards))
-    hashes, folds = [], []
-    for _ in range(REPEATS):
-        hashes.append(run("hash", folder))
-        folds.append(run("fold", folder))
+    rounds = [[run(task, folder) for task in ("hash", "store", "folder")] for _ in range(REPEATS)]
+    hashes, folds, from_folder = map(list, zip(*rounds, strict=True))
     ratio = best(folds, "wall") / best(hashes, "wall")
     processor_ratio = best(folds, "processor") / best(hashes, "processor")
     verdict = "met" if ratio <= TARGET_RATIO and peak(folds) < TARGET_BYTES else "MISSED"
     print(f"(a) read and hash: {summary(hashes, weights)}")
-    print(f"(b) fold: {summary(folds, weights)}; importing torch takes {best(folds, 'import'):.2f} s more")
+    print(
+        f"(b) fold from the store: {summary(folds, weights)}; importing torch takes {best(folds, 'import'):.2f} s more"
+    )
+    print(f"(c) fold from a folder, whose master is hashed first: {summary(from_folder, weights)}")
     print(f"(b) / (a): {ratio:.2f} ({processor_ratio:.2f} in processor time)")
+    print(f"(c) / (a): {best(from_folder, 'wall') / best(hashes, 'wall'):.2f}")
     print(f"Target of {TARGET_RATIO} in under {TARGET_BYTES / 1e9:.0f} GB: {verdict}", flush=True)
 
     exact = run("exact", folder)
-    agreement = "the same" if exact.output["files"].items() <= folds[0].output["files"].items() else "OTHER"
-    print(f"Exact, one shard: {summary([exact], weights_in(shards[-1]))}, {agreement} hashes")
+    print(f"Exact, one shard: {summary([exact], weights_in(shards[-1]))}")
     hashing, folding = (best(runs, "wall") * NINE_B_WEIGHTS / weights for runs in (hashes, folds))
     exactly = exact.output["wall"] * NINE_B_ADAPTED / max(1, weights_in(adapted(shards[-1])))
     print(f"Implied for the 9B (37.6 GB): hash {hashing:.0f} s, fold {folding:.0f} s, exact fold {exactly:.0f} s")
@@ -204,6 +241,7 @@ def main() -> None:
     print(f"Adapters: {options.adapters} of rank {options.rank}. Threads: {THREADS}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         write_inputs(Path(folder), shards, options.adapters, options.rank)
+        publish(Path(folder))
         compare(Path(folder), shards)
 
 

@@ -51,6 +51,15 @@ def test_a_site_of_turns_has_no_rounds(cli, site, tmp_path):
     cli("verify", "grades", 1, "--source", site).assert_refused("--tasks is missing")
 
 
+def test_an_unknown_protocol_is_named_and_never_archived_as_done(cli, rounds_site, tmp_path):
+    (tmp_path / "later").mkdir()
+    (tmp_path / "later/mining.json").write_text('{"schema": "sn120-v9"}')
+    cli("archive", "--source", tmp_path / "later").assert_refused("sn120-v9", "upgrade")
+    edit(rounds_site / "mining.json", "schema", "sn120-v9")
+    cli("archive", "--source", rounds_site).assert_refused("mining.json")
+    assert cli("verify", "gate-reveal", 2, "--source", rounds_site).code == 3
+
+
 def test_a_range_takes_the_worst_round_and_since_last_only_new_ones(cli, tmp_path):
     site = histories.plain(tmp_path / "run", "wrong-winner").site
     flags = ("--depth", "documents", "--source", site, "--json")

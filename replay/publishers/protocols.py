@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from replay import jsontext
-from replay.errors import NotFoundError, ReplayError
+from replay.errors import InputError, NotFoundError, ReplayError, SourceError
 from replay.publishers.affine.protocol import Turns
 from replay.publishers.affine_lora.protocol import Rounds
 from replay.publishers.protocol import SiteProtocol
 from replay.publishers.source import MANIFESTS, SiteChoice
+from replay.wording import brief
 
 if TYPE_CHECKING:
     from replay.audit.options import Options
@@ -22,19 +23,29 @@ PROTOCOLS: tuple[SiteProtocol, ...] = (Turns(), Rounds())
 
 
 def present_protocol(choice: SiteChoice) -> SiteProtocol:
-    """The one that the source's manifest is of. Raises SourceError if the source cannot be reached at all."""
+    """The one that the source's manifest is of. Without a manifest that we know, the newest that has steps there."""
     site = choice.site()
-    for link in MANIFESTS:
-        try:
-            manifest = site.read(link, rolling=True).data
-        except NotFoundError:
-            continue
-        except ReplayError:
-            break
-        return next((each for each in PROTOCOLS if each.is_run_by(manifest)), PROTOCOLS[0])
-    # With no manifest to go by, a later protocol shows by its other files.
-    if site.folder:
-        return next((each for each in PROTOCOLS[1:] if each.has_history(choice)), PROTOCOLS[0])
+    manifest = None
+    try:
+        for link in MANIFESTS:
+            with suppress(NotFoundError):
+                manifest = site.read(link, rolling=True).data
+                break
+    except SourceError:
+        return PROTOCOLS[0]
+    except InputError:
+        pass  # The audit names the fault.
+    for protocol in PROTOCOLS:
+        if protocol.is_run_by(manifest):
+            return protocol
+    for protocol in reversed(PROTOCOLS[1:]):
+        if protocol.has_history(choice):
+            return protocol
+    schema = manifest.get("schema") if isinstance(manifest, dict) else None
+    if isinstance(schema, str) and not PROTOCOLS[0].has_history(choice):
+        raise InputError(
+            f"{MANIFESTS[0]}: schema is {brief(schema)!r}, a protocol that we do not know; upgrade grpo-replay"
+        )
     return PROTOCOLS[0]
 
 

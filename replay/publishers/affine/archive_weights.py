@@ -155,6 +155,8 @@ def save_head(found: Findings, publisher: AffinePublisher, saver: CheckpointSave
         opening = publisher.opening
     except ReplayError as error:
         is_mirror = isinstance(error, NotFoundError) and not _links_to_head(publisher)
+        if publisher.moved_on and not publisher.mentioned_epochs:
+            is_mirror = False
         reason = f"the current head is not known: {publisher.moved_on or error}"
         raise CannotRunError(reason, excused=is_mirror) from None
 
