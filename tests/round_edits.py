@@ -2,7 +2,9 @@
 
 import io
 import json
+import shutil
 from contextlib import contextmanager
+from dataclasses import replace
 
 from rich.console import Console
 
@@ -15,11 +17,15 @@ from replay.rendering.page import render_page
 from replay.rendering.terminal import show
 from replay.schema import validate
 from replay.trust import Verdict
+from simulator.rounds.plans import Plan, entrants
+from simulator.rounds.run import Run
 from simulator.wire import named
 from tests.helpers import DELETE, change, edit, failed, load, lora_round_file, other_hex, undecided
 
 LOSSES = ("deleted", "null", "blank", "wrong type")
 CHANGES = ("huge", "negative", "other")
+WON = Plan(entrants("wins", "weak"))
+NULL = Plan(entrants("weak"))
 
 
 def documents(site, number, **options):
@@ -151,3 +157,41 @@ def assert_renders(report):
     show(Console(file=printed, width=200), report)
     assert report.verdict.upper() in printed.getvalue()
     assert "</html>" in render_page(report)
+
+
+def accused_rounds(run, **options):
+    """The checks that fail, by round. The ledger is round 0."""
+    reports = [ledger(run.site, **options), *(documents(run.site, n + 1, **options) for n in range(len(run.rounds)))]
+    return {number: failed(report) for number, report in enumerate(reports) if failed(report)}
+
+
+def assert_all_pass(run, **options):
+    assert_passes(ledger(run.site, **options))
+    for number in range(1, len(run.rounds) + 1):
+        assert_passes(documents(run.site, number, **options))
+
+
+def saved_params(folder, *params):
+    file = folder / "params.json"
+    file.write_text(json.dumps(params))
+    return file
+
+
+def played(folder, *plans, **params):
+    run = Run(folder, params=params)
+    for plan in plans:
+        run.publish(replace(plan, replies=False))
+    return run
+
+
+def without_weights(run, folder):
+    """A copy of the site that serves the judging and the ledger, and is quick to make."""
+    return shutil.copytree(run.site, folder / "rounds site", ignore=shutil.ignore_patterns("signed", "rollouts"))
+
+
+def take_down(site, last):
+    """Rounds 1 to `last` leave the site, its index and the manifest's history."""
+    for number in range(1, last + 1):
+        shutil.rmtree(lora_round_file(site, number).parent)
+    edit_manifest(site, {"history": lambda rows: rows[last:]})
+    edit(site / "public/pull_index.json", "files", lambda paths: [path for path in paths if (site / path).exists()])

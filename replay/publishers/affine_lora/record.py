@@ -1,7 +1,7 @@
 """A round's file, and the entries in it."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from replay.document import Document
@@ -10,10 +10,13 @@ from replay.findings import Attempt
 from replay.publishers.affine_lora import ids
 from replay.schema import LARGEST_NUMBER
 from replay.trust import CannotRunError
+from replay.wording import brief
 
 Outcomes = list[str]
 """One string for each sample, with a letter for each drawn task."""
 
+OUTCOMES = ("applied", "null", "no_decision", "abandoned")
+ANCHOR_LISTS = ("draw.anchor_ids", "anchors.ids")
 SMALLEST_WEIGHT = 1e-100
 """A true weight is 1 or more. This only keeps the arithmetic on a false one finite."""
 
@@ -22,7 +25,7 @@ def texts(document: Document, path: str) -> list[str]:
     """A long list of strings, which its schema leaves to its reader."""
     values = document[path]
     for place, value in enumerate(values):
-        if not isinstance(value, str):
+        if not isinstance(value, str) or not value:
             raise document.malformed(f"{path}[{place}]", value, "text")
     return values
 
@@ -79,6 +82,14 @@ class Round(Document):
     def number(self) -> int:
         return ids.parse_round(self.id)
 
+    @property
+    def outcome(self) -> str:
+        """Raises MissingFieldError for a word that we do not know."""
+        outcome = self["outcome"]
+        if outcome not in OUTCOMES:
+            raise MissingFieldError(f"{self.where('outcome')} is {brief(outcome)!r}, which this release does not know")
+        return outcome
+
     @cached_property
     def entries(self) -> list[Entry]:
         """In the order of the queue."""
@@ -88,13 +99,30 @@ class Round(Document):
             raise self.faulty("entries", "has a queue_pos twice; get an unedited copy")
         return [Entry(row, runs.get(row["queue_pos"])) for row in rows]
 
+    def lost_entries(self) -> list[str]:
+        """A message for each sign that `entries` lacks a row."""
+        listed = {entry.row["queue_pos"] for entry in self.entries}
+        runs = self.each("entry_outcomes", optional=True)
+        signs = [
+            f"{run.where()} was run, but is not among the entries" for run in runs if run["queue_pos"] not in listed
+        ]
+        statuses = [entry.row.hint("status") for entry in self.entries]
+        if not statuses:
+            signs.append(f"{self.where('entries')} is empty")
+        if self.hint("duplicates") and "duplicate" not in statuses:
+            signs.append(f"{self.where('duplicates')} has a row that is no duplicate among the entries")
+        uids = [entry.row.hint("uid") for entry in self.entries]
+        if "winner" not in statuses and self.hint("winner_uid") not in (None, *uids):
+            signs.append(f"{self.where('winner_uid')} is not among the entries")
+        return signs
+
     @property
     def winner(self) -> Entry | None:
         """The entry that the file crowns. Raises MissingFieldError if it says that there is one, but not which."""
         crowned = [entry for entry in self.entries if entry.row.hint("status") == "winner"]
         if len(crowned) == 1:
             return crowned[0]
-        if crowned or self.has("winner_uid") or self["outcome"] == "applied":
+        if crowned or self.has("winner_uid") or self.outcome == "applied":
             raise MissingFieldError(f"{self.where('entries')} has {len(crowned)} with the status winner, not one")
         return None
 
@@ -117,12 +145,17 @@ class Round(Document):
         for place, weight in enumerate(weights):
             if not is_number(weight) or weight < SMALLEST_WEIGHT:
                 raise self.malformed(f"draw.weights[{place}]", weight, "a number above 0")
-        for path in ("draw.anchor_ids", "anchors.ids"):
-            if self.has(path):
-                return Draw(task_ids, weights, texts(self, path))
-        if len(task_ids) > self["n_tasks"]:
-            raise MissingFieldError(f"{self.where('draw.anchor_ids')} is missing, and more than n_tasks were drawn")
-        return Draw(task_ids, weights, [])
+        return Draw(task_ids, weights, self._anchor_ids(task_ids))
+
+    def _anchor_ids(self, task_ids: list[str]) -> list[str]:
+        """The file lists them twice. The second list stands in where the first has lost some."""
+        lists = [Attempt(partial(texts, self, path)) for path in ANCHOR_LISTS]
+        first, second = (each.or_none() or [] for each in lists)
+        anchor_ids = second if set(first) < set(second) <= set(task_ids) else first
+        if not anchor_ids and len(task_ids) > self["n_tasks"]:
+            lack = lists[0].error or f"{self.where(ANCHOR_LISTS[0])} is empty"
+            raise MissingFieldError(f"{lack}, and more than n_tasks were drawn")
+        return anchor_ids
 
     def outcomes(self, holder: Document, path: str) -> Outcomes:
         strings = holder[path]

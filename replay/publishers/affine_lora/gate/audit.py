@@ -15,7 +15,7 @@ from replay.publishers.affine_lora.gate.story import Miner, Story
 from replay.publishers.affine_lora.params import Params, read_params_file
 from replay.publishers.affine_lora.pool import Pool, Task, read_tasks_file
 from replay.publishers.affine_lora.publisher import RoundsPublisher
-from replay.publishers.affine_lora.record import Round
+from replay.publishers.affine_lora.record import OUTCOMES, Round
 from replay.publishers.protocol import Request
 from replay.report import Report
 from replay.trust import Basis, CannotRunError, basis_of_difference, nothing_to_check, resting_on
@@ -73,21 +73,17 @@ def judge_round(files: RoundFiles) -> OwnFindings:
     exclusions = Attempt(lambda: draws.exclusions_of(files.publisher, files.tasks, record))
     inputs = draws.DrawInputs(files.publisher, files.tasks, record, params, files.snapshot, exclusions)
     retest = confirmation.check_confirmation(record, params, files.chain)
-    by_the_rules = [
-        draws.check_draw(inputs),
-        draws.check_anchors(inputs),
-        draws.check_anchor_choice(inputs),
-        decision.check_extent(record, params),
-        decision.check_decision(record, judging),
-        retest,
-    ]
+    lost_samples = decision.lost_samples(record, params.or_none())
+    by_the_draw = [draws.check_draw(inputs), draws.check_anchors(inputs), draws.check_anchor_choice(inputs)]
+    by_the_scores = [decision.check_extent(record, params), decision.check_decision(record, judging), retest]
     checks = [
         _check_params(record, params),
         check_listing(files.publisher, record),
         draws.check_seed(record, files.asked.block_hashes),
         draws.check_snapshot(record, files.snapshot),
-        decision.check_scores(record, params),
-        *resting_on(files.unknown_rules, by_the_rules),
+        *resting_on(lost_samples, [decision.check_scores(record, params)]),
+        *resting_on(files.unknown_rules, by_the_draw),
+        *resting_on(files.unknown_rules or lost_samples, by_the_scores),
         decision.check_vetoes(record, judging),
     ]
     ours = judging.or_none()
@@ -190,5 +186,5 @@ def _repeat(found: Findings, record: Document, summary: Document, key: str, basi
     ours, theirs = record.hint(key), summary.hint(key)
     if ours not in (None, "") and theirs not in (None, ""):
         is_word = key in ("outcome", "status")
-        is_known = not is_word or {ours, theirs} <= {*decision.OUTCOMES, *STATUSES}
+        is_known = not is_word or {ours, theirs} <= {*OUTCOMES, *STATUSES}
         found.equal(summary.where(key), ours, theirs, basis=basis if is_known else Basis.SUMMARY)

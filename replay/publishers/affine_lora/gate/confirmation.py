@@ -1,12 +1,13 @@
 """The retest by which each round settles the last one's winner."""
 
 from replay.document import Document
-from replay.findings import Attempt, Findings, check
+from replay.errors import MissingFieldError
+from replay.findings import Attempt, Findings, check, differs
 from replay.publishers.affine_lora import ids, lineage
 from replay.publishers.affine_lora.chain import Chain
 from replay.publishers.affine_lora.gate import scoring
 from replay.publishers.affine_lora.gate.decision import compare
-from replay.publishers.affine_lora.gate.judging import as_published
+from replay.publishers.affine_lora.gate.judging import TOLERANCE, as_published
 from replay.publishers.affine_lora.gate.scoring import TIE, Estimate
 from replay.publishers.affine_lora.params import Params
 from replay.publishers.affine_lora.publisher import RoundsPublisher
@@ -26,13 +27,25 @@ def is_deferred(record: Round) -> bool:
 
 def retest(record: Round) -> Estimate:
     head, other = record.head_outcomes, record.outcomes(record, "parent_outcomes")
-    if len(other) == 1:
+    if len(other) == 1 and len(head) > 1 and not _rates_all_samples(record):
         head = head[:1]
+    if len(other) < len(head):
+        raise MissingFieldError(f"{record.where('parent_outcomes')} has fewer samples than the retest used")
     new, old = (other, head) if is_deferred(record) else (head, other)
     reached = scoring.tasks_run(old)
     return scoring.estimate(
         record.draw.weights, new, old, [each for each in record.draw.gate_positions if each < reached]
     )
+
+
+def _rates_all_samples(record: Round) -> bool:
+    """Whether the retest gives the head the pass rate of all its samples, and not that of the first alone."""
+    stated = record.hint("confirmation.old_pass_rate" if is_deferred(record) else "confirmation.new_pass_rate")
+    if stated is None:
+        return False
+    draw, head = record.draw, record.head_outcomes
+    first, whole = (scoring.estimate(draw.weights, each, each, draw.gate_positions) for each in (head[:1], head))
+    return differs(first.new_rate, stated, TOLERANCE) and not differs(whole.new_rate, stated, TOLERANCE)
 
 
 def retest_bar(params: Params) -> float | None:
@@ -50,7 +63,7 @@ def check_confirmation(found: Findings, record: Round, params: Attempt[Params], 
     """The retest's figures follow from the outcomes, and its result from the bars. `chain` is None for a lone file."""
     before = chain.publisher.any_record(record.number - 1) if chain else None
     if not record.has("confirmation"):
-        is_due = chain and before and before["outcome"] == "applied" and awaits_confirmation(chain.publisher, before)
+        is_due = chain and before and before.outcome == "applied" and awaits_confirmation(chain.publisher, before)
         if record.has("parent_outcomes") or (is_due and params()["confirm_next_round"]):
             raise CannotRunError(f"{record.where('confirmation')} is missing, though a winner was waiting for it")
         raise nothing_to_check("no winner was waiting for a retest")

@@ -7,9 +7,8 @@ from replay.publishers.affine_lora.gate.judging import CONTENDING, Judged, Judgi
 from replay.publishers.affine_lora.params import Params
 from replay.publishers.affine_lora.record import Entry, Round
 from replay.trust import Basis, CannotRunError, nothing_to_check
-from replay.wording import brief, count
+from replay.wording import count
 
-OUTCOMES = ("applied", "null", "no_decision", "abandoned")
 NOT_RUN = "no model was run in this round"
 KL_KEYS = ("kl_seq", "kl_seq_se", "kl_tok", "kl_k", "kl_tokens")
 KL_TOLERANCE = 1e-6
@@ -19,6 +18,15 @@ KL_TOLERANCE = 1e-6
 def require_run(record: Round) -> None:
     if not record.was_run and record["outcome"] != "applied":
         raise nothing_to_check(NOT_RUN)
+
+
+def lost_samples(record: Round, params: Params | None) -> str | None:
+    """Why no figure can be held against the head's outcomes, if the file has fewer of them than the params ask."""
+    head = Attempt(lambda: record.head_outcomes).or_none()
+    samples = (params.hint("null_samples_per_task") or params.hint("samples_per_task")) if params else None
+    if head and samples and len(head) < samples:
+        return f"null_outcomes has only {len(head)} of the head's {samples} samples"
+    return None
 
 
 def compare(found: Findings, row: Document, ours: dict[str, float], *, required: bool) -> None:
@@ -48,10 +56,7 @@ def check_scores(found: Findings, record: Round, params: Attempt[Params]) -> str
                 _note_stated(found, record, entry)
     with found.allow_missing():
         _check_head(found, record)
-    listed = {entry.row["queue_pos"] for entry in record.entries}
-    for run in record.each("entry_outcomes", optional=True):
-        if run["queue_pos"] not in listed:
-            found.note(Basis.UNEXPLAINED, f"{run.where()} was run, but is not among the entries")
+    found.note(Basis.UNEXPLAINED, *record.lost_entries())
     rest = f"; the outcomes of {count(stated, 'loser')} are not published" if stated else ""
     return f"the head's rates and the figures of {count(rescored, 'entry')} follow from the outcomes{rest}"
 
@@ -165,24 +170,27 @@ def _check_drop(found: Findings, record: Round, entry: Entry, params: Params) ->
 @check("gate.decision")
 def check_decision(found: Findings, record: Round, judging: Attempt[Judging]) -> str:
     """Each entry's status, the winner and the outcome are those that the params give."""
-    outcome = record["outcome"]
-    if outcome not in OUTCOMES:
-        raise CannotRunError(f"{record.where('outcome')} is {brief(outcome)!r}, which this release does not know")
-    if not record.was_run and outcome != "applied":
+    stated = Attempt(lambda: record.outcome)
+    if not record.was_run and stated() != "applied":
         return _check_unrun(found, record)
-    if outcome in ("null", "no_decision") and record.has("winner_uid"):
+    if stated.error:
+        found.note(Basis.UNREAD, str(stated.error))
+    outcome = stated.or_none()
+    is_uncrowned = outcome in ("null", "no_decision")
+    if is_uncrowned and record.hint("winner_uid") is not None:
         found.note(Basis.RECORD, f"{record.where('outcome')} is {outcome}, but winner_uid is {record['winner_uid']}")
     ours = judging()
     found.note(Basis.UNREAD, *ours.unread)
     # An entry that cannot be judged may be the rightful winner.
     claimed = [each for each in ours.entries if each.entry.row.hint("status") == "winner"]
-    is_comparable = all(each.status for each in claimed) and (bool(claimed) or outcome != "applied" or not ours.unread)
+    is_comparable = all(each.status for each in claimed) and (bool(claimed) or is_uncrowned or not ours.unread)
     for judged in ours.entries:
         if judged.status and (is_comparable or judged.status not in CONTENDING):
-            _check_status(found, judged, ours)
-    if ours.winner and is_comparable:
+            with found.allow_missing():
+                _check_status(found, judged, ours)
+    if ours.winner and is_comparable and not is_uncrowned:
         found.field(record, "winner_uid", ours.winner.entry.row["uid"])
-    if not ours.unread and not (outcome == "abandoned" and ours.winner):
+    if outcome and not ours.unread and not (outcome == "abandoned" and ours.winner):
         found.equal(record.where("outcome"), ours.outcome, outcome)
     if ours.winner is None:
         return f"none of {count(len(ours.entries), 'entry')} is eligible, and each has its status"

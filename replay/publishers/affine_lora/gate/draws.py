@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from replay.document import Document
 from replay.errors import InputError, MissingFieldError
-from replay.findings import Attempt, Findings, check
+from replay.findings import Attempt, Findings, check, contrast
 from replay.hashing import is_sha256
 from replay.publishers.affine_lora import ids, pool
 from replay.publishers.affine_lora.batch.file import published_batch, stated_prompts
@@ -14,7 +14,7 @@ from replay.publishers.affine_lora.gate.decision import require_run
 from replay.publishers.affine_lora.params import Params
 from replay.publishers.affine_lora.pool import Pool
 from replay.publishers.affine_lora.publisher import RoundsPublisher, rotation_link, snapshot_link
-from replay.publishers.affine_lora.record import Round, is_number, texts
+from replay.publishers.affine_lora.record import ANCHOR_LISTS, Round, is_number, texts
 from replay.trust import Basis, CannotRunError, nothing_to_check
 from replay.wording import brief, count, join_truncated
 
@@ -57,6 +57,11 @@ def snapshot_id(snapshot: Document) -> str:
     return f"irt-{ids.digest(sealed)}"
 
 
+def is_named(snapshot: Document, record: Round) -> bool:
+    """Whether the snapshot is the one that the round names."""
+    return snapshot_id(snapshot) == record["irt_snapshot_id"]
+
+
 def read_snapshot(publisher: RoundsPublisher, record: Round) -> Document:
     require_run(record)
     wanted = record["irt_snapshot_id"]
@@ -71,29 +76,37 @@ def read_snapshot(publisher: RoundsPublisher, record: Round) -> Document:
 @check("gate.snapshot")
 def check_snapshot(found: Findings, record: Round, snapshot: Attempt[Document]) -> str:
     """The snapshot is the one that the round names, and its masses follow from its difficulties."""
-    rows = pool.snapshot_rows(snapshot())
-    with found.allow_missing():
-        found.equal(f"the id of {snapshot().name}", record["irt_snapshot_id"], snapshot_id(snapshot()))
+    table = snapshot()
+    rows = pool.snapshot_rows(table)
+    active_sha = ids.digest(sorted(rows))
     found.optional(record, "draw.snapshot_id", record["irt_snapshot_id"])
-    found.optional(record, "pool.active_sha", ids.digest(sorted(rows)))
-    rule = snapshot().get("config.draw_rule")
+    if is_named(table, record):
+        found.optional(record, "pool.active_sha", active_sha)
+    else:
+        # A lost field changes the id as an edit does. Only masses that contradict whole inputs tell the two apart.
+        text = contrast(f"the id of {table.name}", record["irt_snapshot_id"], snapshot_id(table))
+        found.note(Basis.UNEXPLAINED, text)
+        if record.hint("pool.active_sha") != active_sha or _ability(table) is None:
+            return ""
+    rule = table.get("config.draw_rule")
     if rule not in drawing.MASS_RULES:
-        found.note(
-            Basis.ODDITY, f"{snapshot().name} has a rule for its masses that we do not know, so they are its word"
-        )
+        found.note(Basis.ODDITY, f"{table.name} has a rule for its masses that we do not know, so they are its word")
         return f"it has its id, and {count(len(rows), 'task')}"
-    head = snapshot()["heads"].get(snapshot()["head_version_id"])
-    ability = head.get("ability", 0) if isinstance(head, dict) else 0
-    if not is_number(ability):
-        raise snapshot().malformed("heads", head, "a head with an ability")
-    ours = drawing.masses(
-        {task: row[0] for task, row in rows.items()}, ability, rule, snapshot()["config.uniform_frac"]
-    )
-    for task, mass in ours.items():
+    difficulties = {task: row[0] for task, row in rows.items()}
+    for task, mass in drawing.masses(difficulties, _ability(table) or 0, rule, table["config.uniform_frac"]).items():
         basis = Basis.RECORD if abs(rows[task][3] - mass) > MASS_ROUNDING * mass else Basis.ODDITY
         if abs(rows[task][3] - mass) > 1:  # One is allowed for another maths library.
-            found.equal(f"{snapshot().name}: the mass of {brief(task)}", mass, rows[task][3], basis=basis)
+            found.equal(f"{table.name}: the mass of {brief(task)}", mass, rows[task][3], basis=basis)
     return f"it has its id, and the masses of its {count(len(rows), 'task')} follow from their difficulties"
+
+
+def _ability(snapshot: Document) -> float | None:
+    """Of the snapshot's own head. None for one that has not been fitted."""
+    head = snapshot["heads"].get(snapshot["head_version_id"])
+    ability = head.get("ability") if isinstance(head, dict) else head
+    if ability is not None and not is_number(ability):
+        raise snapshot.malformed("heads", head, "a head with an ability")
+    return ability
 
 
 @dataclass(frozen=True)
@@ -167,7 +180,7 @@ def check_draw(found: Findings, inputs: DrawInputs) -> str:
         found.note(Basis.RECORD, f"{record.where('draw.task_ids')} holds a task twice")
     if list(published) != drawing.in_draw_order(inputs.seed, published):
         found.note(Basis.RECORD, f"{record.where('draw.task_ids')} is not in the order that the seed gives")
-    if snapshot_id(inputs.snapshot()) != record["irt_snapshot_id"]:
+    if not is_named(inputs.snapshot(), record):
         raise CannotRunError(f"{inputs.snapshot().name} is not the snapshot that its name says")
 
     left_out = inputs.exclusions()
@@ -191,7 +204,7 @@ def _may_have_lost_confirmation(inputs: DrawInputs, published: dict[str, float])
     if inputs.record.has("parent_outcomes"):
         return True
     before = inputs.publisher.any_record(inputs.record.number - 1)
-    if before is None or before["outcome"] != "applied":
+    if before is None or before.outcome != "applied":
         return False
     trained = inputs.last_winners_tasks().or_none()
     return trained is None or _difference(inputs.redraw(trained), published) is None
@@ -221,8 +234,12 @@ def check_anchors(found: Findings, inputs: DrawInputs) -> str:
     draw = record.draw
     if not draw.anchor_ids:
         raise nothing_to_check("this round has no anchors")
-    if record.has("anchors.ids"):
-        found.equal(record.where("anchors.ids"), draw.anchor_ids, texts(record, "anchors.ids"))
+    for path in filter(record.has, ANCHOR_LISTS):
+        with found.allow_missing():
+            listed = texts(record, path)
+            basis = Basis.UNEXPLAINED if set(listed) < set(draw.anchor_ids) else Basis.RECORD
+            found.equal(record.where(path), draw.anchor_ids, listed, basis=basis)
+    found.optional(record, "anchors.n", len(draw.anchor_ids), basis=Basis.SUMMARY)
     if draw.anchor_ids != drawing.in_anchor_order(inputs.seed, draw.anchor_ids):
         found.note(Basis.RECORD, f"{record.where('draw.anchor_ids')} is not in the order that the seed gives")
     places = drawing.anchor_positions(inputs.seed, len(draw.anchor_ids), len(draw.task_ids))
@@ -231,7 +248,8 @@ def check_anchors(found: Findings, inputs: DrawInputs) -> str:
     for place in draw.anchor_positions:
         found.equal(record.where(f"draw.weights[{place}]") + ", an anchor's,", 1.0, draw.weights[place])
     snapshot = inputs.snapshot.or_none()
-    if snapshot and (active := [brief(task, 40) for task in draw.anchor_ids if task in snapshot["tasks"]]):
+    active = [brief(task, 40) for task in draw.anchor_ids if task in snapshot["tasks"]] if snapshot else []
+    if snapshot and active and is_named(snapshot, record):
         found.note(Basis.RECORD, f"the anchors {join_truncated(active, 3)} are active tasks")
     return f"its {count(len(draw.anchor_ids), 'anchor')} stand where the seed puts them"
 

@@ -107,7 +107,7 @@ class Judging:
     def __init__(self, record: Round, params: Params) -> None:
         self.record = record
         self.params = params
-        self.unread: list[str] = []
+        self.unread = record.lost_entries()
         if params["crown_gate"] not in GATES:
             gate = brief(params["crown_gate"])
             raise UnknownRecipeError(f"{params.where('crown_gate')} is {gate}, which this release does not know")
@@ -228,8 +228,9 @@ class Judging:
         if params["max_kl_tok"] and entry.figure("kl_tok") > params["max_kl_tok"]:
             vetoes.append(f"its KL of {entry.figure('kl_tok'):.3g} is over the ceiling of {params['max_kl_tok']:g}")
         if params["recite_max_share"] and entry.row["status"] == "lost":
-            # Only an entry that nothing else rules out needs its reason.
-            reason = entry.row.hint("reason", "") if judged.objections or vetoes else entry.row["reason"]
+            reason = entry.row.hint("reason", "")
+            if not (reason or judged.objections or vetoes):
+                raise MissingFieldError(f"{entry.row.where('reason')} is missing, and may have held a veto")
             if reason.startswith(RECITATION):
                 vetoes.append("its batch is said to recite the pool's tasks")
         return vetoes

@@ -109,7 +109,8 @@ class Story:
         if judged is winner and judged.scores:
             bar = self._judging.params.crown_bar
             clears = f", and its z clears the bar of {bar:g}" if judged.scores.gate.z > bar else ""
-            return f"it has the highest gain of the eligible entries, on {judged.scores.gate.n:,} tasks{clears}"
+            field = "the entries that could be judged" if self._judging.unread else "the eligible entries"
+            return f"it has the highest gain of {field}, on {judged.scores.gate.n:,} tasks{clears}"
         vetoes = [f"{veto}, which nobody else can check" for veto in judged.vetoes]
         if grounds := [*vetoes, *judged.objections]:
             return "; ".join(grounds)

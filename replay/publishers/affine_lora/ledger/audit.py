@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,10 +9,11 @@ from replay.document import Document
 from replay.errors import NotFoundError
 from replay.findings import Attempt, Findings, check
 from replay.progress import Progress
-from replay.publishers.affine_lora import ids, lineage
+from replay.publishers.affine_lora import ids, lineage, manifests
 from replay.publishers.affine_lora.chain import Chain
 from replay.publishers.affine_lora.gate.audit import check_listing
 from replay.publishers.affine_lora.gate.confirmation import check_confirmation
+from replay.publishers.affine_lora.gate.decision import lost_samples
 from replay.publishers.affine_lora.ledger import pay
 from replay.publishers.affine_lora.ledger.pay import Reign
 from replay.publishers.affine_lora.params import params_hash
@@ -88,7 +88,8 @@ def _retests(chain: Chain, records: Sequence[Round]) -> tuple[dict[str, Check], 
             unjudged.append(record.id)
         else:
             known = params.or_none()
-            retests[record.id], *_ = resting_on(known.unknown_rules if known else None, [result])
+            assumption = (known.unknown_rules or lost_samples(record, known)) if known else None
+            retests[record.id], *_ = resting_on(assumption, [result])
     return retests, unjudged
 
 
@@ -119,15 +120,16 @@ def _check_manifest(found: Findings, chain: Chain) -> str:
     head = embedded(Document, "lora-head", manifest.part("head"))
     version_id = head["head.version_id"]
     own = Findings()
-    lineage.check_manifest(own, head, version_id)
-    found.all += [replace(each, basis=Basis.SUMMARY) if each.basis is Basis.RECORD else each for each in own.all]
+    manifests.check_manifest(own, head, version_id)
+    found.note(Basis.SUMMARY, *own.texts(Basis.RECORD, Basis.UNEXPLAINED))
+    found.note(Basis.UNREAD, *own.texts(Basis.UNREAD))
     last = publisher.side_round(max(publisher.history, default=0))
     if last is None:
         raise nothing_to_check("the newest round's file is not at hand")
     ended_on = last.get("new_head_version_id") or last["head_version_id"]
     if version_id not in (ended_on, *lineage.reverted_to(chain, ended_on)):
         text = f"the manifest's head is {version_id[:12]}, but {last.id} ended on {ended_on[:12]}"
-        is_known = chain.ids_of(version_id) is not None or chain.file is None or own.contradictions
+        is_known = chain.ids_of(version_id) is not None or chain.file is None or own.all
         is_moving = (
             manifest.hint("phase") == "APPLY" or not head["head.folded"] or "new_head_version_id" not in last.data
         )
@@ -142,7 +144,7 @@ def _check_chain(found: Findings, chain: Chain, reign: Attempt[Reign]) -> str:
         raise chain.publisher.lacks(CHAIN, "a publisher that uploads every head has none", excused=True)
     head = chain.file["genesis.version_id"]
     if genesis := chain.manifest(head):
-        lineage.check_manifest(found, genesis, head)
+        manifests.check_manifest(found, genesis, head)
     entered: Counter[str] = Counter()
     for step in chain.steps:
         with found.allow_missing():
@@ -151,7 +153,7 @@ def _check_chain(found: Findings, chain: Chain, reign: Attempt[Reign]) -> str:
                 is_gap = any(each["version_id"] == head for each in chain.steps_back_from(step["from_version_id"]))
                 is_gap = is_gap or step["from_version_id"] not in chain.listed_heads
                 found.field(step, "from_version_id", head, basis=Basis.UNEXPLAINED if is_gap else Basis.OUTCOME)
-            lineage.check_step(found, chain, step)
+            manifests.check_step(found, chain, step)
             entered.update(adapter["round_id"] for adapter in step.each("loras"))
         head = step.hint("version_id")
     found.note(

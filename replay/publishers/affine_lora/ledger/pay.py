@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from replay.document import Document
+from replay.errors import MissingFieldError
 from replay.findings import Attempt, Findings, check
 from replay.publishers.affine_lora import ids
 from replay.publishers.affine_lora.gate.confirmation import UNDECIDED, awaits_confirmation
@@ -67,6 +68,8 @@ class Reign:
         self.last = max(publisher.history, default=0)
         if len(publisher.history) < len(manifest.each("history")):
             raise CannotRunError(f"{manifest.where('history')} has a row that cannot be read")
+        if self._has_lost_newest_row():
+            raise CannotRunError(f"{manifest.where('history')} lacks {ids.round_id(self.last + 1)}, which had closed")
         self.rounds: dict[int, Round] = {}
         for number in range(self.last, 0, -1):
             record = publisher.any_record(number)
@@ -75,8 +78,23 @@ class Reign:
             self.rounds[number] = record
         self.first = min(self.rounds, default=1)
 
+    def _has_lost_newest_row(self) -> bool:
+        """Whether the pay may count a round after the last in the manifest's history."""
+        later = self.publisher.side_round(self.last + 1) if self.last else None
+        if later is None:
+            return not self.last and bool(self.publisher.rounds)
+        closed_at, written_at = later.hint("closed_at"), self.manifest.hint("generated_at")
+        is_open = self.manifest.hint("round.round_id") == later.id
+        return not is_open and None not in (closed_at, written_at) and closed_at <= written_at
+
     def listed(self, path: str) -> list[King]:
-        return [King(row["uid"], row["round_id"]) for row in self.manifest.each(path)]
+        """Raises MissingFieldError for a blank row, and for an empty list unless nobody has won yet."""
+        kings = [King(row["uid"], row["round_id"]) for row in self.manifest.each(path)]
+        if not all(king.round_id for king in kings):
+            raise MissingFieldError(f"{self.manifest.where(path)} has a row with a blank round_id")
+        if not kings and any(self.standing(number).is_king for number in self.winners()):
+            raise MissingFieldError(f"{self.manifest.where(path)} is empty, though a round made a king")
+        return kings
 
     def confirmation_of(self, number: int) -> Document | None:
         following = self.rounds.get(number + 1)
@@ -113,7 +131,7 @@ class Reign:
 
     def winners(self) -> dict[int, King]:
         """By round, oldest first."""
-        applied = {number: record for number, record in sorted(self.rounds.items()) if record["outcome"] == "applied"}
+        applied = {number: record for number, record in sorted(self.rounds.items()) if record.outcome == "applied"}
         return {number: King(record["winner_uid"], record.id) for number, record in applied.items()}
 
     def wins(self) -> list[King]:
@@ -128,7 +146,8 @@ class Reign:
                 else king in listed or self._is_hidden(king, standing)
             ):
                 wins.append(king)
-        return wins + [king for king in listed if king.number > self.last]
+        abandoned = {number for number, record in self.rounds.items() if record.outcome == "abandoned"}
+        return wins + [king for king in listed if king.number > self.last or king.number in abandoned]
 
     def _is_hidden(self, king: King, standing: Standing) -> bool:
         """Whether a likely king would not be listed anyway, being too old or having won again."""
@@ -217,7 +236,7 @@ def check_pay(found: Findings, reign: Attempt[Reign]) -> str:
     if start and not first_pruning:
         raise CannotRunError(f"null_prune_from_round is {brief(start)!r}, which names no round")
     found.optional(run.manifest, "null_prune_from_round", run.params["null_prune_from_round"], basis=Basis.UNEXPLAINED)
-    nulls = [number for number, record in run.rounds.items() if record["outcome"] == "null"]
+    nulls = [number for number, record in run.rounds.items() if record.outcome == "null"]
     pruning = {number for number in nulls if first_pruning and number >= first_pruning}
 
     earlier = run.earlier_kings()
