@@ -3,7 +3,7 @@
 import math
 import random
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -43,10 +43,13 @@ def seeded_start(seed: int, rank: int, input_widths: Sequence[int]) -> Iterator[
 
 
 def dealt_passes(seed: int, lengths: Sequence[int], minibatches: int) -> Iterator[list[list[int]]]:
-    """Pass after pass, the rows of each update: sorted longest first, shuffled, and dealt like cards."""
+    """Pass after pass, the rows of each update: sorted longest first, shuffled, dealt like cards, and sorted again."""
+
+    def longest_first(rows: Iterable[int]) -> list[int]:
+        return sorted(rows, key=lambda row: -lengths[row])
+
     generator = random.Random(seed)
-    longest_first = sorted(range(len(lengths)), key=lambda row: -lengths[row])
     while True:
-        order = list(longest_first)
+        order = longest_first(range(len(lengths)))
         generator.shuffle(order)
-        yield [order[update::minibatches] for update in range(min(minibatches, len(order)))]
+        yield [longest_first(order[update::minibatches]) for update in range(min(minibatches, len(order)))]

@@ -8,7 +8,7 @@ from typing import Any
 from replay.audit.adaptation import Adaptation, TrainedAdapter
 from replay.audit.adapter import proofs
 from replay.audit.adapter.folds import check_folds
-from replay.audit.adapter.opening import Opener, disk_shortfall, download_bytes, noting_failures
+from replay.audit.adapter.opening import Opener, disk_shortfall, download_bytes, note_unless_doubted, noting_failures
 from replay.audit.options import Options
 from replay.audit.step import OwnFindings, PublishedStep
 from replay.checkpoints.checkpoint import Checkpoint
@@ -18,7 +18,7 @@ from replay.folding.adapter import Factors, InvalidFoldError, pair_factors
 from replay.models.config import Architecture
 from replay.progress import Progress
 from replay.report import Report
-from replay.trust import Basis, CannotRunError, Check, resting_on, skipped
+from replay.trust import CannotRunError, Check, resting_on, skipped
 from replay.wording import count, sentence
 
 NOT_REPLAYED = (
@@ -40,7 +40,8 @@ def judge_adaptation(step: PublishedStep[Adaptation], own: OwnFindings, options:
             opener = Opener(stack, progress)
             if evidence.adapter:
                 checks += _judge_adapter(evidence.adapter, evidence.architecture, opener, sections)
-            checks.append(check_folds(evidence.folds, opener, options.settings.cpu_threads, folds))
+            assumption = evidence.adapter.assumption if evidence.adapter else None
+            checks.append(check_folds(evidence.folds, opener, options.settings.cpu_threads, folds, assumption))
         sections["folds"] = folds
     if options.depth == "full" and evidence.adapter:
         checks.append(skipped("replay.training", CannotRunError(NOT_REPLAYED)))
@@ -109,6 +110,6 @@ def _check_files(
         try:
             opened.append((checkpoint, pair_factors(checkpoint.tensors)))
         except InvalidFoldError as error:
-            found.note(Basis.RECORD, str(error))
+            note_unless_doubted(found, str(error), adapter.assumption)
         return f"its {count(len(checkpoint.files), 'file')} from {source.origin} have their hashes"
     return ""

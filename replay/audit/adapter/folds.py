@@ -6,11 +6,13 @@ the publisher does and that no earlier fold is to blame.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from replay.audit.adaptation import Fold, Head, Route
-from replay.audit.adapter.opening import Opener, noting_failures
+from replay.audit.adapter.opening import Opener, note_unless_doubted, noting_failures
+from replay.errors import InputError
 from replay.findings import Attempt, Findings, check
 from replay.folding.adapter import InvalidFoldError, LowRank
 from replay.folding.fold import Folded, fold, require_fit
@@ -34,10 +36,26 @@ class Folding:
         self.route = route
         self._opener = opener
         self._threads = threads
-        self.shards = shards_of(opener.quickly(route.master))
+        master = opener.quickly(route.master)
+        try:
+            self.shards = shards_of(master)
+        except InputError:
+            self._check_master()
         self.earlier = [opener.low_rank(source) for source in route.adapters]
-        for adapter in self.earlier:
-            require_fit(self.shards, adapter)
+        self.require_fit(self.earlier)
+
+    def _check_master(self) -> None:
+        """The master was opened unread, so any surprise may be our own copy's rot. This raises if it is."""
+        self.shards = shards_of(self._opener.checked(self.route.master))
+
+    def require_fit(self, adapters: Sequence[LowRank]) -> None:
+        """Raises InvalidFoldError unless each adapter fits the master."""
+        for adapter in adapters:
+            try:
+                require_fit(self.shards, adapter)
+            except InvalidFoldError:
+                self._check_master()
+                require_fit(self.shards, adapter)
 
     def run(self, adapters: Sequence[LowRank], names: Sequence[str], *, exact: bool, out: Path | None = None) -> Folded:
         """Some shards, after the route's adapters and then these."""
@@ -53,11 +71,13 @@ class Folding:
 
     def rebuild(self, adapters: Sequence[LowRank], head: Head, out: Path | None = None) -> Rebuilt:
         """Every shard, by the fast product or else by the exact one."""
-        quick = self.run(adapters, list(self.shards), exact=False, out=out)
-        wrong = [name for name in self.shards if _differing_files(name, quick, head)]
+        quick, wrong = Folded({}, {}), list(self.shards)
+        with suppress(InvalidFoldError, InputError):  # If it is no accident, the exact run meets it again.
+            quick = self.run(adapters, wrong, exact=False, out=out)
+            wrong = [name for name in wrong if _differing_files(name, quick, head)]
         if not wrong:
             return Rebuilt(quick, [], needed_exact=False)
-        self._opener.checked(self.route.master)
+        self._check_master()
         exact = self.run(adapters, wrong, exact=True, out=out)
         files = Folded(quick.head_files | exact.head_files, quick.master_files | exact.master_files)
         return Rebuilt(files, [name for name in wrong if _differing_files(name, files, head)], needed_exact=True)
@@ -93,8 +113,12 @@ def check_folds(
     opener: Opener,
     threads: int,
     sections: list[dict[str, object]],
+    assumption: str | None = None,
 ) -> str:
-    """Each new head and its master are, bit for bit, the parent's master plus the adapter."""
+    """Each new head and its master are, bit for bit, the parent's master plus the adapter.
+
+    `assumption` says why an adapter may honestly be of a kind that we do not know.
+    """
     if not folds():
         raise nothing_to_check("nothing was folded into the head")
     proved = []
@@ -103,24 +127,31 @@ def check_folds(
             found.note(Basis.UNREAD, str(attempt.error))
             continue
         with noting_failures(found):
-            proved.append(_check_fold(found, attempt(), Folding(attempt().parent, opener, threads), opener, sections))
+            folding = Folding(attempt().parent, opener, threads)
+            proved.append(_check_fold(found, attempt(), folding, opener, sections, assumption))
     return "; ".join(proved)
 
 
 def _check_fold(
-    found: Findings, step: Fold, folding: Folding, opener: Opener, sections: list[dict[str, object]]
+    found: Findings,
+    step: Fold,
+    folding: Folding,
+    opener: Opener,
+    sections: list[dict[str, object]],
+    assumption: str | None,
 ) -> str:
     try:
         adapters = [opener.low_rank(source) for source in step.adapters]
-        for adapter in adapters:
-            require_fit(folding.shards, adapter)
+        folding.require_fit(adapters)
+        rebuilt = folding.rebuild(adapters, step.child)
     except InvalidFoldError as error:
-        found.note(Basis.RECORD, f"{step.child.name} cannot be a fold: {error}")
+        # This raises too if the parent's own weights are not finite, which is no fault of this fold.
+        folding.run([], list(folding.shards), exact=False)
+        note_unless_doubted(found, f"{step.child.name} cannot be a fold: {error}", step.doubt or assumption)
         return ""
-    rebuilt = folding.rebuild(adapters, step.child)
     foreign = sorted(name for name in step.child.master_files if shard_of_part(name) not in folding.shards)
     if foreign:
-        found.note(Basis.RECORD, f"the master of {step.child.name} adds {join_truncated(foreign, 2)}")
+        note_unless_doubted(found, f"the master of {step.child.name} adds {join_truncated(foreign, 2)}", step.doubt)
     if rebuilt.wrong_shards:
         _blame(found, step, folding, rebuilt)
     sections.append(

@@ -57,6 +57,14 @@ def noting_failures(found: Findings) -> Iterator[None]:
         found.note(Basis.UNREAD, str(error))
 
 
+def note_unless_doubted(found: Findings, text: str, doubt: str | None) -> None:
+    """A fault in the weights. It accuses only if there is no reason to think that other rules made them."""
+    if doubt:
+        found.note(Basis.INFERENCE, f"{text}, but {doubt}")
+    else:
+        found.note(Basis.RECORD, text)
+
+
 def download_bytes(sources: Iterable[CheckpointSource]) -> int:
     return sum(source.download_bytes + source.rebuild_bytes for source in sources)
 

@@ -137,7 +137,7 @@ def check_bound(found: Findings, evidence: Evidence, norm: Attempt[float]) -> st
         for factor, (moved, allowed) in moves.items():
             largest = float(moved.max())
             furthest = max(furthest, largest)
-            if largest > allowed:
+            if not largest <= allowed:
                 place = [int(axis) for axis in np.unravel_index(moved.argmax(), moved.shape)]
                 text = f"{factor}{place} is {largest:.4g} from its seeded start, and {updates} can move it {reach:.4g}"
                 found.note(Basis.RECORD, f"{name}: {text}")

@@ -98,7 +98,7 @@ def _check_report(found: Findings, batch: WinningBatch, report: Attempt[Document
     for ours, theirs in (("step_norm", "step_norm"), ("step_norm_before_cap", "norm_before_cap")):
         if stated.hint(ours) is not None:
             found.optional(entry, theirs, stated[ours], 1e-9 * stated[ours])
-    found.field(stated, "seed", job_seed(batch))
+    _check_seed(found, stated, job_seed(batch))
     with found.allow_missing():
         _check_settings(found, batch, stated)
     batch.under_any_reading(found, partial(_check_counts, batch=batch, report=stated))
@@ -109,13 +109,22 @@ def _check_report(found: Findings, batch: WinningBatch, report: Attempt[Document
     )
 
 
+def _check_seed(found: Findings, stated: Document, seed: int) -> None:
+    """A schema's integers end at 63 bits, so it cannot ask that a seed be whole."""
+    with found.allow_missing():
+        if type(stated["seed"]) is not int:
+            raise stated.malformed("seed", stated["seed"], "a whole number")
+        found.field(stated, "seed", seed)
+
+
 def _compare_values(found: Findings, stated: Document, ours: dict[str, Any]) -> None:
     """A report leaves out values that are at their defaults, and older ones have fewer."""
     for key, value in ours.items():
-        if stated.has(key) and not is_number(stated[key]):
-            raise stated.malformed(key, stated[key], "a number")
-        if value is not None:
-            found.optional(stated, key, value)
+        with found.allow_missing():
+            if stated.has(key) and not is_number(stated[key]):
+                raise stated.malformed(key, stated[key], "a number")
+            if value is not None:
+                found.optional(stated, key, value)
 
 
 def _check_settings(found: Findings, batch: WinningBatch, report: Document) -> None:
@@ -123,14 +132,22 @@ def _check_settings(found: Findings, batch: WinningBatch, report: Document) -> N
     shape = ids.without(asdict(kept.shape), "target_modules")
     shape["max_grad_norm"] = batch.files.params()["recipe.max_grad_norm"]
     values = report.part("recipe_values")
+    if not values.data:
+        found.note(Basis.UNREAD, f"{values.where()} is missing, or holds no setting")
     if not kept.is_staged:
         _compare_values(found, values, shape | asdict(kept.stages[0].settings))
         return
     _compare_values(found, values.part("top_level_shape") if values.has("top_level_shape") else values, shape)
+    with found.allow_missing():
+        repeated = values.each("stages", optional=True)
+        if repeated and len(repeated) != len(kept.stages):
+            raise values.faulty("stages", f"does not have the batch's {count(len(kept.stages), 'stage')}")
+        for stage, theirs in zip(kept.stages, repeated, strict=False):
+            _compare_values(found, theirs, asdict(stage.settings))
     stated = report.each("stages")
     found.equal(f"the number of {report.where('stages')}", len(kept.stages), len(stated))
     for index, (stage, theirs) in enumerate(zip(kept.stages, stated, strict=False)):
-        found.field(theirs, "seed", ids.stage_seed(job_seed(batch), index))
+        _check_seed(found, theirs, ids.stage_seed(job_seed(batch), index))
         found.optional(theirs, "steps", stage.settings.steps)
         _compare_values(found, theirs.part("recipe"), asdict(stage.settings))
 

@@ -38,15 +38,16 @@ def check_admission(found: Findings, batch: WinningBatch) -> str:
                 found.equal(f"{stated.name}: hotkey", batch.winner().row["hotkey"], stated.hotkey)
         kept = batch.kept()
     except RefusedBatchError as error:
-        found.note(Basis.RECORD, str(error))
+        found.note(error.basis, str(error))
         return ""
     params = batch.files.params()
     with found.allow_missing():
         if batch.size > params["max_batch_bytes"]:
             found.note(Basis.RECORD, f"{kept.name} has {batch.size:,} bytes, over {params['max_batch_bytes']:,}")
     cap = kept.shape.global_norm_cap
-    if cap is not None and cap < params["min_step_norm"]:
-        found.note(Basis.RECORD, f"{kept.name}: global_norm_cap is {cap:g}, under min_step_norm")
+    with found.allow_missing():
+        if cap is not None and cap < params["min_step_norm"]:
+            found.note(Basis.RECORD, f"{kept.name}: global_norm_cap is {cap:g}, under min_step_norm")
     _check_texts(found, kept)
     with found.allow_missing():
         _check_answers(found, kept, params)

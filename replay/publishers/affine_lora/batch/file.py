@@ -25,12 +25,20 @@ _TOP_KEYS = {
     "affine-batch-v3": ("groups", "train"),
     STAGED: ("stages", "train"),
 }
-_WRITINGS: tuple[dict[str, Any], ...] = ({}, {"separators": (",", ":")}, {"indent": 1}, {"indent": 2})
+_WRITINGS: tuple[dict[str, Any], ...] = ({}, {"separators": (",", ":")}, *({"indent": n} for n in (1, 2, 4)))
 """The usual ways to write JSON, for telling a file that was only saved again."""
 
 
 class RefusedBatchError(CannotRunError):
     """The batch breaks a rule of admission so that nothing more can be made of it."""
+
+    basis = Basis.RECORD
+
+
+class UnfamiliarBatchError(RefusedBatchError):
+    """It has a key that we do not know, or a null for one that is optional. The live validator may allow either."""
+
+    basis = Basis.INFERENCE
 
 
 @dataclass(frozen=True)
@@ -126,6 +134,8 @@ def _earlier_forms(raw: bytes, name: str) -> Iterator[bytes]:
     yield jsontext.gunzip(raw, name, jsontext.MAX_BATCH_BYTES)
     plain = jsontext.as_first_saved(raw, name, jsontext.MAX_BATCH_BYTES).strip()
     yield from (plain, plain + b"\n")
+    on_windows = plain.replace(b"\n", b"\r\n")
+    yield from (on_windows, on_windows + b"\r\n")
     data = jsontext.parse(plain, name, jsontext.MAX_BATCH_BYTES, last_key_wins=True)
     for writing in _WRITINGS:
         for sort_keys, ensure_ascii in ((False, True), (False, False), (True, True), (True, False)):
@@ -135,10 +145,13 @@ def _earlier_forms(raw: bytes, name: str) -> Iterator[bytes]:
 
 
 def _looks_untouched(raw: bytes, name: str) -> bool:
-    """Whether a file is a batch in plain UTF-8, and so neither cut short nor saved by an editor."""
-    with suppress(InputError):
-        data = jsontext.parse(raw, name, jsontext.MAX_BATCH_BYTES, last_key_wins=True)
-        return isinstance(data, dict) and "version" in data and jsontext.as_first_saved(raw, name, len(raw)) == raw
+    """Whether a file is a well-formed batch on one line of plain UTF-8.
+
+    Any other may have been cut short, or saved by a formatter, which can respell numbers beyond recovery.
+    """
+    with suppress(InputError, CannotRunError):
+        read_batch(jsontext.parse(raw, name, jsontext.MAX_BATCH_BYTES, last_key_wins=True), name)
+        return b"\n" not in raw.strip() and jsontext.as_first_saved(raw, name, len(raw)) == raw
     return False
 
 
@@ -183,7 +196,9 @@ class _Reader:
                 raise self.refusal(_joined(where, key), "is missing")
         for key in value:
             if key not in required and key not in optional:
-                raise self.refusal(_joined(where, brief(key, 40)), "is not a key of this format")
+                raise UnfamiliarBatchError(f"{self.name}: {_joined(where, brief(key, 40))} is not a key of this format")
+            if key in optional and value[key] is None:
+                raise UnfamiliarBatchError(f"{self.name}: {_joined(where, key)} is null, and should be left out")
 
     def each(self, holder: dict[str, Any], where: str, key: str) -> Iterator[tuple[str, Any]]:
         where = _joined(where, key)

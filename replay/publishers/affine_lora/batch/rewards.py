@@ -2,15 +2,18 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from replay.findings import Findings, check
 from replay.publishers import grading
+from replay.publishers.affine_lora.batch.admission import SHARE_ROUNDING
+from replay.publishers.affine_lora.batch.rows import StageRows
 from replay.publishers.affine_lora.batch.settings import KeptBatch
 from replay.publishers.affine_lora.batch.winning import WinningBatch
 from replay.publishers.affine_lora.pool import Pool, Task
-from replay.publishers.affine_lora.replies.graders import Grader
+from replay.publishers.affine_lora.replies.graders import NO_LIBRARY, Grader
 from replay.publishers.affine_lora.replies.lenient import Grade, Question
 from replay.trust import Basis, nothing_to_check
 from replay.wording import brief, count
@@ -42,32 +45,36 @@ def check_rewards(found: Findings, batch: WinningBatch, grader: Grader) -> str:
     remedy = "" if has_every_body else "; give the missing bodies with --tasks"
     if unknown:
         found.note(Basis.INFERENCE, f"{kept.name}: {unknown[0]} is an SFT row for no task that we have{remedy}")
-    if known < params.get("min_pool_prompt_frac", 0) * len(kept.groups):
+    if known < params.get("min_pool_prompt_frac", 0) * len(kept.groups) - SHARE_ROUNDING:
         found.note(Basis.INFERENCE, f"{kept.name}: only {known:,} of its prompts are tasks that we have{remedy}")
     if not known:
         raise nothing_to_check(f"none of its prompts is a task that we have, and others may carry any reward{remedy}")
 
-    lengths = [row.target.output_tokens for stage in batch.rows() for row in stage.rows]
-    rewarded = list(_rewarded(kept, tasks, (length >= params["max_output_tokens"] for length in lengths)))
-    grades = grader.grade(each.question for each in rewarded if each.question)
-    compared = 0
-    for each in rewarded:
-        grade = grades[each.question] if each.question else Grade("F")
-        if grade.letter is None:
-            continue
-        compared += 1
-        if fault := _fault(each, grade, params["reward_tolerance"]):
-            is_sure = grade.doubt is None and each.task.id in active and not tasks.is_users(each.task)
-            doubt = grade.doubt or "the task may not have been known then, or may have had another answer"
-            found.note(
-                Basis.RECORD if is_sure else Basis.INFERENCE,
-                f"{kept.name}: {fault}" + ("" if is_sure else f"; {doubt}"),
-            )
-    if compared < len(rewarded):
-        reason = next(grade.doubt for grade in grades.values() if grade.letter is None)
-        found.note(
-            Basis.ODDITY, f"{len(rewarded) - compared:,} of {count(len(rewarded), 'reward')} were not checked: {reason}"
-        )
+    grades: dict[Question, Grade] = {}
+
+    def graded(stages: list[StageRows]) -> list[tuple[_Rewarded, Grade]]:
+        cap = params["max_output_tokens"]
+        at_cap = (row.target.output_tokens >= cap for stage in stages for row in stage.rows)
+        rows = list(_rewarded(kept, tasks, at_cap))
+        grades.update(grader.grade(row.question for row in rows if row.question and row.question not in grades))
+        return [(row, grades[row.question] if row.question else Grade("F")) for row in rows]
+
+    def compare(faults: Findings, stages: list[StageRows]) -> None:
+        for row, grade in graded(stages):
+            if grade.letter and (fault := _fault(row, grade, params["reward_tolerance"])):
+                if grade.doubt is None and row.task.id in active and not tasks.is_users(row.task):
+                    faults.note(Basis.RECORD, f"{kept.name}: {fault}")
+                else:
+                    doubt = grade.doubt or "the task may not have been known then, or may have had another answer"
+                    faults.note(Basis.INFERENCE, f"{kept.name}: {fault}; {doubt}")
+
+    batch.under_any_reading(found, compare)
+    results = [grade for _, grade in graded(batch.rows())]
+    unchecked = Counter(grade.doubt for grade in results if grade.letter is None)
+    for reason, rewards in unchecked.items():
+        text = f"{rewards:,} of {count(len(results), 'reward')} were not checked: {reason}"
+        found.note(Basis.ODDITY if reason == NO_LIBRARY else Basis.UNREAD, text)
+    compared = len(results) - unchecked.total()
     if not compared:
         raise nothing_to_check("no reward could be checked")
     others = len(kept.groups) - known

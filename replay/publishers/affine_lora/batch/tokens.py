@@ -117,4 +117,6 @@ def _has_marks(texts: Sequence[str]) -> bool:
     for text in texts:
         if not text.isascii():
             characters.update(text)
-    return any(unicodedata.category(character).startswith("M") for character in characters)
+    # NFC takes a few letters apart, such as U+0958, and so makes marks where the text has none.
+    normalized = "".join(unicodedata.normalize("NFC", character) for character in characters)
+    return any(unicodedata.category(character).startswith("M") for character in normalized)

@@ -81,7 +81,7 @@ class WinningBatch:
         if result.contradictions:
             for other, reading in zip(others, self._readings()[1:], strict=True):
                 if not other().contradictions:
-                    text = f"{result.contradictions[0]}, unless the trainer's prompts have {reading().name}"
+                    text = f"{result.contradictions[0]}, unless the trainer used {reading().name}"
                     found.note(Basis.INFERENCE, text)
                     return
         found.take(result)

@@ -93,17 +93,20 @@ def _check_files(found: Findings, files: RoundFiles, how: Regrading, tally: _Tal
         raise publisher.lacks(replies_link(record.id), "early rounds have no replies", excused=not how.is_main_check)
     with found.allow_missing():
         reply_files.check_meta(found, meta, record)
-    listed = reply_files.pinned_files(meta)
+    listed = reply_files.listed_files(meta)
     how.grader.progress.start("Reading replies", len(listed))
-    for link, file in listed:
+    read = 0
+    for file in listed:
         try:
-            tally.replies += reply_files.read_replies(found, publisher, record, link, file)
+            replies = reply_files.read_replies(found, publisher, record, reply_files.link_of(file), file)
+            tally.replies += replies
+            read += bool(replies)
         except CANNOT_RUN as error:
             found.note(Basis.UNREAD, str(error))
         how.grader.progress.advance(1)
     if not tally.replies:
         raise CannotRunError("no reply is served", excused=not how.is_main_check)
-    return f"{count(len(tally.replies), 'reply')} in {count(len(listed), 'file')} have the round's tasks and letters"
+    return f"{count(len(tally.replies), 'reply')} in {count(read, 'file')} have the round's tasks and letters"
 
 
 @check("grades.golds")
@@ -111,7 +114,7 @@ def _check_golds(found: Findings, files: RoundFiles, tally: _Tally) -> str:
     """Every model got the same problem and was held to the same answer, which are the pool's."""
     first: dict[str, Reply] = {}
     for reply in tally.replies:
-        if reply.gold is not None:
+        if reply.gold is not None and reply.task_id:
             other = first.setdefault(reply.task_id, reply)
             found.equal(f"{reply.where}: gold_answer, which {other.file} gives too,", other.gold, reply.gold)
             if reply.problem_hash != other.problem_hash:
@@ -163,9 +166,7 @@ def _grade_of(reply: Reply, grades: dict[Any, Grade]) -> Grade:
     if reply.letter == "C" and reply.is_capped is None:
         return Grade(None, "it does not say why it ended")
     if reply.question is None:
-        return (
-            Grade("F") if reply.letter == "F" and reply.gold is not None else Grade(None, "it has no text, or no gold")
-        )
+        return Grade(None, "it has no text, or no gold")
     if reply.letter == "C":
         return Grade(grades[reply.question].letter or "F")
     return grades[reply.question]

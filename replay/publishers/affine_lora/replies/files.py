@@ -67,8 +67,16 @@ class Reply:
 
 def pinned_files(meta: Document) -> list[tuple[str, Document]]:
     """The link of each file that a meta.json lists with rows in it."""
-    listed = [file for file in meta.each("files") if not file.get("missing") and file.get("rows") != 0]
-    return [(f"/{file['key'].lstrip('/')}", file) for file in listed]
+    return [(link_of(file), file) for file in listed_files(meta)]
+
+
+def listed_files(meta: Document) -> list[Document]:
+    """Those that are not said to be missing or empty."""
+    return [file for file in meta.each("files") if not file.hint("missing") and file.hint("rows") != 0]
+
+
+def link_of(file: Document) -> str:
+    return f"/{file['key'].lstrip('/')}"
 
 
 def check_meta(found: Findings, meta: Document, record: Round) -> None:
@@ -106,9 +114,11 @@ def read_replies(found: Findings, publisher: RoundsPublisher, record: Round, lin
     try:
         for row in _rows(raw, link, found):
             reply = _reply(link.rpartition(f"{record.id}/")[2], row)
-            _check_row(found, record, reply, outcomes)
-            if model and row.model_version_id:
+            if model and row.model_version_id and row.model_version_id != model:
+                # Only meta.json says whose file this is, so its letters may be another model's true ones.
                 found.equal(f"{reply.where}: model_version_id", model, row.model_version_id, basis=Basis.UNEXPLAINED)
+            else:
+                _check_row(found, record, reply, outcomes)
             replies.append(reply)
     except InputError as error:
         found.note(Basis.UNREAD, str(error))
@@ -149,12 +159,20 @@ def _why_malformed(value: Any, where: str, error: Exception) -> str:
 
 def _reply(file: str, row: _Row) -> Reply:
     problem = next((message.content for message in row.prompt or () if message.role == "user"), None) or ""
-    gold = None if row.gold_answer is None else str(row.gold_answer)
+    gold = None if row.gold_answer in (None, "") else str(row.gold_answer)
     question = Question.of(gold, row.completion_text, problem) if gold is not None and row.completion_text else None
-    is_capped = row.finish_reason == "length" if row.finish_reason else row.capped
     return Reply(
-        file, row.task_pos, row.task_id, row.sample_index, row.outcome, is_capped, gold, hash(problem), question
+        file, row.task_pos, row.task_id, row.sample_index, row.outcome, _is_capped(row), gold, hash(problem), question
     )
+
+
+def _is_capped(row: _Row) -> bool | None:
+    """None if the row does not say, says both, or gives a reason that we do not know."""
+    if row.finish_reason == "length":
+        return True
+    if row.finish_reason == "stop":
+        return None if row.capped else False
+    return True if row.capped else None
 
 
 def _check_row(found: Findings, record: Round, reply: Reply, outcomes: Outcomes) -> None:
@@ -162,14 +180,13 @@ def _check_row(found: Findings, record: Round, reply: Reply, outcomes: Outcomes)
     if not (0 <= reply.task_pos < len(task_ids) and 0 <= reply.sample < len(outcomes)):
         found.note(Basis.UNEXPLAINED, f"{reply.where} is no task or sample of this round")
         return
-    found.equal(f"{reply.where}: task_id", task_ids[reply.task_pos], reply.task_id)
+    if reply.task_id:
+        found.equal(f"{reply.where}: task_id", task_ids[reply.task_pos], reply.task_id)
+    else:
+        found.note(Basis.UNREAD, f"{reply.where}: task_id is blank")
     letter = outcomes[reply.sample][reply.task_pos]
-    # A model that was stopped may have finished some replies beyond its last chunk.
-    basis = (
-        Basis.ODDITY
-        if letter == "-"
-        else Basis.RECORD
-        if reply.letter in "PFCE" and reply.letter
-        else Basis.UNEXPLAINED
-    )
+    basis = Basis.RECORD if reply.letter in ("P", "F", "C", "E") else Basis.UNEXPLAINED
+    if letter == "-":
+        # A model that was stopped may have finished some replies beyond its last chunk.
+        basis = Basis.ODDITY
     found.equal(f"{reply.where}: outcome", letter, reply.letter, basis=basis)
