@@ -50,6 +50,8 @@ def explain(error: BaseException) -> str:
         return str(error)
     if isinstance(error, MemoryError) or "can't allocate memory" in str(error) or "out of memory" in str(error):
         return "out of memory; give a smaller --max-memory and run the same command again"
+    if isinstance(error, RuntimeError) and "home directory" in str(error):
+        return "a path starts with ~ and names no user's home folder; write it in full"
     if isinstance(error, OSError):
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         remedy = "free some disk and run the same command again" if full else "check the path and its permissions"

@@ -12,7 +12,7 @@ from replay.publishers.source import SiteChoice
 from replay.store.store import Store
 from simulator.rounds import histories
 from simulator.wire import folder_hashes, named
-from tests.helpers import edit, failed, load, lora_round_file, undecided
+from tests.helpers import DELETE, edit, failed, load, lora_round_file, undecided
 
 
 def verdicts(source, rounds, **options):
@@ -183,7 +183,7 @@ def test_a_site_that_changed_its_protocol_keeps_both(cli, site, rounds_site, tmp
     subjects = [cli("verify", "gate-reveal", target, *source).report["subject"] for target in (3, "r000003", "latest")]
     assert ("round" in subjects[0], "r000003" in subjects[1], "r000006" in subjects[2]) == (False, True, True)
     assert "round_timeline" in cli("verify", "ledger", *source).report
-    assert "timeline" in cli("verify", "ledger", site / "gate.json", *source).report
+    assert "timeline" in cli("verify", "ledger", "--protocol", "turns", *source).report
 
 
 def test_a_lie_in_a_stale_cache_is_not_blamed_on_the_publisher(rounds_site, serve, tmp_path):
@@ -192,3 +192,73 @@ def test_a_lie_in_a_stale_cache_is_not_blamed_on_the_publisher(rounds_site, serv
     link = "public/rounds/r000003/round.json"
     server.fault = lambda request: request.path == f"/{link}" and request.reply(200, (lying / link).read_bytes())
     assert failed(replay.audit_round(3, server.url, depth="documents")) == set()
+
+
+def watch_of(server):
+    archiver, opened = Archiver(Progress()), Rounds().archive()
+    return lambda: archiver.visit(opened(SiteChoice(server.url)))
+
+
+def test_a_watch_comes_round_to_every_file_however_many_are_pinned(rounds_site, serve, monkeypatch):
+    monkeypatch.setattr("replay.archive.audit.RECHECKS", 20)
+    visit = watch_of(serve(rounds_site))
+    visit()
+    edit(lora_round_file(rounds_site, 2), "note", "rewritten")
+    assert [visit() for _ in range(4)][-1].sections["archive"]["changed"] == ["/public/rounds/r000002/round.json"]
+
+
+@pytest.mark.parametrize("answer", [(404, b""), (200, b"<html>busy</html>")])
+def test_replies_that_come_late_are_still_saved(rounds_site, serve, answer):
+    server = serve(rounds_site)
+    visit = watch_of(server)
+    server.fault = lambda request: request.name.endswith("r000001/meta.json") and request.reply(*answer)
+    assert visit().check("archive.files").status != "pass"
+    server.fault = lambda request: False
+    visit()
+    assert replay.audit_round(1, server.url, depth="weights", offline=True).check("grades.regraded").status == "pass"
+
+
+def test_ordinary_expiry_is_no_fault_on_a_site_that_refuses_what_it_lacks(cli, rounds_site, serve):
+    server = serve(rounds_site)
+    server.fault = lambda request: request.content is None and request.reply(403)
+    assert cli("archive", "--source", server.url).code == 0
+    gone = "public/pool/rotation/r000001.json"
+    (rounds_site / gone).unlink()
+    edit(rounds_site / "public/pull_index.json", "files", lambda files: [each for each in files if each != gone])
+    assert cli("archive", "--source", server.url).code == 0
+
+
+@pytest.mark.parametrize(("path", "value"), [("id", DELETE), ("files.0.size", "12"), ("id", "0" * 64)])
+def test_a_linked_adapter_is_saved_whatever_else_its_entry_lacks(cli, rounds_site, serve, tmp_path, path, value):
+    edit(rounds_site / "public/read_links.json", f"chain_loras.1.{path}", value)
+    url = serve(rounds_site).url
+    cli("archive", "--source", url)
+    assert cli("head", "--out", tmp_path / "head", "--source", url, "--offline").code == 0
+
+
+def test_the_head_is_not_called_safe_while_an_adapter_is_unsaved(cli, rounds_site, serve):
+    url = load(rounds_site / "public/read_links.json")["chain_loras"][1]["files"][1]["url"]
+    server = serve(rounds_site)
+    server.fault = lambda request: request.path == url and not request.is_probe and request.reply(403)
+    assert cli("archive", "--source", server.url, "--json").check("archive.weights")["undecided"]
+
+
+def test_an_unreadable_manifest_does_not_send_rounds_to_the_first_protocol(cli, rounds_site, serve):
+    server = serve(rounds_site)
+    server.fault = lambda request: request.name == "/mining.json" and request.reply(200, b"<html>busy</html>")
+    for command in (["gate-reveal", 3], ["ledger"]):
+        ran = cli("verify", *command, "--source", server.url, "--json")
+        assert (ran.code, "mining.json" in ran.check("source.files")["detail"]) == (3, True)
+    cli("verify", "ledger", "--protocol", "turns", "--source", server.url).assert_refused("mining.json")
+
+
+def test_a_rewritten_list_of_replies_reads_the_same_offline_and_from_an_export(cli, rounds_site, tmp_path):
+    meta = rounds_site / "public/rollouts/gate/r000004/meta.json"
+    whole = meta.read_bytes()
+    edit(meta, "files", lambda files: files[:1])
+    cli("archive", "--source", rounds_site)
+    meta.write_bytes(whole)
+    cli("archive", "--source", rounds_site, "--export", tmp_path / "export")
+    ways = ([rounds_site], [rounds_site, "--offline"], [tmp_path / "export"])
+    counts = {cli("verify", "grades", 4, "--json", "--source", *way).report["grades"]["replies"] for way in ways}
+    assert counts == {load(meta)["rows"]}

@@ -36,6 +36,8 @@ def test_the_api_gives_the_commands_report(cli, rounds_site):
         (["round", 1, "--depth", "weights", "--master", "."], ["partNN"]),
         (["doctor", 1, "--candidate", "."], ["--candidate", "round"]),
         (["verify", "grades", 1, "--head", "."], ["--head", "round"]),
+        (["round", 1, "--head", "~nobody-here"], ["home folder"]),
+        (["verify", "ledger", "--protocol", "v3"], ["turns or rounds"]),
         (["turn", 1], ["replay round"]),
         (["head", "abc", "--out", "unused"], ["names no one head"]),
     ],
@@ -122,6 +124,13 @@ def test_a_head_that_does_not_rebuild_is_not_written(cli, tmp_path):
     assert "model-00002" in ran.check("head.rebuilt")["detail"]
 
 
+def test_a_head_is_written_though_its_master_is_cut_otherwise_than_we_expect(cli, rounds_run, rounds_site, tmp_path):
+    edit(rounds_site / "public/head_chain.json", "recipe.master_part_bytes", 64000)
+    assert cli("head", "--out", tmp_path / "out", "--source", rounds_site).code == 0
+    assert folder_hashes(tmp_path / "out") == folder_hashes(rounds_run.head_folder("r000004"))
+    assert replay.audit_round(4, rounds_site, depth="weights").verdict == "inconclusive"
+
+
 def test_the_users_own_weights_stand_in_for_dead_links(cli, rounds_run, rounds_site, tmp_path):
     shutil.rmtree(rounds_site / "signed")
     cli("head", "--out", tmp_path / "out", "--source", rounds_site).assert_refused("cannot be")
@@ -153,6 +162,7 @@ def test_too_little_disk_is_said_before_the_download(cli, rounds_site, serve, mo
 
 def test_a_fixture_pins_a_round_and_names_the_stage_that_changes(cli, rounds_site, serve, tmp_path):
     folder = tmp_path / "fixture"
+    edit(lora_round_file(rounds_site, 4), "rollouts_meta", "https://bucket.invalid/meta.json?X-Amz-Signature=secret")
     assert json.loads(cli("fixture", "record", 4, folder, "--source", serve(rounds_site).url, "--json").out) == {
         "fixture": str(folder),
         "round": "r000004",

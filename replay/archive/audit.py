@@ -18,7 +18,7 @@ from replay.trust import accuses
 from replay.wording import count
 
 RECHECKS = 64
-"""While watching, the files seen longest ago are fetched again, this many on each visit."""
+"""While watching, files that should never change are fetched again in turn, this many on each visit."""
 SCOPE = "the files were saved and the checkpoints hashed; nothing was audited"
 
 
@@ -31,6 +31,8 @@ class Archiver:
     """Whether the last visit was the first, or saved or found something."""
     _visits: int = 0
     _sound: set[str] = field(default_factory=set)
+    _rechecked_on: dict[str, int] = field(default_factory=dict)
+    """The visit on which each file last had its turn, whether or not it was then fetched."""
 
     def visit(self, publisher: Archivable) -> Report:
         """Save what the site has now. Each visit needs a newly opened publisher, with nothing cached."""
@@ -73,15 +75,22 @@ class Archiver:
     def _crawl(self, publisher: Archivable, known_links: list[str]) -> Crawl:
         """Save every file that the site lists, then look again at those that it once had."""
         site = publisher.site
-        settled = _seen_lately(publisher, known_links) if self._visits else set()
+        settled = self._not_due(publisher, known_links) if self._visits else set()
         self._visits += 1
-        crawl = Crawl(site, self.progress, publisher.is_rolling, settled)
+        crawl = Crawl(site, self.progress, publisher.is_rolling, publisher.may_vanish, settled)
         publisher.save_files(crawl)
         _save_exported_versions(crawl)
         for link in site.archived_links():
             if not publisher.is_rolling(link):
                 crawl.save(link, jsontext.MAX_BATCH_BYTES)
         return crawl
+
+    def _not_due(self, publisher: Archivable, links: list[str]) -> set[str]:
+        """The files that should never change, less those whose turn it is to be rechecked."""
+        fixed = [link for link in links if not publisher.is_rolling(link)]
+        fixed.sort(key=lambda link: (self._rechecked_on.get(link, 0), publisher.site.versions(link)[-1].last_seen))
+        self._rechecked_on |= dict.fromkeys(fixed[:RECHECKS], self._visits)
+        return set(fixed[RECHECKS:])
 
 
 def _save_exported_versions(crawl: Crawl) -> None:
@@ -97,10 +106,3 @@ def _save_exported_versions(crawl: Crawl) -> None:
 
 def _version_counts(site: Site) -> dict[str, int]:
     return {link: len(site.versions(link)) for link in site.archived_links()}
-
-
-def _seen_lately(publisher: Archivable, links: list[str]) -> set[str]:
-    """The files that should never change, less those whose turn it is to be rechecked."""
-    fixed = [link for link in links if not publisher.is_rolling(link)]
-    fixed.sort(key=lambda link: publisher.site.versions(link)[-1].last_seen)
-    return set(fixed[RECHECKS:])

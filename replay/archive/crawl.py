@@ -23,6 +23,7 @@ class Crawl:
     site: Site
     progress: Progress
     is_rolling: Callable[[str], bool]
+    may_vanish: Callable[[str], bool]
     settled: set[str] = field(default_factory=set)
     """Links that need no new look on this visit."""
     visited: set[str] = field(default_factory=set)
@@ -47,7 +48,8 @@ class Crawl:
                 if not name.endswith(jsontext.LINES_SUFFIXES) and sha256(raw) != sha:
                     jsontext.parse(raw, name, limit, last_key_wins=True)
         except NotFoundError as error:
-            if isinstance(error, RefusedError) and (listed or self.site.versions(link)):
+            should_stay = self.site.versions(link) and not self.may_vanish(self.site.name(link))
+            if isinstance(error, RefusedError) and (listed or should_stay):
                 self.faults.append(str(error))
             elif listed and not self.site.versions(link):
                 self.oddities.append(f"{self.site.name(link)} is listed, but not there")

@@ -36,6 +36,9 @@ def gate_reveal(
 
 def ledger(
     file: Annotated[Path | None, argument("[FILE]", "A gate.json, k1.json or mining.json, for the source's.")] = None,
+    name: Annotated[
+        str | None, option("--protocol", "turns or rounds. Default: the newest that has any.", "NAME")
+    ] = None,
     params: shared.ParamsFlag = None,
     source: shared.SourceFlag = None,
     authority: shared.AuthorityFlag = None,
@@ -54,7 +57,7 @@ def ledger(
 
     output = Output(as_json, html, require, verbose)
     choice = SiteChoice(source, authority, offline, shared.parse_time(as_of))
-    protocol = protocol_of_file(file) if file else protocol_of_history(choice)
+    protocol = protocol_of_file(file) if file else protocol_of_history(choice, name)
     with TerminalProgress() as progress:
         report = protocol.audit_ledger(choice, file, Request(params=params), progress)
     output.emit(report)

@@ -41,6 +41,9 @@ class Request:
 
 
 class SiteProtocol(Protocol):
+    name: str
+    """What it calls its steps."""
+
     # Telling the protocols apart.
 
     def is_run_by(self, manifest: Any) -> bool:

@@ -26,15 +26,11 @@ def present_protocol(choice: SiteChoice) -> SiteProtocol:
     """The one that the source's manifest is of. Without a manifest that we know, the newest that has steps there."""
     site = choice.site()
     manifest = None
-    try:
+    with suppress(SourceError, InputError):  # The audit names the fault.
         for link in MANIFESTS:
             with suppress(NotFoundError):
                 manifest = site.read(link, rolling=True).data
                 break
-    except SourceError:
-        return PROTOCOLS[0]
-    except InputError:
-        pass  # The audit names the fault.
     for protocol in PROTOCOLS:
         if protocol.is_run_by(manifest):
             return protocol
@@ -61,8 +57,14 @@ def protocol_of_step(choice: SiteChoice, target: str) -> SiteProtocol:
     return _with_history(choice, present)
 
 
-def protocol_of_history(choice: SiteChoice) -> SiteProtocol:
-    return _with_history(choice, present_protocol(choice))
+def protocol_of_history(choice: SiteChoice, name: str | None = None) -> SiteProtocol:
+    """The one that the user names, or else the newest that has steps."""
+    if name is None:
+        return _with_history(choice, present_protocol(choice))
+    by_name = {protocol.name: protocol for protocol in PROTOCOLS}
+    if name not in by_name:
+        raise InputError(f"--protocol: {brief(name)!r} is not known; use {' or '.join(by_name)}")
+    return by_name[name]
 
 
 def _with_history(choice: SiteChoice, present: SiteProtocol) -> SiteProtocol:

@@ -132,7 +132,7 @@ class Site:
         return name if is_url(name) else self.origin + name
 
     def archived_links(self) -> list[str]:
-        return [url[len(self.origin) :] for url, _ in self.store.history if url.startswith(self.origin + "/")]
+        return [url[len(self.origin) :] for url in self.store.history.urls() if url.startswith(self.origin + "/")]
 
     def stored(self, link: str, sha: str, limit: int = jsontext.MAX_DOCUMENT_BYTES) -> Fetched:
         """One of a link's versions."""

@@ -1,6 +1,7 @@
 """Every version of each URL, with the times at which it was first and last seen."""
 
 import json
+import re
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
@@ -9,6 +10,9 @@ from pathlib import Path
 from replay.errors import SourceError
 from replay.hashing import sha256
 from replay.store.files import locked, write_json
+
+_URL_FIRST = re.compile(rb'{\n "url": "([ !#-\[\]-~]*)",\n')
+"""How a record starts, if its URL needs no escapes."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,15 @@ class History:
 
     def paths(self) -> list[Path]:
         return sorted(self.folder.glob("*.json"))
+
+    def urls(self) -> list[str]:
+        """In order. Only the start of each record is read, since a rolling file's versions grow without end."""
+        return sorted(self._url_in(path) for path in self.paths())
+
+    def _url_in(self, path: Path) -> str:
+        with path.open("rb") as file:
+            start = _URL_FIRST.match(file.readline() + file.readline())
+        return start[1].decode() if start else self.read(path)[0]
 
     def __iter__(self) -> Iterator[tuple[str, list[Version]]]:
         return iter(sorted((self.read(path) for path in self.paths()), key=lambda entry: entry[0]))

@@ -70,17 +70,25 @@ class Folding:
         )
 
     def rebuild(self, adapters: Sequence[LowRank], head: Head, out: Path | None = None) -> Rebuilt:
-        """Every shard, by the fast product or else by the exact one."""
+        """Every shard, by the fast product or else by the exact one.
+
+        With `out`, it is the head's own files that are wanted, and its master is not compared.
+        """
+
+        def differs(shard: str, ours: Folded) -> bool:
+            differing = _differing_files(shard, ours, head)
+            return shard in differing if out else bool(differing)
+
         quick, wrong = Folded({}, {}), list(self.shards)
         with suppress(InvalidFoldError, InputError):  # If it is no accident, the exact run meets it again.
             quick = self.run(adapters, wrong, exact=False, out=out)
-            wrong = [name for name in wrong if _differing_files(name, quick, head)]
+            wrong = [name for name in wrong if differs(name, quick)]
         if not wrong:
             return Rebuilt(quick, [], needed_exact=False)
         self._check_master()
         exact = self.run(adapters, wrong, exact=True, out=out)
         files = Folded(quick.head_files | exact.head_files, quick.master_files | exact.master_files)
-        return Rebuilt(files, [name for name in wrong if _differing_files(name, files, head)], needed_exact=True)
+        return Rebuilt(files, [name for name in wrong if differs(name, files)], needed_exact=True)
 
 
 def _parts(shard: str, master_files: Sequence[str]) -> set[str]:

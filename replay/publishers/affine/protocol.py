@@ -24,6 +24,8 @@ GRADING_SECONDS = 30.0
 
 
 class Turns:
+    name = "turns"
+
     def is_run_by(self, manifest: Any) -> bool:
         return isinstance(manifest, dict) and "training" in manifest and manifest.get("schema") != LORA_SCHEMA
 

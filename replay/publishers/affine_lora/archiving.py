@@ -26,17 +26,14 @@ from replay.publishers.affine_lora.publisher import RoundsPublisher
 from replay.publishers.affine_lora.record import Round
 from replay.publishers.affine_lora.replies import files as replies
 from replay.publishers.affine_lora.weights import Files, Weights, files_of, linked_sets, side_files
-from replay.publishers.source import MANIFESTS
 from replay.report import Report
 from replay.sources.site import Site
 from replay.trust import Basis, CannotRunError, Check, basis_of_wrong_bytes, nothing_to_check
 from replay.wording import count, join_truncated
 
-ROLLING = (*MANIFESTS, links.CHAIN, links.LINKS, links.INDEX, "/public/head.json", pool.RESERVE, pool.RETIRED_TASKS)
+ROLLING = (links.CHAIN, links.LINKS, links.INDEX, "/public/head.json", pool.RESERVE, pool.RETIRED_TASKS)
 _WRITTEN_ONCE = re.compile(r"/public/(rounds|heads|irt|rollouts/gate|pool/(rotation|guard|reserve/shards))/.*")
 _EXPIRING = re.compile(r"/public/(rounds|irt|pool/rotation)/.*")
-_PINNED = re.compile(r"/public/(rounds/.*/batch\.json|rollouts/gate/.*\.gz|pool/reserve/shards/.*)")
-"""Files that are checked by a hash of their bytes, so that an export must not touch them."""
 _LISTED_AND_KEPT = re.compile(r"/public/(heads|irt|pool/rotation)/[\w-]+\.json")
 
 
@@ -75,7 +72,7 @@ class RoundsArchive:
         if publisher.manifest is None:
             absence = f"{self.site.origin}: has no mining.json of the LoRA protocol; check --source"
             raise NotFoundError(next(iter(publisher.unreadable.values()), absence))
-        for link in ROLLING:
+        for link in (publisher.manifest.name, *ROLLING):
             crawl.save(link, listed=link in publisher.listed_links)
         for link in filter(_LISTED_AND_KEPT.fullmatch, publisher.listed_links):
             crawl.save(link, listed=True)
@@ -117,7 +114,12 @@ class RoundsArchive:
             self.site.keep(links.params_link(record["params_hash"]), ids.canonical(params.data))
         for pinned, sha, limit in self._pinned_files(record):
             crawl.save_pinned(pinned, sha, limit, listed=pinned in self.publisher.listed_links)
-        return True
+        meta = links.replies_link(record.id)
+        if replies.read_meta(self.publisher, record):
+            crawl.visited.add(meta)
+            return True
+        crawl.save(meta, listed=meta in self.publisher.listed_links)
+        return meta not in self.publisher.unreadable and meta not in self.publisher.listed_links
 
     def _pinned_files(self, record: Round) -> Iterator[tuple[str, str, int]]:
         """The link, hash and size limit of a round's batch and of each of its reply files."""
@@ -125,13 +127,15 @@ class RoundsArchive:
         if winner and winner.row.hint("batch_sha256"):
             yield links.batch_link(record.id), winner.row["batch_sha256"], jsontext.MAX_BATCH_BYTES
         meta = replies.read_meta(self.publisher, record)
-        for link, file in (Attempt(lambda: replies.pinned_files(meta)).or_none() or ()) if meta else ():
-            if file.hint("sha256") and _PINNED.fullmatch(link):
-                yield link, file["sha256"], replies.MAX_FILE_BYTES
+        if meta is None:
+            return
+        for file in Attempt(lambda: replies.listed_files(meta)).or_none() or ():
+            if file.hint("key") and file.hint("sha256") and links.PINNED.fullmatch(replies.link_of(file)):
+                yield replies.link_of(file), file["sha256"], replies.MAX_FILE_BYTES
 
     def _settle_pinned(self, crawl: Crawl) -> None:
         """Large files that have their hashes are not among those that a visit looks at again."""
-        crawl.settled.update(link for link in self.site.archived_links() if _PINNED.fullmatch(link))
+        crawl.settled.update(link for link in self.site.archived_links() if links.PINNED.fullmatch(link))
 
     def save_checkpoints(self, saver: CheckpointSaver) -> list[Check]:
         """Adapters first, since they decide whether a checkpoint is needed."""
@@ -142,15 +146,16 @@ class RoundsArchive:
         return self.publisher.with_source(report)
 
     def export_before_files(self, mirror: Mirror) -> set[str]:
-        """Write each round's newest version, as an audit reads it, and each pinned file byte for byte."""
+        """Write the newest version of each round's file and list of replies, and each pinned file byte for byte."""
         written = set()
         for number in self.publisher.listed_rounds:
             record = self.publisher.side_round(number)
             if record is None:
                 continue
-            link = links.round_link(record.id)
-            mirror.write_published(link, self.site.read_bytes(link, rolling=True))
-            written.add(link)
+            has_meta = replies.read_meta(self.publisher, record) is not None
+            for link in [links.round_link(record.id), *([links.replies_link(record.id)] if has_meta else [])]:
+                mirror.write_published(link, self.site.read_bytes(link, rolling=True))
+                written.add(link)
             written.update(self._export_pinned(mirror, {link: sha for link, sha, _ in self._pinned_files(record)}))
         return written.union(self._export_pinned(mirror, dict(pool.reserve_shards(self.publisher))))
 
@@ -200,12 +205,19 @@ def _save(found: Findings, weights: Weights, saver: CheckpointSaver, files: File
 @check("archive.adapters")
 def _save_adapters(found: Findings, weights: Weights, saver: CheckpointSaver) -> str:
     """Every adapter that the site links to, or that a mirror holds, is saved."""
-    linked = {digest(files): files for files in map(files_of, linked_sets(weights.publisher)["adapter"]) if files}
+    linked = {}
+    for each in linked_sets(weights.publisher)["adapter"]:
+        if files := files_of(each):
+            linked[digest(files)] = files
+        else:
+            found.note(Basis.UNREAD, f"{each.where()} does not list the files that its id names")
     in_chain = [adapter for step in weights.chain.steps for adapter in step.hint("loras", [])]
     offered: dict[str, Files] = dict(linked)
+    for files in (adapter["files"] for adapter in in_chain if adapter.get("files")):
+        if weights.has_no_links or weights.has_links_to(files):
+            offered[digest(files)] = files
     if weights.has_no_links:
-        offered |= {digest(adapter["files"]): adapter["files"] for adapter in in_chain if adapter.get("files")}
-        offered |= {set_id: files for set_id, files in _unlisted_adapters(weights) if set_id not in offered}
+        offered |= dict(_unlisted_adapters(weights))
     for set_id, files in offered.items():
         try:
             _save(found, weights, saver, files)
@@ -250,6 +262,8 @@ def _save_head(found: Findings, weights: Weights, saver: CheckpointSaver) -> str
             weights.site.store.put_bundle(side_files(route.head.files))
     except ReplayError as error:
         raise CannotRunError(str(error)) from None
+    if not all(adapter.is_stored for adapter in route.adapters):
+        raise CannotRunError(f"an adapter on the way to {route.head.name} is not in the store")
     adapters = count(len(route.adapters), "adapter")
     return f"{route.head.name} can be rebuilt from the stored {route.start.name} and {adapters}"
 

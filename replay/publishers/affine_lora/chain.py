@@ -12,6 +12,7 @@ from replay.document import Document
 from replay.errors import InputError
 from replay.publishers.affine_lora.publisher import CHAIN, RoundsPublisher, embedded, head_link
 
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "train_report.json")
 EXACT_KERNEL = "fixed-order-v1"
 MAX_STACKED = 64
 """The most adapters that are followed from a folded head back to the one before."""

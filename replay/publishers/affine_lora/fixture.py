@@ -18,10 +18,10 @@ from replay.publishers.affine_lora import ids
 from replay.publishers.affine_lora.batch.file import given_batch
 from replay.publishers.affine_lora.chain import Chain
 from replay.publishers.affine_lora.gate.audit import Asked
-from replay.publishers.affine_lora.publisher import LINKS, RoundsPublisher, batch_link, params_link
+from replay.publishers.affine_lora.publisher import LINKS, PINNED, RoundsPublisher, batch_link, params_link
 from replay.publishers.affine_lora.step import describe_round
 from replay.publishers.affine_lora.weights import Weights, side_files
-from replay.publishers.source import MANIFESTS, SiteChoice
+from replay.publishers.source import SiteChoice
 from replay.store.files import copy_file, write_bytes
 from replay.store.store import Store
 
@@ -74,10 +74,10 @@ class RoundCopier:
             ).raw
         self._copies.pop(LINKS, None)
         for link, raw in self._copies.items():
-            if link in MANIFESTS:
-                mirror.write_published(link, raw)
-            else:
+            if PINNED.fullmatch(link):
                 write_bytes(mirror.path(link), raw)
+            else:
+                mirror.write_published(link, raw)
         return dict(self.identity)
 
     def _copy_side_files(self, mirror: Mirror) -> None:

@@ -9,7 +9,7 @@ from replay.errors import MissingFieldError
 from replay.findings import Findings, contrast
 from replay.hashing import sha256
 from replay.publishers.affine_lora import ids
-from replay.publishers.affine_lora.chain import Chain
+from replay.publishers.affine_lora.chain import ADAPTER_FILES, Chain
 from replay.publishers.affine_lora.publisher import head_link
 from replay.publishers.affine_lora.record import Round
 from replay.trust import Basis
@@ -30,7 +30,6 @@ _HEAD_KEYS = frozenset(
     )
 )
 _ADAPTER_KEYS = ("lora_hash", "round_id", "miner_hotkey", "miner_uid", "batch_sha256", "recipe_id", "rank")
-_ADAPTER_FILES = frozenset(("adapter_config.json", "adapter_model.safetensors", "train_report.json"))
 _SET_IDS = {"base_hash": "base_files", "base_fp32_master_digest": "master_files"}
 
 
@@ -73,7 +72,7 @@ def check_step(found: Findings, chain: Chain, step: Document) -> None:
     for adapter in step.each("loras"):
         if adapter.has("files"):
             with found.allow_missing():
-                is_whole = adapter["files"].keys() >= _ADAPTER_FILES
+                is_whole = adapter["files"].keys() >= set(ADAPTER_FILES)
                 _check_listing(found, adapter, "files", adapter["lora_hash"], is_whole=is_whole)
     child = chain.manifest(step["version_id"])
     if child is None:

@@ -31,6 +31,8 @@ _OF_A_ROUND = ("block_hash", "hotkey", "uid", "params", "tasks")
 
 
 class Rounds:
+    name = "rounds"
+
     def is_run_by(self, manifest: Any) -> bool:
         return is_manifest(manifest)
 

@@ -37,9 +37,11 @@ REWRITABLE_ROUNDS = 2
 """The files of this many of the newest rounds may still be written again."""
 MAX_COPIES_TRIED = 16
 """Of a rolling file's archived versions, in search of something that it no longer holds."""
-MAX_UNLISTED = 1000
-"""The most rounds that are asked for although no file lists them."""
+KEPT_ROUNDS = 200
+"""The site keeps this many of the newest rounds, and of the older ones only those that its manifest names."""
 
+PINNED = re.compile(r"/public/(rounds/.*/batch\.json|rollouts/gate/.*\.gz|pool/reserve/shards/.*)")
+"""Files that are checked by a hash of their bytes, so that a copy must not touch them."""
 ROUND_LINK = re.compile(r"/?public/rounds/r(\d{6})/round\.json")
 
 
@@ -189,7 +191,7 @@ class RoundsPublisher:
         """Those, and any round between or beside them that has a file although nothing lists it."""
         numbers = set(self.listed_rounds)
         first, last = min(numbers, default=1), max(numbers, default=0)
-        gaps = [number for number in range(max(first, last - MAX_UNLISTED), last) if number not in numbers]
+        gaps = [number for number in range(max(first, last - KEPT_ROUNDS + 1), last) if number not in numbers]
         numbers.update(filter(self.side_round, gaps))
         for number, direction in ((first - 1, -1), (last + 1, 1)):
             while number > 0 and self.side_round(number):

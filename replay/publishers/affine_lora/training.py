@@ -13,8 +13,8 @@ from replay.findings import Attempt, Findings, check
 from replay.publishers.affine_lora import ids
 from replay.publishers.affine_lora.batch.rows import StageRows
 from replay.publishers.affine_lora.batch.winning import WinningBatch
+from replay.publishers.affine_lora.chain import ADAPTER_FILES
 from replay.publishers.affine_lora.record import is_number
-from replay.publishers.affine_lora.weights import ADAPTER_FILES
 from replay.sources.site import Fetched
 from replay.training.lora import MODULE_ORDER, dealt_passes
 from replay.training.optimizers.adamw import AdamW

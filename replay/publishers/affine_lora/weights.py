@@ -18,16 +18,16 @@ from replay.checkpoints.folders import hash_files, require_folder
 from replay.checkpoints.sources import CheckpointSource
 from replay.document import Document
 from replay.errors import InputError, MissingFieldError, NotFoundError, ReplayError
+from replay.findings import Attempt
 from replay.folding.layout import PART_BYTES
 from replay.hashing import digest, sha256
 from replay.progress import Progress
-from replay.publishers.affine_lora.chain import EXACT_KERNEL, Chain
+from replay.publishers.affine_lora.chain import ADAPTER_FILES, EXACT_KERNEL, Chain
 from replay.publishers.affine_lora.publisher import LINKS, RoundsPublisher, head_link
 from replay.sources.download import MAX_SIDE_FILE_BYTES
 from replay.trust import CannotRunError
 from replay.wording import brief
 
-ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "train_report.json")
 _MASTER_PART = re.compile(r"[^.].*\.part\d+\.safetensors")
 _GIVEN = "the folder given"
 
@@ -52,8 +52,12 @@ def linked_sets(publisher: RoundsPublisher) -> dict[str, list[Document]]:
 
 def files_of(linked: Document) -> dict[str, str]:
     """Name to hash. Empty unless they are the files that the set's id names."""
-    files = {str(file.get("name")): file.get("sha256") for file in linked.hint("files", [])}
-    return files if files and all(files.values()) and digest(files) == linked.hint("id") else {}
+    files = {file.hint("name", ""): file.hint("sha256") for file in _listed(linked)}
+    return files if files and all(files.values()) and digest(files) == linked.hint("id", digest(files)) else {}
+
+
+def _listed(linked: Document) -> list[Document]:
+    return Attempt(lambda: linked.each("files")).or_none() or []
 
 
 def side_files(files: Files) -> dict[str, str]:
@@ -62,8 +66,8 @@ def side_files(files: Files) -> dict[str, str]:
 
 def _links_by_hash(publisher: RoundsPublisher) -> dict[str, str]:
     sets = [linked for of_kind in linked_sets(publisher).values() for linked in of_kind]
-    files = [file for linked in sets for file in linked.hint("files", [])]
-    return {file["sha256"]: file["url"] for file in files if file.get("sha256") and file.get("url")}
+    files = [file for linked in sets for file in _listed(linked)]
+    return {file["sha256"]: file["url"] for file in files if file.hint("sha256") and file.hint("url")}
 
 
 class Weights:
@@ -92,6 +96,9 @@ class Weights:
     def has_no_links(self) -> bool:
         return not self._links
 
+    def has_links_to(self, files: Files) -> bool:
+        return all(sha in self._links for sha in files.values())
+
     def _renewed_link(self, sha: str) -> str:
         """A link lasts a day. If the site no longer links to the file, the old link fails again, and says so."""
         if self.site.is_over_http:
@@ -113,7 +120,7 @@ class Weights:
         with suppress(NotFoundError):
             return sources.from_store(self.site.store, files)
         absence = NotFoundError("the site has no link to it, and it was not archived")
-        if all(sha in self._links for sha in files.values()):
+        if self.has_links_to(files):
             links = {name: self._links[sha] for name, sha in files.items()}
             try:
                 return sources.from_links(
@@ -226,14 +233,14 @@ class Weights:
         return Checkpoint(folder, hash_files(folder, names, self._progress))
 
     def route(self, version_id: str, *, prefers_store: bool = False) -> Route:
-        """The way to a head that downloads least, or that adds least to the store.
+        """The surest way to a head, and of those the one that downloads least, or that adds least to the store.
 
         Raises CannotRunError if there is none.
         """
 
-        def cost(route: Route) -> tuple[bool, int]:
+        def cost(route: Route) -> tuple[bool, bool, int]:
             downloads = sum(source.download_bytes for source in (route.master, *route.adapters))
-            return prefers_store and not route.master.is_stored, downloads
+            return bool(route.doubt), prefers_store and not route.master.is_stored, downloads
 
         head = self.head(version_id)
         stated = self.chain.file.hint("recipe.master_part_bytes") if self.chain.file else None
@@ -253,7 +260,7 @@ class Weights:
                     continue
                 except ReplayError as error:
                     obstacles.append(str(error))
-                if routes and not any(cost(routes[-1])):
+                if routes and (doubt or not any(cost(routes[-1]))):
                     break
         except (CannotRunError, MissingFieldError) as error:
             obstacles.append(str(error))

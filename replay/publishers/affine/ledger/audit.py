@@ -106,7 +106,8 @@ def _recognise_index(file: Fetched) -> Index:
 def _why_empty(publisher: AffinePublisher | None, path: Path | None) -> str:
     reason = None
     if publisher:
-        reason = next(iter(publisher.unreadable.values()), publisher.moved_on)
+        moved_on = publisher.moved_on  # Reading the manifest for it may add to what is unreadable.
+        reason = next(iter(publisher.unreadable.values()), moved_on)
     return reason or f"{path or 'the source'}: no gate.json or k1.json with a row in it; check it"
 
 

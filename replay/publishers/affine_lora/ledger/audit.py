@@ -17,7 +17,7 @@ from replay.publishers.affine_lora.gate.decision import lost_samples
 from replay.publishers.affine_lora.ledger import pay
 from replay.publishers.affine_lora.ledger.pay import Reign
 from replay.publishers.affine_lora.params import params_hash
-from replay.publishers.affine_lora.publisher import CHAIN, RoundsPublisher, UnknownParamsError, embedded
+from replay.publishers.affine_lora.publisher import CHAIN, KEPT_ROUNDS, RoundsPublisher, UnknownParamsError, embedded
 from replay.publishers.affine_lora.record import Round
 from replay.report import Report
 from replay.trust import Basis, Check, nothing_to_check, over_many, resting_on
@@ -95,15 +95,16 @@ def _retests(chain: Chain, records: Sequence[Round]) -> tuple[dict[str, Check], 
 
 @check("ledger.rounds", advice=True)
 def _check_rounds(found: Findings, publisher: RoundsPublisher, records: Sequence[Round]) -> str:
-    """No round is missing from the middle. The newest may not have been copied to the site yet."""
+    """None is missing among those that the site keeps. The newest may not have been copied to the site yet."""
     held = {record.number for record in records}
     if not held:
         raise publisher.lacks("/public/rounds/", "no round's file can be read")
-    if gaps := [ids.round_id(number) for number in range(min(held), max(held)) if number not in held]:
+    oldest_due = max(min(held), max(publisher.rounds) - KEPT_ROUNDS + 1)
+    if gaps := [ids.round_id(number) for number in range(oldest_due, max(held)) if number not in held]:
         found.note(Basis.UNREAD, f"no file can be had of {join_truncated(gaps, 5)}")
     if late := [ids.round_id(number) for number in publisher.rounds if number > max(held)]:
         found.note(Basis.ODDITY, f"{join_truncated(late, 5)} is listed, but its file is not there yet")
-    return f"{count(len(held), 'round')}, with none missing between them"
+    return f"{count(len(held), 'round')}, with none missing among the newest {KEPT_ROUNDS}"
 
 
 @check("ledger.manifest")

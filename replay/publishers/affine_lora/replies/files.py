@@ -65,11 +65,6 @@ class Reply:
         return f"{self.file}: task_pos {self.task_pos}" + (f", sample {self.sample}" if self.sample else "")
 
 
-def pinned_files(meta: Document) -> list[tuple[str, Document]]:
-    """The link of each file that a meta.json lists with rows in it."""
-    return [(link_of(file), file) for file in listed_files(meta)]
-
-
 def listed_files(meta: Document) -> list[Document]:
     """Those that are not said to be missing or empty."""
     return [file for file in meta.each("files") if not file.hint("missing") and file.hint("rows") != 0]
@@ -90,7 +85,11 @@ def check_meta(found: Findings, meta: Document, record: Round) -> None:
 
 
 def read_meta(publisher: RoundsPublisher, record: Round) -> Document | None:
-    return publisher.side_file("lora-replies", replies_link(record.id))
+    """The newest version, since it may be written again with its round's file."""
+    meta = publisher.side_file("lora-replies", replies_link(record.id), rolling=True)
+    if meta:
+        publisher.site.note_edits(meta.name)
+    return meta
 
 
 def read_replies(found: Findings, publisher: RoundsPublisher, record: Round, link: str, file: Document) -> list[Reply]:
