@@ -116,6 +116,8 @@ def verify_gate(
     authority: str | None = None,
     offline: bool = False,
     require: Iterable[str] = (),
+    hotkey: str | None = None,
+    uid: int | None = None,
     params: Place | None = None,
     tasks: Place | None = None,
 ) -> Report:
@@ -127,7 +129,7 @@ def verify_gate(
 
     target = str(epoch) if isinstance(epoch, int) else os.fspath(epoch)
     choice = SiteChoice(source, authority, offline)
-    request = Request(_block_hashes(block_hash), params=_path(params), tasks=_path(tasks))
+    request = Request(_block_hashes(block_hash), hotkey, uid, _path(params), _path(tasks))
     return finished(protocol_of_target(choice, target).audit_gate(choice, target, request), require)
 
 

@@ -1,6 +1,7 @@
 """Writes fixtures/: `python -m simulator.fixtures`."""
 
 import contextlib
+import json
 import os
 import shutil
 import tempfile
@@ -53,6 +54,9 @@ def record_round(folder: Path) -> None:
     record(copier, read_fixture, Options(), target, Progress())
     shutil.copytree(sites[0] / "public", target / "site/public", dirs_exist_ok=True)
     (target / "site/public/read_links.json").unlink()
+    index = json.loads((target / "site/public/pull_index.json").read_bytes())
+    index["files"].remove("public/read_links.json")
+    write(target / "site/public/pull_index.json", index)
 
 
 def main() -> None:

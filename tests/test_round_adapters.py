@@ -251,7 +251,7 @@ def in_bf16(tensors):
         (with_nan, "bound", "is nan from", "cannot be a fold"),
         (without("B"), "files", "no lora_B", "no lora_B"),
         (in_bf16, "files", "not F32", "not F32"),
-        (without("A", "B"), "tensors", "no factors for", "SHA-256 expected"),
+        (without("A", "B"), "tensors", "no factors for", "our fold has SHA-256"),
         (with_foreign_module, "tensors", "does not target", "which the head lacks"),
     ],
 )

@@ -38,6 +38,8 @@ def test_the_api_gives_the_commands_report(cli, rounds_site):
         (["verify", "grades", 1, "--head", "."], ["--head", "round"]),
         (["round", 1, "--head", "~nobody-here"], ["home folder"]),
         (["verify", "ledger", "--protocol", "v3"], ["turns or rounds"]),
+        (["round", 1, "--head", "."], ["config.json is missing"]),
+        (["verify", "gate-reveal", "r000002..r000005"], ["is a range"]),
         (["turn", 1], ["replay round"]),
         (["head", "abc", "--out", "unused"], ["names no one head"]),
     ],
@@ -67,7 +69,9 @@ def test_a_range_takes_the_worst_round_and_since_last_only_new_ones(cli, tmp_pat
     flags = ("--depth", "documents", "--source", site, "--json")
     ran = cli("round", "2..", *flags)
     assert (ran.code, [each["round"] for each in ran.report["rounds"] if each["verdict"] == "mismatch"]) == (1, [3])
-    assert cli("round", "r000004..latest", *flags).report["counts"] == {"consistent": 3}
+    later = cli("round", "r000004..latest", *flags).report
+    assert (later["counts"], [each["winner_uid"] for each in later["rounds"]]) == ({"consistent": 3}, [140, None, None])
+    assert ("Round 5: a veto" in later["summary"][1], "--depth weights" in later["not_checked"][0]) == (True, True)
     assert len(cli("round", "--since-last", *flags).report["rounds"]) == 6
     assert cli("round", "--since-last", *flags).report["rounds"] == []
 

@@ -103,7 +103,7 @@ def test_the_misgraded_reply_is_caught_in_its_own_round_only(verify, tmp_path):
         ("P", {"outcome": DELETE}, 3, "files", "outcome is missing"),
         ("P", {"prompt": "text"}, 3, "files", "prompt"),
         ("F", {"gold_answer": "-5000"}, 1, "golds", "gives too"),
-        ("P", {"prompt.1.content": "An easier one."}, 3, "golds", "another problem"),
+        ("P", {"prompt.1.content": "An easier one."}, 3, "golds", "another prompt"),
         ("P", {"completion_text": boxing("GOLD1")}, 1, "regraded", "is marked P and grades F"),
         ("P", {"completion_text": "No box."}, 1, "regraded", "it boxes nothing"),
         ("F", {"completion_text": boxing("GOLD")}, 1, "regraded", "is marked F and grades P"),
@@ -192,7 +192,7 @@ def test_a_file_with_another_hash_accuses_only_as_the_site_serves_it(verify, sit
     text = gzip.decompress(file.read_bytes())
     file.write_bytes(text)
     assert_found(verify(url), 3, "grades.files", "SHA-256 expected")
-    file.write_bytes(gzip.compress(text.replace(b"boxed", b"boxes")))
+    file.write_bytes(gzip.compress(text + b"\n"))
     assert_found(verify(site), 3, "grades.files", "SHA-256 expected")
     assert_found(verify(url), 1, "grades.files", "SHA-256 expected")
 
@@ -283,3 +283,27 @@ def test_without_math_verify_only_whole_numbers_are_regraded(verify, site, latex
     report = audit(latex_site)
     assert_check(report, "grades.regraded", "warn", "pip install")
     assert report.verdict == "consistent"
+
+
+def test_a_wrong_answer_in_a_text_wrapper_is_still_a_misgrade(verify, site, monkeypatch):
+    grade_in_process(monkeypatch)
+    alter(site, "P", completion_text=boxing("\\text{99999}"))
+    assert_found(verify(site), 1, "grades.regraded", "99999")
+
+
+def test_a_model_that_got_another_system_message_is_a_doubt(verify, site):
+    alter(site, "P", prompt=lambda row: [{"role": "system", "content": row["gold_answer"]}, row["prompt"][1]])
+    assert_found(verify(site), 3, "grades.golds", "another prompt")
+
+
+def test_a_file_without_its_hash_is_still_regraded(verify, site):
+    meta = next(site.rglob("meta.json"))
+    listed = meta.read_bytes()
+    alter(site, "P", completion_text=boxing("99999"))
+    meta.write_bytes(listed)
+    assert_found(verify(site), 1, "grades.regraded", "99999")
+
+
+def test_a_reply_that_ends_at_once_is_a_wrong_answer(verify, site):
+    alter(site, "F", name="head", completion_text="")
+    assert verify(site).code == 0

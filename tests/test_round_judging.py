@@ -209,9 +209,7 @@ def test_what_an_honest_publisher_could_explain_is_a_doubt(rounds_site, number, 
 @pytest.mark.parametrize(
     ("number", "edits", "check_id", "words"),
     [
-        (4, {"n_tasks": 60}, "gate.draw", "n_tasks expected 48"),
         (4, {"anchors.n": 13}, "gate.anchors", "anchors.n"),
-        (5, UNTESTED | {"confirmation.reason": "failed: it recites"}, "gate.confirmation", "on the publisher's word"),
         (3, {}, "gate.vetoes", "UID 131 would have won, but its KL"),
         (5, {}, "gate.vetoes", "UID 151 would have won, but its batch is said to recite"),
     ],
@@ -464,3 +462,55 @@ def test_a_named_miner_comes_first(rounds_run, cli):
     assert first_line("--hotkey", rounds_run.rounds[2]["entries"][1]["hotkey"]).startswith("UID 131 lost")
     assert first_line("--uid", 7).startswith("UID 7 has no entry in this round")
     cli("verify", "gate-reveal", "r000003", "--source", rounds_run.site, "--uid", -1).assert_refused("--uid")
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [{"confirmation.reason": "no_decision: lost", "parent_error": "lost"}, {"confirmation.reason": "failed: its KL"}],
+)
+def test_a_winner_cannot_be_left_untested_for_a_reason_that_the_files_contradict(rounds_site, edits):
+    unpaid = {"n_tasks": 0, "confirmed": False, "paid": False, "payout_status": "unpaid"}
+    edit_round(rounds_site, 2, {"confirmation": lambda stated: stated | unpaid} | edits)
+    assert_doubts(gate(rounds_site, 2), "gate.confirmation")
+
+
+@pytest.mark.parametrize(("reason", "expect"), [("failed: it recites", assert_warns), ("failed: KL", assert_doubts)])
+def test_a_rule_that_came_in_after_the_win_may_fail_a_winner_untested(rounds_site, reason, expect):
+    edit_round(rounds_site, 4, {"params_hash": "ab" * 32})
+    edit_round(rounds_site, 5, UNTESTED | {"confirmation.reason": reason})
+    expect(gate(rounds_site, 5), "gate.confirmation", "on the publisher's word")
+
+
+def test_a_miner_is_told_of_their_retest_in_either_round(rounds_site):
+    assert "r000004 says that UID 132 failed its retest" in " ".join(gate(rounds_site, 3, uid=132).summary[:2])
+    assert gate(rounds_site, 4, uid=132).summary[0].startswith("Retest: UID 132")
+
+
+def test_a_retest_after_its_winner_was_reverted_can_only_doubt(rounds_site):
+    stated = load(lora_round_file(rounds_site, 2))["confirmation"]
+    edit_round(rounds_site, 2, {"head_version_id": stated["parent_version_id"]})
+    assert_accuses(gate(rounds_site, 2), "gate.confirmation")
+    revert = {"to_version_id": stated["parent_version_id"], "reverted_version_ids": [stated["new_version_id"]]}
+    edit(rounds_site / "public/head_chain.json", "reverts", [revert])
+    assert_doubts(gate(rounds_site, 2), "gate.confirmation", "reverted before its retest")
+
+
+@pytest.mark.parametrize(("place", "status"), [(0, "duplicate"), (1, "skip")])
+def test_a_status_that_the_entrys_own_figures_contradict_is_a_doubt(rounds_site, place, status):
+    edit_round(rounds_site, 2, {f"{rows}.{place}.status": status for rows in ("entries", "entry_outcomes")})
+    assert_doubts(gate(rounds_site, 2), "gate.decision", "yet it")
+
+
+def test_a_winner_uid_that_is_not_the_crowned_entrys_accuses_without_the_params(rounds_site):
+    edit_round(rounds_site, 1, {"params_hash": "ab" * 32, "winner_uid": 110})
+    assert_accuses(gate(rounds_site, 1), "gate.decision", "winner_uid")
+
+
+def test_a_blank_reason_matters_only_for_an_entry_that_would_have_won(rounds_site):
+    edit_round(rounds_site, 3, {"entries": lambda rows: [row | {"reason": ""} for row in rows]})
+    assert_passes(gate(rounds_site, 3))
+
+
+def test_a_count_of_tasks_that_is_neither_the_draws_nor_the_params_accuses(rounds_site):
+    edit_round(rounds_site, 1, {"n_tasks": 47})
+    assert_accuses(gate(rounds_site, 1), "gate.draw", "n_tasks")

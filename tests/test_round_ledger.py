@@ -1,10 +1,13 @@
 """`verify ledger` on a history of rounds: the chain, the kings and their pay."""
 
+import random
 import shutil
 from dataclasses import replace
 
 import pytest
 
+from replay.publishers.affine_lora.ledger.pay import paid_bounds
+from replay.publishers.affine_lora.ledger.reign import King
 from simulator.rounds import histories
 from simulator.rounds.plans import Entrant, Plan
 from tests.helpers import DELETE, edit, load, lora_round_file, plus
@@ -96,7 +99,7 @@ def test_pay_to_an_unconfirmed_winner_is_the_ledgers_fault_and_no_rounds(tmp_pat
         ({"paid_kings": lambda rows: rows[::-1]}, assert_accuses, "pay", "found UID 111"),
         ({"paid_kings": lambda rows: [*rows, {"uid": 23, "round_id": "v1-e881"}]}, assert_doubts, "pay", "unless"),
         ({"paid_kings": []}, assert_doubts, "pay", "is empty"),
-        ({"paid_kings.0.uid": 142, "params.a_new_rule": 1}, assert_doubts, "pay", "found UID 142"),
+        ({"paid_kings.1": DELETE, "params.a_new_rule": 1}, assert_doubts, "pay", "found UID 140"),
         ({"null_prune_from_round": "soon"}, assert_doubts, "pay", "names no round"),
         ({"null_prune_from_round": "r000001"}, assert_doubts, "pay", "null_prune_from_round expected r000002"),
         ({"confirmations.rows.1.paid": True}, assert_accuses, "listed", "paid expected False"),
@@ -219,7 +222,7 @@ def test_a_king_whose_retest_was_undecided_is_a_doubt(tmp_path):
 
 def test_a_king_who_was_failed_without_a_retest_is_accused(tmp_path):
     run = played(tmp_path, WON, replace(NULL, retest="no_decision"))
-    edit_round(run.site, 2, {"confirmation.reason": "failed: over the KL ceiling"})
+    edit_round(run.site, 2, {"confirmation.reason": "failed: it recites", "params_hash": OTHER_ID})
     assert_warns(ledger(run.site), "ledger.confirmations", "on the publisher's word")
     crown(run.site, 1)
     assert_accuses(ledger(run.site), "ledger.kings", "its retest is unconfirmed")
@@ -266,3 +269,69 @@ def test_a_paid_king_may_be_out_of_the_head(tmp_path):
     report = ledger(histories.reverted(tmp_path).site)
     assert_passes(report)
     assert "UID 140 is paid for r000004, though its adapter is not in the head." in report.summary
+
+
+def test_the_bounds_on_pay_hold_whatever_came_before_the_rounds_at_hand():
+    def true_list(events, window):
+        paid = []
+        for _, king in events:
+            if king:
+                paid = [king] + [other for other in paid if other.uid != king.uid]
+            elif len(paid) > 1:
+                paid = paid[:-1]
+            paid = paid[:window]
+        return paid
+
+    for seed in range(4000):
+        rng = random.Random(seed)
+        window, miners, first_pruning, first = (rng.randint(1, most) for most in (8, 14, 30, 40))
+        events = [(n, King(rng.randrange(miners), f"r{n:06d}") if rng.random() < 0.6 else None) for n in range(1, 41)]
+        events = [(number, king) for number, king in events if king or number >= first_pruning]
+        paid, kings = true_list(events, window), true_list([each for each in events if each[1]], window)
+        wins = [king for number, king in events if king and number >= first]
+        pruning = {number for number, king in events if not king and number >= first}
+        earlier = [king for king in kings if king.number < first]
+        fewest, most = paid_bounds(earlier, wins, pruning, window, starts_whole=first_pruning >= first)
+        assert (paid[: len(fewest)], len(paid) <= most) == (fewest, True), seed
+
+
+def test_an_undecided_retest_does_not_excuse_paying_a_stranger(tmp_path):
+    site = played(tmp_path, WON, replace(WON, retest="no_decision"), NULL).site
+    assert_passes(ledger(site))
+    edit_manifest(site, {"paid_kings.0.uid": 999})
+    assert_accuses(ledger(site), "ledger.pay", "did not win")
+
+
+@pytest.mark.parametrize(
+    ("edits", "check_id"),
+    [
+        ({"kings.0.head_version_id": OTHER_ID}, "ledger.kings"),
+        ({"confirmations.rows.1.status": "paid"}, "ledger.listed"),
+        ({"confirmations.rows.1.hotkey": "5Other"}, "ledger.listed"),
+        ({"confirmations.rows.0.round_id": "r000002"}, "ledger.listed"),
+    ],
+)
+def test_the_manifest_may_not_name_another_head_miner_or_payee(rounds_site, edits, check_id):
+    edit_manifest(rounds_site, edits)
+    assert_accuses(ledger(rounds_site), check_id)
+
+
+def test_the_chain_may_not_give_genesis_other_weights(rounds_site):
+    edit(chain_file(rounds_site), "genesis.base_hash", OTHER_ID)
+    assert_accuses(ledger(rounds_site), "ledger.chain", "genesis.base_hash")
+
+
+def test_a_gap_older_than_the_site_keeps_is_ordinary(tmp_path, monkeypatch):
+    site = played(tmp_path, NULL, NULL, WON, NULL, NULL).site
+    shutil.rmtree(lora_round_file(site, 2).parent)
+    assert ledger(site).check("ledger.rounds").undecided
+    monkeypatch.setattr("replay.publishers.affine_lora.ledger.audit.KEPT_ROUNDS", 3)
+    assert_passes(ledger(site))
+
+
+def test_the_summary_finds_a_miners_rounds_and_tells_of_reverts_and_dropped_kings(cli, tmp_path):
+    site = histories.reverted(tmp_path).site
+    report = cli("verify", "ledger", "--uid", 132, "--source", site, "--json").report
+    assert report["summary"][0] == "UID 132 entered r000003 (winner)."
+    assert all(words in " ".join(report["summary"]) for words in ("operator reverted", "dropped UIDs 23, 17"))
+    assert [row["paid"] for row in report["round_timeline"]] == [True, None, False, True, None, None]

@@ -58,7 +58,7 @@ def export(found: Findings, publisher: Archivable, folder: Path, progress: Progr
     write_json(marker, exported.describe(site.origin, seen, kept))
     checkpoints = _export_checkpoints(publisher, mirror, progress)
 
-    return f"{count(len(links), 'file')} and {count(checkpoints, 'checkpoint')} in {folder}"
+    return f"{count(len(links), 'file')} and {count(checkpoints, 'set')} of weights in {folder}"
 
 
 def _export_versions(site: Site, mirror: Mirror, link: str, versions: Sequence[Version]) -> list[Version]:

@@ -3,9 +3,9 @@
 import json
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ WITHHELD = "withheld"
 SAVE_SECONDS = 5
 """Progress is saved after a step if this long has passed, since each save writes all of it."""
 SOURCE_CHECK = "source.files"
+WARNINGS_SHOWN = 8
 _STATUSES: dict[str, Status] = {"mismatch": "fail", "exact": "pass", "consistent": "pass"}
 
 Entry = dict[str, Any]
@@ -55,6 +56,8 @@ class Series:
     store: Store
     may_withhold: bool = True
     """Whether the protocol keeps some steps' batches to itself."""
+    caveats: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By depth: what no step's audit checks."""
 
 
 def require_no_single_files(options: Options) -> None:
@@ -141,6 +144,8 @@ def _audit_one(series: Series, number: int, options: Options, require: Sequence[
         "decision": gate.get("published_decision") or gate.get("decision"),
         "note": f"{faults[0].id}: {faults[0].detail}" if faults and not is_withheld else "",
         "scope": report.scope,
+        "winner_uid": gate.get("winner_uid"),
+        "warnings": [each.detail for each in report.checks if each.status == "warn" and not each.undecided],
         # A side file that could not be read today may be readable tomorrow.
         "retry": report.verdict is Verdict.INCONCLUSIVE and any(each.id == SOURCE_CHECK for each in undecided),
     }
@@ -167,13 +172,19 @@ def _report(series: Series, entries: list[Entry], undecided: Sequence[int], dept
         "inconclusive in an earlier run, and not tried again": undecided,
     }
     apart = f"; withheld {noun}s are counted apart" if series.may_withhold else ""
+    unaudited = [f"{series.number_name}s {join_truncated(each, 10)}: {why}" for why, each in left_out.items() if each]
+    warnings = [
+        f"{noun.capitalize()} {number}: {text}."
+        for number, entry in zip(numbers, entries, strict=True)
+        for text in entry.get("warnings", ())
+    ]
+    if len(warnings) > WARNINGS_SHOWN:
+        warnings[WARNINGS_SHOWN:] = [f"--json has {count(len(warnings) - WARNINGS_SHOWN, 'more warning')}."]
     return Report(
         subject=f"{noun}s {numbers[0]} to {numbers[-1]}" if numbers else f"no new {noun}s",
         scope=f"{count(len(entries) - tally[WITHHELD], noun)} at depth {depth}{apart}",
         checks=tuple(checks),
-        summary=(f"{summary}." if summary else f"No {noun} is new since the last run.",),
-        not_checked=tuple(
-            f"{series.number_name}s {join_truncated(each, 10)}: {why}" for why, each in left_out.items() if each
-        ),
+        summary=(f"{summary}." if summary else f"No {noun} is new since the last run.", *warnings),
+        not_checked=(*unaudited, *series.caveats.get(depth, ())),
         sections={f"{noun}s": entries, "counts": dict(tally)},
     )

@@ -39,6 +39,8 @@ def ledger(
     name: Annotated[
         str | None, option("--protocol", "turns or rounds. Default: the newest that has any.", "NAME")
     ] = None,
+    hotkey: Annotated[str | None, option("--hotkey", "List the rounds that this miner entered.", "SS58")] = None,
+    uid: shared.UidFlag = None,
     params: shared.ParamsFlag = None,
     source: shared.SourceFlag = None,
     authority: shared.AuthorityFlag = None,
@@ -59,7 +61,7 @@ def ledger(
     choice = SiteChoice(source, authority, offline, shared.parse_time(as_of))
     protocol = protocol_of_file(file) if file else protocol_of_history(choice, name)
     with TerminalProgress() as progress:
-        report = protocol.audit_ledger(choice, file, Request(params=params), progress)
+        report = protocol.audit_ledger(choice, file, Request(hotkey=hotkey, uid=uid, params=params), progress)
     output.emit(report)
 
 
@@ -81,7 +83,7 @@ def grades(
     require: shared.RequireFlag = None,
     verbose: shared.VerboseFlag = False,
 ) -> None:
-    """Regrade a native turn's maths answers, or a round's published replies. Needs the `grades` extra."""
+    """Regrade a native turn's maths answers, or a round's replies. Most answers need the `grades` extra."""
     from replay.engine.settings import Settings
     from replay.publishers.protocol import Request
     from replay.publishers.protocols import protocol_of_step

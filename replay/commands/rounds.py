@@ -59,7 +59,9 @@ def round_(
     with TerminalProgress() as progress:
         if since_last or ".." in str(target):
             if batch or adapter or block_hash or hotkey is not None or uid is not None:
-                raise InputError("--batch, --adapter, --block-hash, --hotkey and --uid are for one round; give one")
+                raise InputError(
+                    "--batch, --adapter, --block-hash, --hotkey and --uid are for one round; name a round, not a range"
+                )
             first, _, last = (target or "").partition("..")
             series = Rounds().series(choice, first, last, request, progress)
             report, exit_code = audit_range(series, options, require or (), progress, since_last=since_last)

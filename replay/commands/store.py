@@ -30,7 +30,7 @@ def list_(as_json: shared.JsonFlag = False, verbose: shared.VerboseFlag = False)
         for each in held["urls"]
         for version in each["versions"]
     ]
-    show_grid(console, Grid("Checkpoints and masters", ("id", "size", "on disk", "complete"), checkpoints))
+    show_grid(console, Grid("Checkpoints, masters and adapters", ("id", "size", "on disk", "complete"), checkpoints))
     return show_grid(console, Grid("Files", ("url", "version", "first seen", "last seen"), urls), verbose)
 
 

@@ -37,7 +37,9 @@ class Request:
         """Raises InputError for any other flag that was given."""
         for each in fields(self):
             if each.name not in names and getattr(self, each.name) not in (None, (), []):
-                raise InputError(f"--{each.name.replace('_', '-')} does not apply to a {noun}; leave it out")
+                raise InputError(
+                    f"--{each.name.replace('_', '-')} does not apply to a {noun}; leave it out, or check --source"
+                )
 
 
 class SiteProtocol(Protocol):

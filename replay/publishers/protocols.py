@@ -1,5 +1,6 @@
 """The protocols that a site may run, and which of them the user means."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 PROTOCOLS: tuple[SiteProtocol, ...] = (Turns(), Rounds())
 """Oldest first. The first also stands for a source that shows no protocol, and its audits say what is wrong."""
+_RANGE = re.compile(r"[a-z]?\d+\.\.(?:[a-z]?\d+|latest)?")
 
 
 def present_protocol(choice: SiteChoice) -> SiteProtocol:
@@ -77,6 +79,8 @@ def _with_history(choice: SiteChoice, present: SiteProtocol) -> SiteProtocol:
 
 def protocol_of_target(choice: SiteChoice, target: str) -> SiteProtocol:
     """For text that names a step or a file."""
+    if _RANGE.fullmatch(target.strip()):
+        raise InputError(f"{brief(target)!r} is a range; give one step, or use `replay round` or `replay turn`")
     is_named = any(protocol.names(target) for protocol in PROTOCOLS) or target.strip().isdigit()
     path = Path(target).expanduser()
     if not is_named and target.strip().lower() != "latest" and (path.exists() or "." in target or "/" in target):

@@ -91,12 +91,12 @@ def grids(report: Report) -> Iterator[Grid]:
     sections = report.sections
     sql, diff = sections.get("sql") or {}, sections.get("diff") or {}
     yield from _grid("Turns", sections.get("turns", ()), "epoch verdict decision note", True)
-    yield from _grid("Rounds", sections.get("rounds", ()), "round verdict decision note", True)
+    yield from _grid("Rounds", sections.get("rounds", ()), "round verdict decision winner_uid note", True)
     yield from _grid(
         "Entries", (sections.get("gate") or {}).get("entries", ()), "uid status delta se z anchor_z cap_rate tasks"
     )
     yield from _grid(
-        "Timeline", sections.get("round_timeline", ()), "round outcome uid z retest in_head head new_head", True
+        "Timeline", sections.get("round_timeline", ()), "round outcome uid z retest paid in_head new_head", True
     )
     yield from _stage_grid(sections)
     yield from _grid("Timeline", sections.get("timeline", ()), "epoch uid decision z cap head candidate note", True)

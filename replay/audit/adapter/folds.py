@@ -111,7 +111,7 @@ def describe_difference(shard: str, ours: Folded, head: Head) -> str:
     expected = (ours.head_files | ours.master_files).get(first, "no such file")
     found = {**head.files, **head.master_files}.get(first, "no such file")
     others = f" (its master's {join_truncated(rest, 2)} too)" if rest else ""
-    return f"{first} of {head.name}: SHA-256 expected {expected}, found {found}{others}"
+    return f"{first} of {head.name}: our fold has SHA-256 {expected}, and the manifest lists {found}{others}"
 
 
 @check("fold.weights")

@@ -141,7 +141,7 @@ def check_bound(found: Findings, evidence: Evidence, norm: Attempt[float]) -> st
                 place = [int(axis) for axis in np.unravel_index(moved.argmax(), moved.shape)]
                 text = f"{factor}{place} is {largest:.4g} from its seeded start, and {updates} can move it {reach:.4g}"
                 found.note(Basis.RECORD, f"{name}: {text}")
-    return f"no value is further than {furthest:.3g} from its seeded start, and {updates} of Adam allow {reach:.3g}"
+    return f"the adapter moved at most {furthest:.3g} from its seeded start; in {updates}, Adam can move it {reach:.3g}"
 
 
 @check("adapter.first_update")

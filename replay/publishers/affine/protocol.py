@@ -64,7 +64,7 @@ class Turns:
         request.allow_only("turn", "tasks", "head", "timeout", "threads")
         tasks = request.tasks
         if tasks is None:
-            raise InputError("--tasks is missing; a turn is regraded against the pool's file of problems and answers")
+            raise InputError("--tasks is missing; a turn needs the pool's file of answers. For a round, check --source")
         seconds = GRADING_SECONDS if request.timeout is None else request.timeout
 
         def audit(source: Source) -> Report:

@@ -288,8 +288,8 @@ class AffinePublisher:
         """A note for the user if the site now runs the LoRA protocol, and otherwise None."""
         if self.manifest is None or self.manifest.hint("schema") != LORA_SCHEMA:
             return None
-        last = self.epochs[-1] if self.epochs else f"about {real_run.LAST_KNOWN_EPOCH}"
-        return f"{MANIFEST} is of the LoRA protocol ({LORA_SCHEMA}): use `replay round`; the last turn is epoch {last}"
+        last = f"epoch {self.epochs[-1]}" if self.epochs else f"about epoch {real_run.LAST_KNOWN_EPOCH}"
+        return f"{MANIFEST} is of the LoRA protocol ({LORA_SCHEMA}): use `replay round`; the last turn is {last}"
 
     @property
     def authority(self) -> str | None:

@@ -207,15 +207,14 @@ def _save_adapters(found: Findings, weights: Weights, saver: CheckpointSaver) ->
     """Every adapter that the site links to, or that a mirror holds, is saved."""
     linked = {}
     for each in linked_sets(weights.publisher)["adapter"]:
-        if files := files_of(each):
-            linked[digest(files)] = files
+        if listed := files_of(each):
+            linked[digest(listed)] = listed
         else:
             found.note(Basis.UNREAD, f"{each.where()} does not list the files that its id names")
     in_chain = [adapter for step in weights.chain.steps for adapter in step.hint("loras", [])]
     offered: dict[str, Files] = dict(linked)
-    for files in (adapter["files"] for adapter in in_chain if adapter.get("files")):
-        if weights.has_no_links or weights.has_links_to(files):
-            offered[digest(files)] = files
+    chained = [adapter["files"] for adapter in in_chain if adapter.get("files")]
+    offered |= {digest(each): each for each in chained if weights.has_no_links or weights.has_links_to(each)}
     if weights.has_no_links:
         offered |= dict(_unlisted_adapters(weights))
     for set_id, files in offered.items():

@@ -82,6 +82,7 @@ def check_step(found: Findings, chain: Chain, step: Document) -> None:
         found.field(step, "stacked_version_id", child["head.parent_version_id"])
         for key in _SET_IDS:
             found.optional(step, key, child[f"head.{key}"])
+        found.optional(step, "round_id", child["head.round_id"], basis=Basis.SUMMARY)
     if parent := chain.manifest(step["from_version_id"]):
         for key in _SET_IDS:
             with found.allow_missing():

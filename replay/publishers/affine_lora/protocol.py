@@ -76,7 +76,7 @@ class Rounds:
     def audit_ledger(self, choice: SiteChoice, file: Path | None, request: Request, progress: Progress) -> Report:
         from replay.publishers.affine_lora.ledger.audit import audit_ledger
 
-        request.allow_only("ledger", "params")
+        request.allow_only("ledger", "params", "hotkey", "uid")
         asked, given = _asked(request), _read(file) if file else None
         if given and not is_manifest(given.data):
             raise InputError(f"{file}: a round, not a manifest; give a mining.json, or use `verify gate-reveal`")
@@ -85,7 +85,7 @@ class Rounds:
             site = (_beside(choice, file) if file else choice).site()
             if given:
                 site.inputs[given.name] = sha256(given.raw)
-            return audit_ledger(RoundsPublisher(site, asked.params, given), progress)
+            return audit_ledger(RoundsPublisher(site, asked.params, given), asked.miner, progress)
 
         return choice.judge(audit)
 

@@ -217,6 +217,8 @@ class RoundsPublisher:
         try:
             return self._rounds.get(number) or self._read_round(number)
         except NotFoundError as error:
+            if self.site.replaying and self.manifest is None:
+                raise
             raise NotFoundError(f"{error}; {self._what_there_is(number)}") from None
 
     def side_round(self, number: int) -> Round | None:
@@ -245,6 +247,8 @@ class RoundsPublisher:
         if self.manifest.hint("round.round_id") == ids.round_id(number):
             return "that round is still open, so there is nothing to audit yet"
         known = self.listed_rounds
+        if self.site.folder and not (self.site.folder / "public").is_dir():
+            return "give --source the top of the site, which holds the folder public"
         if number in known:
             return "the site lists this round, so its file is not published yet or was taken down"
         if known:
@@ -265,7 +269,7 @@ class RoundsPublisher:
         if params is None:
             raise UnknownParamsError(
                 f"the bars are unknown: the site shows only today's params, and none at hand have the hash {sha[:12]}; "
-                "give a saved mining.json with --params"
+                "give a mining.json that was saved while they held with --params"
             )
         return params
 

@@ -127,6 +127,11 @@ class Round(Document):
         return None
 
     @property
+    def known_entries(self) -> list[Entry]:
+        """For what can do without them."""
+        return Attempt(lambda: self.entries).or_none() or []
+
+    @property
     def known_winner(self) -> Entry | None:
         """The same, for what can do without one."""
         return Attempt(lambda: self.winner).or_none()

@@ -27,8 +27,15 @@ from replay.publishers.affine_lora.weights import Weights
 from replay.publishers.source import SiteChoice
 from replay.training.plan import Plan
 from replay.trust import CannotRunError, resting_on
+from replay.wording import count
 
 _NOT_REGRADED = "the replies' grades: use `verify grades`, or --depth weights"
+_ALWAYS_UNCHECKED = "the seeds, that the replies came from the models named, and the losers' batches and adapters"
+_CAVEATS = {
+    "documents": ("the replies' grades, the adapters and their folds: use --depth weights", _ALWAYS_UNCHECKED),
+    "weights": ("that each winner's adapter follows from its batch", _ALWAYS_UNCHECKED),
+    "full": (_ALWAYS_UNCHECKED,),
+}
 
 
 def describe_round(
@@ -96,8 +103,8 @@ def _own_findings(
         return replace(own, checks=checks, not_checked=(_NOT_REGRADED, *own.not_checked))
     grades = regrade(files, Regrading(grader, is_main_check=False))
     scope = own.scope
-    if grades.sections["grades"]["regraded"]:
-        scope = scope.replace(GRADES_CLAIMED, "The published replies were regraded")
+    if regraded := grades.sections["grades"]["regraded"]:
+        scope = scope.replace(GRADES_CLAIMED, f"We regraded {count(regraded, 'published reply')}")
     sections = {**own.sections, **grades.sections}
     return replace(
         own, checks=[*checks, *grades.checks], scope=scope, summary=[*own.summary, *grades.summary], sections=sections
@@ -170,4 +177,5 @@ def round_series(choice: SiteChoice, first: str, last: str, asked: Asked, progre
         describe=describe,
         store=publisher.site.store,
         may_withhold=False,
+        caveats=_CAVEATS,
     )

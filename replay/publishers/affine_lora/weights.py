@@ -15,6 +15,7 @@ from replay.audit.adaptation import Fold, Head, Route
 from replay.checkpoints import sources
 from replay.checkpoints.checkpoint import SHARD_SUFFIX, Checkpoint
 from replay.checkpoints.folders import hash_files, require_folder
+from replay.checkpoints.selection import CONFIG_FILE
 from replay.checkpoints.sources import CheckpointSource
 from replay.document import Document
 from replay.errors import InputError, MissingFieldError, NotFoundError, ReplayError
@@ -82,6 +83,8 @@ class Weights:
         self._sources: dict[str, CheckpointSource] = {}
         for folder in self._given.values():
             require_folder(folder)
+        if "head" in self._given and not (self._given["head"] / CONFIG_FILE).is_file():
+            raise InputError(f"{self._given['head']}: {CONFIG_FILE} is missing; give --head a head's folder")
 
     @cached_property
     def _links(self) -> dict[str, str]:

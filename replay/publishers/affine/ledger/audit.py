@@ -108,7 +108,7 @@ def _why_empty(publisher: AffinePublisher | None, path: Path | None) -> str:
     if publisher:
         moved_on = publisher.moved_on  # Reading the manifest for it may add to what is unreadable.
         reason = next(iter(publisher.unreadable.values()), moved_on)
-    return reason or f"{path or 'the source'}: no gate.json or k1.json with a row in it; check it"
+    return reason or f"{path or 'the source'}: no gate.json or k1.json with a row in it, and no round; check it"
 
 
 @check("ledger.files", advice=True)

@@ -72,7 +72,7 @@ def judge_round(files: RoundFiles) -> OwnFindings:
     judging = Attempt(lambda: _judging(record, params))
     exclusions = Attempt(lambda: draws.exclusions_of(files.publisher, files.tasks, record))
     inputs = draws.DrawInputs(files.publisher, files.tasks, record, params, files.snapshot, exclusions)
-    retest = confirmation.check_confirmation(record, params, files.chain)
+    retest = confirmation.judge_retest(record, params, files.chain)
     lost_samples = decision.lost_samples(record, params.or_none())
     by_the_draw = [draws.check_draw(inputs), draws.check_anchors(inputs), draws.check_anchor_choice(inputs)]
     by_the_scores = [decision.check_extent(record, params), decision.check_decision(record, judging), retest]
@@ -87,10 +87,11 @@ def judge_round(files: RoundFiles) -> OwnFindings:
         decision.check_vetoes(record, judging),
     ]
     ours = judging.or_none()
-    story = Story(record, ours, files.asked.miner)
+    story = Story(record, ours, files.asked.miner, files.publisher.history.get(record.number + 1))
     summary = story.lines()
     if retest.status == "pass":
-        summary.append(sentence(f"retest: {retest.detail}"))
+        is_about_the_miner = files.asked.miner.uid == record.hint("confirmation.pending_uid", -1)
+        summary.insert(0 if is_about_the_miner else len(summary), sentence(f"retest: {retest.detail}"))
     scope = GRADES_CLAIMED
     if ours and ours.deciding_veto:
         scope += ", and a veto that cannot be checked decided the round"
@@ -127,7 +128,7 @@ def _judging(record: Round, params: Attempt[Params]) -> Judging:
 def _not_checked(record: Round) -> list[str]:
     lines = [
         "that the replies came from the models named, and were not picked among several",
-        "the losers' batches, adapters and KL, and who was skipped in the queue: none of it is published",
+        "the losers' KL figures and duplicate verdicts, whose batches and adapters are private, and who was skipped",
     ]
     if record.has("parent_outcomes"):
         lines.append("the grades behind the retest's parent_outcomes, which have no text")

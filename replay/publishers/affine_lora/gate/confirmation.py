@@ -12,7 +12,7 @@ from replay.publishers.affine_lora.gate.scoring import TIE, Estimate
 from replay.publishers.affine_lora.params import Params
 from replay.publishers.affine_lora.publisher import RoundsPublisher
 from replay.publishers.affine_lora.record import Round
-from replay.trust import Basis, CannotRunError, nothing_to_check
+from replay.trust import Basis, CannotRunError, Check, nothing_to_check, resting_on
 from replay.wording import brief, count
 
 UNDECIDED = "no_decision"
@@ -58,25 +58,29 @@ def awaits_confirmation(publisher: RoundsPublisher, won: Round) -> bool | None:
     return params["confirm_next_round"] if params else None
 
 
+def judge_retest(record: Round, params: Attempt[Params], chain: Chain) -> Check:
+    return resting_on(_unknown_direction(chain, record), [_check_confirmation(record, params, chain)])[0]
+
+
 @check("gate.confirmation")
-def check_confirmation(found: Findings, record: Round, params: Attempt[Params], chain: Chain | None) -> str:
-    """The retest's figures follow from the outcomes, and its result from the bars. `chain` is None for a lone file."""
-    before = chain.publisher.any_record(record.number - 1) if chain else None
+def _check_confirmation(found: Findings, record: Round, params: Attempt[Params], chain: Chain) -> str:
+    """The retest's figures follow from the outcomes, and its result from the bars."""
+    before = chain.publisher.any_record(record.number - 1)
     if not record.has("confirmation"):
-        is_due = chain and before and before.outcome == "applied" and awaits_confirmation(chain.publisher, before)
+        is_due = before and before.outcome == "applied" and awaits_confirmation(chain.publisher, before)
         if record.has("parent_outcomes") or (is_due and params()["confirm_next_round"]):
             raise CannotRunError(f"{record.where('confirmation')} is missing, though a winner was waiting for it")
-        raise nothing_to_check("no winner was waiting for a retest")
+        raise nothing_to_check("no earlier winner was waiting for a retest in this round")
     stated = record.part("confirmation")
     confirmed = stated["confirmed"]
     with found.allow_missing():
         _check_pay_words(found, record, stated)
-    if before and chain:
+    if before:
         with found.allow_missing():
             _check_subject(found, chain, record, before)
     who = f"UID {stated.hint('pending_uid', '?')} of {stated.hint('pending_round_id', 'the round before')}"
     if stated["n_tasks"] == 0:
-        _check_untested(found, record, stated)
+        _check_untested(found, record, before, params.or_none())
         return f"{who} was left unconfirmed with no test"
 
     ours = retest(record)
@@ -116,18 +120,46 @@ def _check_pay_words(found: Findings, record: Round, stated: Document) -> None:
         found.note(Basis.RECORD, f"{stated.where('merged')} is true, though the winner is not confirmed")
 
 
-def _check_untested(found: Findings, record: Round, stated: Document) -> None:
+def _check_untested(found: Findings, record: Round, before: Round | None, params: Params | None) -> None:
+    """Leaving a winner untested costs it its pay, so the reason must be borne out."""
+    stated = record.part("confirmation")
     reason = stated["reason"]
     if stated["confirmed"]:
         found.note(Basis.UNEXPLAINED, f"{stated.where()} confirms a winner on no task")
     elif reason.startswith(VETOED):
-        found.note(
-            Basis.ODDITY, f"the winner was failed without a retest, on the publisher's word: {brief(reason, 90)}"
-        )
+        text = f"the winner was failed without a retest, on the publisher's word: {brief(reason, 90)}"
+        objection = _objection_to_veto(record, before, params)
+        found.note(Basis.UNEXPLAINED if objection else Basis.ODDITY, f"{text}; but {objection}" if objection else text)
     elif not reason.startswith(UNDECIDED):
         found.note(Basis.UNEXPLAINED, f"{stated.where('reason')} does not say why there was no test")
-    elif record.has("parent_outcomes") and not record["stopped_at_limit"] and not record.get("parent_error"):
-        found.note(Basis.UNEXPLAINED, f"{stated.where()} is undecided, though both models ran every task")
+    elif record.get("parent_outcomes") and not record["stopped_at_limit"]:
+        letters = set("".join(record["parent_outcomes"]))
+        if "-" not in letters and letters - {"E"}:
+            found.note(Basis.UNEXPLAINED, f"{stated.where()} is undecided, though both models ran every task")
+
+
+def _objection_to_veto(record: Round, before: Round | None, params: Params | None) -> str | None:
+    """Such a veto is for a rule that came in after the win: the KL ceiling, or the one against recitation."""
+    if before is None:
+        return None
+    if before.hint("params_hash") == record["params_hash"]:
+        return "it won under these same params"
+    kl = before.known_winner.figure("kl_tok") if before.known_winner else None
+    is_about_kl = "kl" in record["confirmation.reason"].lower()
+    if params and is_about_kl and kl is not None and not 0 < params["max_kl_tok"] < kl:
+        return f"its KL of {kl:.3g} is over no ceiling"
+    return None
+
+
+def _unknown_direction(chain: Chain, record: Round) -> str | None:
+    """Why we may mistake which of a retest's two models is the new one."""
+    parent = record.hint("confirmation.parent_version_id")
+    reverts = Attempt(lambda: chain.reverts).or_none() or ()
+    for revert in reverts:
+        is_to_parent = parent and parent == revert.hint("to_version_id") == record.hint("head_version_id")
+        if is_to_parent and record.hint("confirmation.new_version_id") in revert.hint("reverted_version_ids", []):
+            return "the winner was reverted before its retest, and we do not know how that is recorded"
+    return None
 
 
 def _check_subject(found: Findings, chain: Chain, record: Round, before: Round) -> None:

@@ -179,6 +179,9 @@ def check_decision(found: Findings, record: Round, judging: Attempt[Judging]) ->
     is_uncrowned = outcome in ("null", "no_decision")
     if is_uncrowned and record.hint("winner_uid") is not None:
         found.note(Basis.RECORD, f"{record.where('outcome')} is {outcome}, but winner_uid is {record['winner_uid']}")
+    crowned = record.known_winner
+    if crowned and not is_uncrowned and crowned.row.hint("uid") is not None:
+        found.optional(record, "winner_uid", crowned.row["uid"])
     ours = judging()
     found.note(Basis.UNREAD, *ours.unread)
     # An entry that cannot be judged may be the rightful winner.
@@ -214,9 +217,15 @@ def _check_status(found: Findings, judged: Judged, ours: Judging) -> None:
     is_unscored = stated in ("skip", "not_trained", "not_scored") or (stated == "no_decision" and has_kl)
     if is_unscored and judged.vetoes and judged.is_eligible_but_for_vetoes:
         found.note(Basis.UNEXPLAINED, f"{judged.entry.name} is {stated}, yet it has outcomes that make it eligible")
+    elif stated in ("skip", "not_trained") and scores:
+        found.note(Basis.UNEXPLAINED, f"{judged.entry.name} is {stated}, yet it has outcomes")
+    elif stated == "duplicate" and row.has("delta"):
+        found.note(Basis.UNEXPLAINED, f"{judged.entry.name} is a duplicate, yet it shows scores")
     anchors = scores.anchors if scores else None
-    if anchors and row.get("anchor_check") in ("passed", "vetoed") and anchors.n >= ours.params["anchor_min_scored"]:
-        found.field(row, "anchor_check", "vetoed" if anchors.z < -ours.params["anchor_z_veto"] else "passed")
+    if anchors and row.get("anchor_check") and anchors.n >= ours.params["anchor_min_scored"]:
+        basis = Basis.RECORD if row["anchor_check"] in ("passed", "vetoed") else Basis.SUMMARY
+        ours_word = "vetoed" if anchors.z < -ours.params["anchor_z_veto"] else "passed"
+        found.field(row, "anchor_check", ours_word, basis=basis)
 
 
 def _check_unrun(found: Findings, record: Round) -> str:

@@ -16,7 +16,7 @@ from replay.publishers.affine_lora.pool import Pool
 from replay.publishers.affine_lora.publisher import RoundsPublisher, rotation_link, snapshot_link
 from replay.publishers.affine_lora.record import ANCHOR_LISTS, Round, is_number, texts
 from replay.trust import Basis, CannotRunError, nothing_to_check
-from replay.wording import brief, count, join_truncated
+from replay.wording import brief, count, join_truncated, moment
 
 SEALED_KEYS = ("schema", "model", "head_version_id", "rounds", "updates", "config", "heads", "loras", "tasks")
 MASS_ROUNDING = 1e-4
@@ -37,16 +37,20 @@ def parse_block_hashes(given: Sequence[str]) -> list[str]:
 def check_seed(found: Findings, record: Round, block_hashes: Sequence[str]) -> str:
     """The seed comes from one of the user's blocks. The publisher does not name its block, so a miss never accuses."""
     if not block_hashes:
-        raise nothing_to_check("the seed needs a chain node: give the blocks just before opened_at with --block-hash")
+        raise nothing_to_check(f"the seed needs a chain node: give the blocks {_when(record)} with --block-hash")
     if record["round_seed"] == "":
         raise nothing_to_check("this round has no seed")
     for block in block_hashes:
         for entropy in (f"0x{block}", block):
             if ids.round_seed(record.id, record["head_version_id"], entropy) == record["round_seed"]:
                 return f"the seed follows from block 0x{block[:12]}; a choice among nearby blocks cannot be excluded"
-    blocks = count(len(block_hashes), "block")
-    found.note(Basis.INFERENCE, f"the seed follows from none of the {blocks} given; try others just before opened_at")
+    found.note(Basis.INFERENCE, f"no block given yields the seed; try others {_when(record)}")
     return ""
+
+
+def _when(record: Round) -> str:
+    opened_at = record.hint("opened_at", 0)
+    return "just before opened_at" + (f" ({moment(opened_at)})" if 0 < opened_at < 2**35 else "")
 
 
 def snapshot_id(snapshot: Document) -> str:
@@ -194,8 +198,8 @@ def check_draw(found: Findings, inputs: DrawInputs) -> str:
         found.note(Basis.INFERENCE if rests_on_user else Basis.RECORD, f"{record.where('draw')}: {fault}")
     if record.hint("confirmation.excluded_training_prompts") == 0 and inputs.last_winners_tasks().or_none():
         found.note(Basis.ODDITY, "the last winner's training tasks were not left out of the draw that retests it")
-    if not fault:
-        found.optional(record, "n_tasks", len(published), basis=Basis.SUMMARY)
+    if not fault and record.hint("n_tasks") != (inputs.params.or_none() or record)["n_tasks"]:
+        found.optional(record, "n_tasks", len(published))
     rest = f", less the last winner's {len(left_out.tasks):,}" if left_out.tasks else ""
     return f"the seed draws these {count(len(published), 'task')} and weights from the snapshot{rest}"
 
@@ -271,6 +275,8 @@ def check_anchor_choice(found: Findings, inputs: DrawInputs) -> str:
         inputs.seed, eligible, params["anchor_n"], params["anchor_hi_share"], params["anchor_hi_p"]
     )
     if fault := _difference(dict.fromkeys(ours, 1.0), dict.fromkeys(record.draw.anchor_ids, 1.0)):
-        text = f"{record.where('draw.anchor_ids')}: {fault}; the guard's ledger, which is not published, may explain it"
+        text = (
+            f"{record.where('draw.anchor_ids')}: {fault}; the guard's ledger, which we cannot see, may have barred some"
+        )
         found.note(Basis.INFERENCE, text)
     return f"the seed picks these {len(ours):,} of {count(len(eligible), 'eligible retired task')}"

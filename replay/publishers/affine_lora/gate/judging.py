@@ -114,11 +114,10 @@ class Judging:
         self.entries = [self._judged(entry) for entry in record.entries]
         if params["crown_gate"] == "field_median":
             self._hold_against_field()
-        able = [each for each in self.entries if each.is_eligible_but_for_vetoes]
-        self.winner = best([each for each in able if not each.vetoes])
+        self.winner = self._best_unvetoed()
         if self.winner:
             self.winner.status = "winner"
-        unvetoed = best(able)
+        unvetoed = best([each for each in self.entries if each.is_eligible_but_for_vetoes])
         self.deciding_veto = unvetoed if unvetoed is not self.winner else None
         """The entry that would have won, but for a veto that nobody else can check."""
 
@@ -227,13 +226,21 @@ class Judging:
         vetoes = []
         if params["max_kl_tok"] and entry.figure("kl_tok") > params["max_kl_tok"]:
             vetoes.append(f"its KL of {entry.figure('kl_tok'):.3g} is over the ceiling of {params['max_kl_tok']:g}")
-        if params["recite_max_share"] and entry.row["status"] == "lost":
-            reason = entry.row.hint("reason", "")
-            if not (reason or judged.objections or vetoes):
-                raise MissingFieldError(f"{entry.row.where('reason')} is missing, and may have held a veto")
-            if reason.startswith(RECITATION):
-                vetoes.append("its batch is said to recite the pool's tasks")
+        if self._may_have_recited(judged) and entry.row.hint("reason", "").startswith(RECITATION):
+            vetoes.append("its batch is said to recite the pool's tasks")
         return vetoes
+
+    def _may_have_recited(self, judged: Judged) -> bool:
+        return bool(self.params["recite_max_share"]) and judged.entry.row["status"] == "lost"
+
+    def _best_unvetoed(self) -> Judged | None:
+        """A loser that would have won cannot be judged without its reason, which may have held a veto."""
+        while True:
+            leader = best([each for each in self.entries if each.is_eligible_but_for_vetoes and not each.vetoes])
+            if leader is None or not self._may_have_recited(leader) or leader.entry.row.hint("reason"):
+                return leader
+            self.unread.append(f"{leader.entry.row.where('reason')} is missing, and may have held a veto")
+            leader.status = None
 
     def _hold_against_field(self) -> None:
         contenders = [each for each in self.entries if each.status == "lost"]

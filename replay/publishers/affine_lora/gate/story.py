@@ -39,14 +39,12 @@ class Miner:
 class Story:
     """`judging` is None where the params are unknown, or no model was run."""
 
-    def __init__(self, record: Round, judging: Judging | None, miner: Miner) -> None:
+    def __init__(self, record: Round, judging: Judging | None, miner: Miner, next_round: Round | None) -> None:
         self._record = record
         self._judging = judging
         self._miner = miner
-        if judging:
-            entries = judging.entries
-        else:
-            entries = [self._scored_only(entry) for entry in Attempt(lambda: record.entries).or_none() or ()]
+        self._next_round = next_round
+        entries = judging.entries if judging else [self._scored_only(entry) for entry in record.known_entries]
         self._entries = sorted(entries, key=lambda each: (not miner.made(each.entry), each.status != "winner"))
 
     def _scored_only(self, entry: Entry) -> Judged:
@@ -55,7 +53,7 @@ class Story:
     def lines(self) -> list[str]:
         """The named miner's entry, the round's result, the other entries, and what chance alone would do."""
         own = [each for each in self._entries if self._miner.made(each.entry)]
-        lines = [self._line(each) for each in own]
+        lines = [line for each in own for line in self._lines(each)]
         if self._miner.is_named and not own:
             names = join_truncated((each.entry.name for each in self._entries), 8)
             lines.append(f"{self._miner} has no entry in this round. It has {names or 'none'}.")
@@ -68,13 +66,11 @@ class Story:
             ]
         if self._judging and not self._judging.winner and not self._judging.unread:
             lines.append("Nobody won.")
-        lines += [self._line(each) for each in self._entries if each not in own]
+        lines += [line for each in self._entries if each not in own for line in self._lines(each)]
         if (chance := self.chance) is not None and self._judging:
-            field = count(self._contenders, "entry")
+            field, often = count(self._contenders, "entry"), how_often(chance)
             bar = self._judging.params.crown_bar
-            lines.append(
-                f"With {field} no better than the head, a bar of {bar:g} crowns one {how_often(chance)}, at most."
-            )
+            lines.append(f"If {field} did no better than the head, a bar of {bar:g} would crown one {often}, at most.")
         return lines
 
     @property
@@ -88,6 +84,18 @@ class Story:
         if bar is None or not self._contenders:
             return None
         return 1 - (1 - chance_above(bar)) ** self._contenders
+
+    def _lines(self, judged: Judged) -> list[str]:
+        """The published winner's line is followed by what the next round says of it."""
+        lines = [self._line(judged)]
+        retest = self._next_round.part("confirmation") if self._next_round else None
+        is_retested = retest and retest.hint("pending_round_id") == self._record.id
+        if self._next_round and retest and is_retested and judged.entry.row.hint("status") == "winner":
+            result = "passed its retest" if retest.hint("confirmed") else "failed its retest, and so earns nothing"
+            if retest.hint("n_tasks") == 0:
+                result = "was left unconfirmed, with no retest"
+            lines.append(f"The manifest's row for {self._next_round.id} says that {judged.entry.name} {result}.")
+        return lines
 
     def _line(self, judged: Judged) -> str:
         figures = ""

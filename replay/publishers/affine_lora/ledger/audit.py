@@ -12,24 +12,25 @@ from replay.progress import Progress
 from replay.publishers.affine_lora import ids, lineage, manifests
 from replay.publishers.affine_lora.chain import Chain
 from replay.publishers.affine_lora.gate.audit import check_listing
-from replay.publishers.affine_lora.gate.confirmation import check_confirmation
+from replay.publishers.affine_lora.gate.confirmation import judge_retest
 from replay.publishers.affine_lora.gate.decision import lost_samples
+from replay.publishers.affine_lora.gate.story import Miner
 from replay.publishers.affine_lora.ledger import pay
-from replay.publishers.affine_lora.ledger.pay import Reign
+from replay.publishers.affine_lora.ledger.reign import Reign
 from replay.publishers.affine_lora.params import params_hash
 from replay.publishers.affine_lora.publisher import CHAIN, KEPT_ROUNDS, RoundsPublisher, UnknownParamsError, embedded
 from replay.publishers.affine_lora.record import Round
 from replay.report import Report
 from replay.trust import Basis, Check, nothing_to_check, over_many, resting_on
-from replay.wording import count, join_truncated
+from replay.wording import brief, count, join_truncated
 
 NOT_CHECKED = (
-    "each round's draw, scores and winner, and the weights: use `replay round FIRST..LAST`",
+    "each round's draw, scores and winner, and the weights: use `replay round FIRST..LAST --depth weights`",
     "whose hotkeys still hold their UIDs, and what the chain paid: none of it is in these files",
 )
 
 
-def audit_ledger(publisher: RoundsPublisher, progress: Progress) -> Report:
+def audit_ledger(publisher: RoundsPublisher, miner: Miner, progress: Progress) -> Report:
     numbers = publisher.rounds
     records: list[Round] = []
     progress.start("Reading rounds", len(numbers))
@@ -48,7 +49,7 @@ def audit_ledger(publisher: RoundsPublisher, progress: Progress) -> Report:
         lineages[record.id], *_ = resting_on(lineage.piles_up(chain, record), [lineage.check_lineage(chain, record)])
     checks = (
         _check_manifest(chain),
-        _check_chain(chain, reign),
+        _check_chain(chain),
         _check_rounds(publisher, records),
         over_many("ledger.lineage", lineages, "{} start and end where the chain says"),
         over_many(
@@ -68,7 +69,7 @@ def audit_ledger(publisher: RoundsPublisher, progress: Progress) -> Report:
         subject="ledger",
         scope=f"the publisher's own records of rounds {span}, held against each other",
         checks=checks,
-        summary=tuple(_summary(timeline, reign.or_none())),
+        summary=(*_entries_of(miner, records), *_summary(chain, timeline, reign.or_none())),
         not_checked=tuple(not_checked),
         sections={"round_timeline": timeline, "pay": _pay_section(reign.or_none())},
     )
@@ -82,7 +83,7 @@ def _retests(chain: Chain, records: Sequence[Round]) -> tuple[dict[str, Check], 
     retests, unjudged = {}, []
     for record in records:
         params = Attempt(partial(publisher.params_of, record))
-        result = check_confirmation(record, params, chain)
+        result = judge_retest(record, params, chain)
         lacks_only_bars = isinstance(params.error, UnknownParamsError) and result.detail == str(params.error)
         if lacks_only_bars and record.hint("confirmation.pending_round_id") not in kings:
             unjudged.append(record.id)
@@ -98,7 +99,7 @@ def _check_rounds(found: Findings, publisher: RoundsPublisher, records: Sequence
     """None is missing among those that the site keeps. The newest may not have been copied to the site yet."""
     held = {record.number for record in records}
     if not held:
-        raise publisher.lacks("/public/rounds/", "no round's file can be read")
+        raise publisher.lacks("/public/rounds/", "check that --source is the top of the site")
     oldest_due = max(min(held), max(publisher.rounds) - KEPT_ROUNDS + 1)
     if gaps := [ids.round_id(number) for number in range(oldest_due, max(held)) if number not in held]:
         found.note(Basis.UNREAD, f"no file can be had of {join_truncated(gaps, 5)}")
@@ -139,13 +140,16 @@ def _check_manifest(found: Findings, chain: Chain) -> str:
 
 
 @check("ledger.chain")
-def _check_chain(found: Findings, chain: Chain, reign: Attempt[Reign]) -> str:
+def _check_chain(found: Findings, chain: Chain) -> str:
     """Each step starts at the one before, and takes in only a winner that had the right to enter."""
     if chain.file is None:
         raise chain.publisher.lacks(CHAIN, "a publisher that uploads every head has none", excused=True)
     head = chain.file["genesis.version_id"]
     if genesis := chain.manifest(head):
         manifests.check_manifest(found, genesis, head)
+        for key in ("base_hash", "base_fp32_master_digest"):
+            with found.allow_missing():
+                found.optional(chain.file, f"genesis.{key}", genesis[f"head.{key}"])
     entered: Counter[str] = Counter()
     for step in chain.steps:
         with found.allow_missing():
@@ -193,6 +197,7 @@ def _check_revert(found: Findings, chain: Chain, revert: Document) -> None:
 
 def _timeline_row(chain: Chain, reign: Reign | None, record: Round) -> dict[str, Any]:
     winner = record.known_winner
+    paid_rounds = {row.get("round_id") for row in reign.manifest.hint("paid_kings", [])} if reign else set()
     standing = None
     if winner and reign and record.number in reign.rounds and record.hint("outcome") == "applied":
         standing = Attempt(lambda: reign.standing(record.number).word).or_none()
@@ -202,6 +207,7 @@ def _timeline_row(chain: Chain, reign: Reign | None, record: Round) -> dict[str,
         "uid": record.hint("winner_uid"),
         "z": winner.row.hint("z") if winner else None,
         "retest": standing,
+        "paid": record.id in paid_rounds if winner and reign else None,
         "in_head": bool(chain.steps_with(record.id)) if winner and chain.file else None,
         "head": record.hint("head_version_id"),
         "new_head": record.hint("new_head_version_id"),
@@ -217,15 +223,36 @@ def _pay_section(reign: Reign | None) -> dict[str, list[dict[str, Any]]] | None:
     }
 
 
-def _summary(timeline: Sequence[dict[str, Any]], reign: Reign | None) -> Iterable[str]:
+def _entries_of(miner: Miner, records: Sequence[Round]) -> list[str]:
+    """Where one miner took part, as published."""
+    if not miner.is_named:
+        return []
+    results = [
+        f"{record.id} ({brief(entry.row.hint('status', 'not run'), 20)})"
+        for record in reversed(records)
+        for entry in record.known_entries
+        if miner.made(entry)
+    ]
+    return [f"{miner} entered {join_truncated(results, 20) or 'none of these rounds'}."]
+
+
+def _summary(chain: Chain, timeline: Sequence[dict[str, Any]], reign: Reign | None) -> Iterable[str]:
     outcomes = Counter(row["outcome"] for row in timeline)
-    yield f"{count(len(timeline), 'round')}: {outcomes['applied']:,} with a winner and {outcomes['null']:,} null."
+    others = len(timeline) - outcomes["applied"] - outcomes["null"]
+    tally = f"{outcomes['applied']:,} with a winner, {outcomes['null']:,} null and {others:,} undecided or abandoned"
+    yield f"{count(len(timeline), 'round')}: {tally}."
+    for revert in Attempt(lambda: chain.reverts).or_none() or ():
+        heads = [revert.hint(key, "?")[:12] for key in ("from_version_id", "to_version_id")]
+        reason = brief(revert.hint("reason", "no reason is given"))
+        yield f"The operator reverted the head from {heads[0]} to {heads[1]}: {reason}."
     paid = reign.manifest.hint("paid_kings", []) if reign else []
     if paid:
         yield f"The manifest pays UIDs {join_truncated((row.get('uid') for row in paid), 10)}."
-    paid_rounds = {row.get("round_id") for row in paid}
+    kings = reign.manifest.hint("kings", []) if reign else []
+    if paid and (dropped := [row.get("uid") for row in kings[len(paid) :]]):
+        yield f"Null rounds have dropped UIDs {join_truncated(dropped, 10)}, who are still listed as kings."
     for row in timeline:
-        if row["round"] in paid_rounds and row["in_head"] is False:
+        if row["paid"] and row["in_head"] is False:
             yield f"UID {row['uid']} is paid for {row['round']}, though its adapter is not in the head."
     if unpaid := [row["round"] for row in timeline if row["retest"] == "unconfirmed" and row["in_head"]]:
         yield f"The head keeps the adapters of winners that failed their retests: {join_truncated(unpaid, 5)}."

@@ -72,12 +72,17 @@ def audit_grades(files: RoundFiles, how: Regrading) -> Report:
     own = regrade(files, how)
     grades = own.sections["grades"]
     extent = f"{grades['regraded']:,} of {count(grades['replies'], 'published reply')}"
+    unsampled = ["the grades of the replies outside the sample"] if how.sample else []
     report = Report(
         subject=f"grades of round {files.record.id}",
         scope=f"{extent}, under the lenient grader",
         checks=tuple(own.checks),
         summary=tuple(own.summary),
-        not_checked=("that the models named wrote these replies", "letters that have no reply, such as a retest's"),
+        not_checked=(
+            "that the models named wrote these replies",
+            "grades that have no reply, such as a retest's",
+            *unsampled,
+        ),
         sections={"round": files.record.id, **own.sections},
     )
     return files.publisher.with_source(report)
@@ -111,14 +116,14 @@ def _check_files(found: Findings, files: RoundFiles, how: Regrading, tally: _Tal
 
 @check("grades.golds")
 def _check_golds(found: Findings, files: RoundFiles, tally: _Tally) -> str:
-    """Every model got the same problem and was held to the same answer, which are the pool's."""
+    """Every model got the same prompt and was held to the same answer, which are the pool's."""
     first: dict[str, Reply] = {}
     for reply in tally.replies:
         if reply.gold is not None and reply.task_id:
             other = first.setdefault(reply.task_id, reply)
             found.equal(f"{reply.where}: gold_answer, which {other.file} gives too,", other.gold, reply.gold)
-            if reply.problem_hash != other.problem_hash:
-                found.note(Basis.UNEXPLAINED, f"{reply.where} has another problem than {other.file} has for that task")
+            if reply.prompt_hash != other.prompt_hash:
+                found.note(Basis.UNEXPLAINED, f"{reply.where} has another prompt than {other.file} has for that task")
     if not first:
         raise nothing_to_check("no reply has a gold answer")
     bodies = files.tasks.by_id
@@ -157,7 +162,8 @@ def _check_grades(found: Findings, files: RoundFiles, how: Regrading, tally: _Ta
         raise CannotRunError("no reply could be regraded", excused=not how.is_main_check)
     errors = sum(reply.letter == "E" for reply in tally.replies)
     rest = f"; {errors:,} marked as errors cannot be checked" if errors else ""
-    return f"we confirm the letters of {tally.published.total():,} of {count(len(tally.replies), 'reply')}{rest}"
+    chosen = f"a random sample (--seed {how.seed}) of " if how.sample else ""
+    return f"we confirm the grades of {chosen}{tally.published.total():,} of {count(len(tally.replies), 'reply')}{rest}"
 
 
 def _grade_of(reply: Reply, grades: dict[Any, Grade]) -> Grade:

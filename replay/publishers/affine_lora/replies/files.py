@@ -57,6 +57,8 @@ class Reply:
     """None if the row does not say."""
     gold: str | None
     problem_hash: int
+    prompt_hash: int
+    """Of every message, the system's too."""
     question: Question | None
     """None if it has no text, or no gold."""
 
@@ -108,7 +110,6 @@ def read_replies(found: Findings, publisher: RoundsPublisher, record: Round, lin
         is_copy = site.folder is not None or not raw.startswith(jsontext.GZIP_MARK)
         text = f"{link}: SHA-256 expected {file['sha256']}, found {sha256(raw)}"
         found.note(basis_of_wrong_bytes(in_users_copy=is_copy), text)
-        return []
     replies = []
     try:
         for row in _rows(raw, link, found):
@@ -159,9 +160,12 @@ def _why_malformed(value: Any, where: str, error: Exception) -> str:
 def _reply(file: str, row: _Row) -> Reply:
     problem = next((message.content for message in row.prompt or () if message.role == "user"), None) or ""
     gold = None if row.gold_answer in (None, "") else str(row.gold_answer)
-    question = Question.of(gold, row.completion_text, problem) if gold is not None and row.completion_text else None
+    # A model may end at once, which is a wrong answer. Under any other letter, blank text has been lost.
+    text = row.completion_text if row.completion_text or row.outcome == "F" else None
+    question = None if gold is None or text is None else Question.of(gold, text, problem)
+    hashes = hash(problem), hash(tuple((message.role, message.content) for message in row.prompt or ()))
     return Reply(
-        file, row.task_pos, row.task_id, row.sample_index, row.outcome, _is_capped(row), gold, hash(problem), question
+        file, row.task_pos, row.task_id, row.sample_index, row.outcome, _is_capped(row), gold, *hashes, question
     )
 
 

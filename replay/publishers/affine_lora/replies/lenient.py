@@ -113,7 +113,10 @@ def grade(question: Question) -> Grade:
     is_complex = "i" in question.gold and "i" in question.box
     if any(_holds(*pair) for pair in rewrites) or (is_complex and _are_equal_as_complex(question.gold, question.box)):
         return Grade("P", doubt or _REWRITTEN, is_lenient=True)
-    return Grade("F", doubt or (_REWRITTEN if rewrites or _may_be_rewritten(question.gold, question.box) else None))
+    # Making text plain is the one rewrite that we know exactly.
+    plain_pair = plain(question.gold), plain(question.box)
+    is_open = any(pair != plain_pair for pair in rewrites) or _may_be_rewritten(*plain_pair)
+    return Grade("F", doubt or (_REWRITTEN if is_open else None))
 
 
 def _may_be_rewritten(gold: str, box: str) -> bool:
