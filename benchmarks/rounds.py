@@ -20,7 +20,12 @@ REPEATS = 5
 ROUND = "r000002"
 OUTPUT_CHARACTERS = 25_000
 GROUP_SIZE = 8
-ROOMY = {"max_output_tokens": 65_536, "max_context_tokens": 69_632, "max_train_token_steps": 0}
+ROOMY = {
+    "max_batch_bytes": 2**29,
+    "max_output_tokens": 65_536,
+    "max_context_tokens": 69_632,
+    "max_train_token_steps": 0,
+}
 WIDE_CHARACTER = "\U0001d465"
 """One character beyond 16 bits makes Python hold a whole string at four bytes each, which is the worst case."""
 

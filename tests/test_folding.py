@@ -591,3 +591,18 @@ def test_the_file_vectors(tmp_path, exact):
         assert digest(folded.master_files) == files[stage]["master_digest"]
         if applied:
             assert folded.head_files == {shard: files[stage]["base_files"][shard]}
+
+
+def test_a_part_that_no_adapter_touches_keeps_its_hash_only_if_it_is_written_as_we_would(tmp_path):
+    from safetensors.numpy import save_file
+
+    name, tensors = "model.part00.safetensors", {"embed.weight": np.ones((3, 4), np.float32)}
+
+    def folded(metadata):
+        save_file(tensors, tmp_path / name, metadata)
+        shards = shards_of(Checkpoint(tmp_path, {name: "as stored"}))
+        return fold(shards, [], threads=1, progress=Progress()).master_files[name]
+
+    rewritten = folded({"format": "np"})
+    assert folded({"format": "pt"}) == "as stored"
+    assert rewritten == hashlib.sha256((tmp_path / name).read_bytes()).hexdigest()

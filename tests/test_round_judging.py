@@ -258,7 +258,7 @@ def test_the_right_block_proves_the_seed_and_a_wrong_one_is_a_doubt(rounds_run, 
     block = rounds_run.block_hashes["r000003"]
     command = ("verify", "gate-reveal", "r000003", "--source", rounds_run.site, "--json", "--block-hash")
     assert cli(*command, f"{OTHER_ID},{block.upper()[2:]}").check("gate.seed")["status"] == "pass"
-    assert_doubts(gate(rounds_run.site, 3, block_hash=OTHER_ID), "gate.seed", "none of the 1 block")
+    assert_doubts(gate(rounds_run.site, 3, block_hash=OTHER_ID), "gate.seed", "no block given yields")
     assert gate(rounds_run.site, 3).check("gate.seed").status == "skipped"
     cli(*command, "0x12").assert_refused("--block-hash", "64 hex digits")
 
@@ -420,7 +420,7 @@ def test_a_retest_that_could_not_run_is_no_lie(tmp_path, how):
         (1, "UID 111 won", "highest gain of the eligible entries"),
         (1, "UID 110 lost", "vetoed for failing easy tasks"),
         (1, "UID 112 lost", "no better than the head"),
-        (1, "With 3 entries", "a bar of 1.5 crowns one about 19%"),
+        (1, "If 3 entries", "a bar of 1.5 would crown one about 19%"),
         (2, "Nobody won", ""),
         (2, "UID 121 was left out", "under the floor of 1e-05, which nobody else can check"),
         (2, "UID 122 lost", "hit the token cap"),

@@ -45,7 +45,7 @@ def test_the_graders_vectors():
     ours = []
     for case in cases:
         question = Question.of(case["gold"], case["text"], case["problem"])
-        reply = Reply("file", 0, "task", 0, "P", case["capped"], case["gold"], 0, question)
+        reply = Reply("file", 0, "task", 0, "P", case["capped"], case["gold"], 0, 0, question)
         ours.append(_grade_of(reply, {question: graded(case["gold"], case["text"], case["problem"])}))
     assert (len(cases), [grade.letter for grade in ours]) == (74, [case["outcome"] for case in cases])
     assert all(grade.doubt for grade in ours if grade.letter == "E" or grade.is_lenient)

@@ -4,13 +4,8 @@ from dataclasses import replace
 from typing import cast
 
 from replay.audit.adaptation import Adaptation
-from replay.audit.adapter.audit import judge_adaptation
-from replay.audit.adapter.doctor import examine_adaptation
-from replay.audit.doctor import examine
 from replay.audit.options import Options
-from replay.audit.outcome.audit import judge_outcome
 from replay.audit.step import AnyEvidence, Outcome, OwnFindings, PublishedStep, Trace
-from replay.audit.trace.audit import judge_trace
 from replay.errors import ReplayError
 from replay.progress import Progress
 from replay.report import Report
@@ -35,11 +30,18 @@ def _with_sure_findings(step: PublishedStep[AnyEvidence]) -> tuple[PublishedStep
 def audit_step(step: PublishedStep[AnyEvidence], options: Options, progress: Progress) -> Report:
     """Judge a step to the depth asked for."""
     step, own = _with_sure_findings(step)
+    # Each judge is imported when it is needed, so that a quick audit starts quickly.
     if isinstance(step.evidence, Trace):
+        from replay.audit.trace.audit import judge_trace
+
         ours = judge_trace(cast(PublishedStep[Trace], step), own, options, progress)
     elif isinstance(step.evidence, Adaptation):
+        from replay.audit.adapter.audit import judge_adaptation
+
         ours = judge_adaptation(cast(PublishedStep[Adaptation], step), own, options, progress)
     else:
+        from replay.audit.outcome.audit import judge_outcome
+
         ours = judge_outcome(cast(PublishedStep[Outcome], step), own, options, progress)
     report = replace(
         ours,
@@ -53,6 +55,9 @@ def audit_step(step: PublishedStep[AnyEvidence], options: Options, progress: Pro
 
 def examine_step(step: PublishedStep[AnyEvidence], options: Options) -> Report:
     """What the audit of a published step would cost."""
+    from replay.audit.adapter.doctor import examine_adaptation
+    from replay.audit.doctor import examine
+
     if isinstance(step.evidence, Adaptation):
         return examine_adaptation(cast(PublishedStep[Adaptation], step), options)
     return examine(cast(PublishedStep[Outcome], step), options)

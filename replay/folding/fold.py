@@ -76,7 +76,7 @@ def fold(
         _run(streams, use_torch, threads, progress, head_out)
     return Folded(
         head_files={stream.name: stream.head_hash.hexdigest() for stream in streams},
-        master_files={part: sha.hexdigest() for stream in streams for part, sha in stream.part_hashes.items()},
+        master_files={part: sha for stream in streams for part, sha in stream.master_files.items()},
     )
 
 

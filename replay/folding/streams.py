@@ -32,6 +32,17 @@ class _Turn:
         self.in_head.set()
 
 
+def _unchanged(members: Sequence[StoredTensor], adapters: Sequence[LowRank]) -> str | None:
+    """The hash of a source file that already is this part, byte for byte, as one that holds an embedding alone is."""
+    first = members[0]
+    is_adapted = any(tensor.name in adapter.factors for tensor in members for adapter in adapters)
+    if is_adapted or any(tensor.path != first.path for tensor in members):
+        return None
+    start = header(members, "F32")
+    with first.path.open("rb") as file:
+        return first.file_sha256 if file.read(len(start)) == start else None
+
+
 class ShardStream:
     """One shard of the head and its parts of the master, on their way into their hashes."""
 
@@ -42,7 +53,12 @@ class ShardStream:
         self.name = name
         self.head_header = header(tensors, "BF16")
         self.head_hash = hashlib.sha256(self.head_header)
-        self.part_hashes = {part: hashlib.sha256(header(members, "F32")) for part, members in parts.items()}
+        self._kept_parts = {part: sha for part, members in parts.items() if (sha := _unchanged(members, adapters))}
+        self._part_hashes = {
+            part: hashlib.sha256(header(members, "F32"))
+            for part, members in parts.items()
+            if part not in self._kept_parts
+        }
         self.bytes_left = sum(tensor.nbytes for tensor in tensors)
         self.output = ExitStack()
         """Closing it puts the head's shard in place. Leaving it with an error removes what was written."""
@@ -56,6 +72,11 @@ class ShardStream:
         )
         self._last_turn = _Turn()
         self._last_turn.pass_on()
+
+    @property
+    def master_files(self) -> dict[str, str]:
+        """Each part's hash, once every block is done."""
+        return self._kept_parts | {part: sha.hexdigest() for part, sha in self._part_hashes.items()}
 
     def write_to(self, folder: Path) -> None:
         """Also keep the head's shard. Call it before the first block."""
@@ -75,7 +96,8 @@ class ShardStream:
         try:
             master_N = bench.master(block)
             before.in_master.wait()
-            self.part_hashes[part].update(master_N.data)
+            if part in self._part_hashes:
+                self._part_hashes[part].update(master_N.data)
             turn.in_master.set()
             # Rounding comes second because the hash is slow enough to hide the wait for mapped memory.
             head_N = bench.head(block, master_N)

@@ -7,16 +7,19 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from replay import jsontext
 from replay.errors import BadRequestError, HashMismatchError, InputError, RefusedError, SourceError
 from replay.hashing import sha256
 from replay.progress import Progress
-from replay.sources.http import Http
 from replay.sources.links import public_name
-from replay.sources.replies import Reply
 from replay.sources.retries import ErrorPageError, TransientError, retrying
 from replay.store.store import Store
+
+if TYPE_CHECKING:
+    from replay.sources.http import Http
+    from replay.sources.replies import Reply
 
 MAX_SHARD_BYTES = 128 * 2**30
 MAX_SIDE_FILE_BYTES = 256 * 2**20
@@ -45,7 +48,7 @@ def size_limit(name: str) -> int:
     return MAX_SHARD_BYTES if name.endswith(".safetensors") else MAX_SIDE_FILE_BYTES
 
 
-def probed(remote: Remote, http: Http) -> Remote:
+def probed(remote: Remote, http: "Http") -> Remote:
     """The remote with a link that answers, renewed if it had expired, and with the size that the server gives."""
     url = remote.url
     try:
@@ -59,7 +62,7 @@ def probed(remote: Remote, http: Http) -> Remote:
     return replace(remote, url=url, size=size)
 
 
-def download_all(remotes: Sequence[Remote], http: Http, store: Store, progress: Progress) -> None:
+def download_all(remotes: Sequence[Remote], http: "Http", store: Store, progress: Progress) -> None:
     """Put each file in the store. Raises HashMismatchError only for wrong bytes that a fresh copy has too."""
     stop = threading.Event()
     with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
@@ -70,7 +73,7 @@ def download_all(remotes: Sequence[Remote], http: Http, store: Store, progress: 
 
 
 class _Download:
-    def __init__(self, remote: Remote, http: Http, store: Store, progress: Progress, stop: threading.Event) -> None:
+    def __init__(self, remote: Remote, http: "Http", store: Store, progress: Progress, stop: threading.Event) -> None:
         self.remote = remote
         self.http = http
         self.store = store
@@ -150,7 +153,7 @@ class _Download:
             self.furthest = max(self.furthest, self.length)
             raise
 
-    def _append(self, reply: Reply) -> None:
+    def _append(self, reply: "Reply") -> None:
         name = public_name(self.url)
         limit = size_limit(self.remote.name)
         expected = self._line_up(reply) or self.remote.size
@@ -170,7 +173,7 @@ class _Download:
         if self.length < (expected or 0):
             raise TransientError("the connection was cut")
 
-    def _line_up(self, reply: Reply) -> int | None:
+    def _line_up(self, reply: "Reply") -> int | None:
         """Make the part end where the body starts. Returns the file's length, if the reply gives it."""
         if not self.length and not reply.range_start:
             return reply.file_length

@@ -41,7 +41,9 @@ def read_tasks(rows: Iterable[tuple[int, Any]], name: str) -> list[Task]:
     """The schema is asked only about a row that a quick look refuses."""
     tasks = []
     for place, row in rows:
-        if not isinstance(row, dict) or any(type(row.get(key)) is not str for key in ("id", "problem", "answer")):
+        if not (
+            type(row) is dict and type(row.get("id")) is type(row.get("problem")) is type(row.get("answer")) is str
+        ):
             validate("lora-tasks", row, name, "row", (place,), "give tasks with an id, a problem and an answer")
         tasks.append(Task(row["id"], row["problem"], str(row["answer"])))
     return tasks

@@ -113,22 +113,31 @@ def words(text: str) -> list[str]:
     return _WORD.findall(unicodedata.normalize("NFKC", text).lower())
 
 
-def _grams(text: str) -> Iterator[int]:
+def _grams(split: list[str]) -> Iterator[int]:
     """The hash of each run of ten words, which takes far less memory than the words."""
-    split = words(text)
     return map(hash, zip(*(split[start:] for start in range(GRAM_WORDS)), strict=False))
+
+
+def _within_reach(texts: list[str], outputs: list[str]) -> Iterator[list[str]]:
+    """The words of those texts that have ten in a row which the outputs use. That test is far cheaper than the runs."""
+    if sum(map(len, outputs)) > sum(map(len, texts)):
+        return map(words, texts)
+    used = {word for output in outputs for word in words(output)}
+    run = bytes([True] * GRAM_WORDS)
+    return (split for split in map(words, texts) if run in bytes(map(used.__contains__, split)))
 
 
 def recited_share(kept: KeptBatch, tasks: Iterable[Task]) -> float:
     """Of all the outputs' runs of words, the share that stands in a task but not in the row's own prompt."""
+    outputs = [output for group in kept.groups for output in group.outputs]
     in_pool: set[int] = set()
-    for task in tasks:
-        in_pool.update(_grams(f"{task.problem}\n{task.answer}"))
+    for split in _within_reach([f"{task.problem}\n{task.answer}" for task in tasks], outputs):
+        in_pool.update(_grams(split))
     recited = total = 0
     for group in kept.groups:
-        own = set(_grams(group.prompt))
+        own = set(_grams(words(group.prompt)))
         for output in group.outputs:
-            grams = list(_grams(output))
+            grams = list(_grams(words(output)))
             total += len(grams)
             recited += sum(gram not in own for gram in filter(in_pool.__contains__, grams))
     return recited / total if total else 0.0

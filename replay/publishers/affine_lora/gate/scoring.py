@@ -29,12 +29,13 @@ def tasks_run(outcomes: Outcomes) -> int:
 
 def pass_shares(outcomes: Outcomes, positions: Sequence[int]) -> list[float]:
     """An error or a capped reply is no pass."""
-    return [sum(string[place] == "P" for string in outcomes) / len(outcomes) for place in positions]
+    by_task = list(zip(*outcomes, strict=True))
+    return [by_task[place].count("P") / len(outcomes) for place in positions]
 
 
 def letter_rate(outcomes: Outcomes, positions: Sequence[int], letter: str) -> Fraction:
     """A plain count over all samples."""
-    hits = sum(string[place] == letter for string in outcomes for place in positions)
+    hits = sum([string[place] for place in positions].count(letter) for string in outcomes)
     return Fraction(hits, max(1, len(outcomes) * len(positions)))
 
 
