@@ -22,6 +22,8 @@ OUTPUT_CHARACTERS = 25_000
 GROUP_SIZE = 8
 ROOMY = {
     "max_batch_bytes": 2**29,
+    "max_prompts": 20_000,
+    "max_rollouts": 20_000,
     "max_output_tokens": 65_536,
     "max_context_tokens": 69_632,
     "max_train_token_steps": 0,
@@ -32,11 +34,6 @@ WIDE_CHARACTER = "\U0001d465"
 
 def audit(site: Path, folder: Path) -> Measured:
     return measured(["cli.py", "round", ROUND, "--depth", "documents", "--source", site, "--json"], folder)
-
-
-def statuses(run: Measured, prefix: str) -> str:
-    checks = [check for check in run.output["checks"] if check["id"].startswith(prefix)]
-    return ", ".join(f"{check['id']} {check['status']}" for check in checks)
 
 
 def swell_batch(site: Path, size: int) -> int:
@@ -75,7 +72,7 @@ def main() -> None:
             size = swell_batch(site, options.megabytes * 2**20)
             run = audit(site, folder)
             print(f"Batch of {size / 1e6:.0f} MB: {run.seconds:.0f} s, {run.peak_bytes / 1e9:.2f} GB peak")
-            print(statuses(run, "batch."))
+            print(next(check["detail"] for check in run.output["checks"] if check["id"] == "batch.admission"))
 
 
 if __name__ == "__main__":

@@ -48,6 +48,15 @@ def test_wrong_usage_gets_one_line(cli, rounds_site, arguments, words):
     cli(*arguments, "--source", rounds_site).assert_refused(*words)
 
 
+def test_a_malformed_task_is_named_in_the_users_file_and_only_doubted_on_the_site(cli, rounds_site, tmp_path):
+    (tmp_path / "tasks.jsonl").write_text('{"id": "a", "problem": "1 + 1", "answer": 2}\n{"id": "b", "answer": "3"}')
+    ran = cli("verify", "gate-reveal", 2, "--tasks", tmp_path / "tasks.jsonl", "--source", rounds_site)
+    ran.assert_refused("tasks.jsonl", "[2].problem is missing")
+    edit(rounds_site / "public/pool/retired_tasks.json", "0.problem", None)
+    ran = cli("verify", "gate-reveal", 2, "--source", rounds_site, "--json")
+    assert (ran.code, "retired_tasks.json: [0].problem" in ran.check("source.files")["detail"]) == (3, True)
+
+
 def test_a_site_of_turns_has_no_rounds(cli, site, tmp_path):
     cli("round", "latest", "--source", site).assert_refused("replay turn")
     cli("head", "--out", tmp_path / "out", "--source", site).assert_refused("LoRA protocol")
@@ -133,6 +142,12 @@ def test_a_head_is_written_though_its_master_is_cut_otherwise_than_we_expect(cli
     assert cli("head", "--out", tmp_path / "out", "--source", rounds_site).code == 0
     assert folder_hashes(tmp_path / "out") == folder_hashes(rounds_run.head_folder("r000004"))
     assert replay.audit_round(4, rounds_site, depth="weights").verdict == "inconclusive"
+
+
+def test_a_step_that_lost_its_adapter_accuses_no_fold(cli, rounds_site, tmp_path):
+    edit(rounds_site / "public/head_chain.json", "steps.0.loras", [])
+    cli("head", "--out", tmp_path / "out", "--source", rounds_site).assert_refused("steps[0].loras is empty")
+    assert replay.audit_round(1, rounds_site, depth="weights").verdict == "inconclusive"
 
 
 def test_the_users_own_weights_stand_in_for_dead_links(cli, rounds_run, rounds_site, tmp_path):

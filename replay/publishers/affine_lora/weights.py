@@ -223,6 +223,8 @@ class Weights:
         return files if files and digest(files) == set_id else None
 
     def adapters_of(self, step: Document) -> list[CheckpointSource]:
+        if not step.each("loras"):
+            raise CannotRunError(f"{step.where('loras')} is empty, so what was folded is not known")
         return [self.adapter(each["lora_hash"], each["round_id"], each.hint("files")) for each in step.each("loras")]
 
     @cached_property
