@@ -262,3 +262,14 @@ def test_a_rewritten_list_of_replies_reads_the_same_offline_and_from_an_export(c
     ways = ([rounds_site], [rounds_site, "--offline"], [tmp_path / "export"])
     counts = {cli("verify", "grades", 4, "--json", "--source", *way).report["grades"]["replies"] for way in ways}
     assert counts == {load(meta)["rows"]}
+
+
+def test_an_export_has_the_heads_small_files_even_without_its_shards(cli, rounds_site, serve, tmp_path, monkeypatch):
+    files = load(rounds_site / "public/read_links.json")["checkpoints"][0]["base"]["files"]
+    server = serve(rounds_site)
+    cli("head", "--out", tmp_path / "first", "--source", server.url)
+    shards = {file["url"] for file in files if file["name"].endswith(".safetensors")}
+    server.fault = lambda request: request.path in shards and request.reply(404)
+    assert cli("archive", "--source", server.url, "--export", tmp_path / "export").code == 0
+    monkeypatch.setenv("REPLAY_CACHE", str(tmp_path / "empty"))
+    assert cli("head", "--out", tmp_path / "second", "--source", tmp_path / "export").code == 0

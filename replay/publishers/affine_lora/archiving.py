@@ -15,6 +15,7 @@ from replay import jsontext
 from replay.archive.crawl import Crawl
 from replay.archive.mirror import Mirror
 from replay.archive.saver import CheckpointSaver
+from replay.audit.adaptation import Route
 from replay.errors import HashMismatchError, InputError, NotFoundError, ReplayError
 from replay.findings import Attempt, Findings, check
 from replay.hashing import digest
@@ -183,23 +184,20 @@ class RoundsArchive:
         return {}
 
 
-def _save(found: Findings, weights: Weights, saver: CheckpointSaver, files: Files) -> bool:
-    """Whether the store now has these files. Raises NotFoundError if the source does not offer them."""
+def _save(found: Findings, weights: Weights, saver: CheckpointSaver, files: Files) -> None:
+    """Put a set of files in the store. Raises NotFoundError if the source does not offer them."""
     set_id = digest(dict(files))
     for name in saver.drop_damaged(set_id):
         found.note(Basis.ODDITY, f"the stored {name} of {set_id[:12]} was damaged, and is fetched again")
     try:
         saver.save(weights.find(files))
+        weights.site.store.put_bundle(files)
     except HashMismatchError as error:
         found.note(basis_of_wrong_bytes(in_users_copy=error.is_local), str(error))
-        return False
     except NotFoundError:
         raise
     except ReplayError as error:
         found.note(Basis.UNREAD, str(error))
-        return False
-    weights.site.store.put_bundle(files)
-    return True
 
 
 @check("archive.adapters")
@@ -253,18 +251,23 @@ def _save_head(found: Findings, weights: Weights, saver: CheckpointSaver) -> str
     route = weights.route(version_id, prefers_store=True)
     try:
         _save_checkpoint(found, weights, saver, route.start.id)
-        # A later fold may bring in small files that the store's checkpoint lacks.
-        missing = {name: sha for name, sha in side_files(route.head.files).items() if not weights.site.store.has(sha)}
-        if missing:
-            for name in missing:
-                weights.site.store.put(weights.side_file(route.head, name))
-            weights.site.store.put_bundle(side_files(route.head.files))
+        _save_side_files(weights, route)
     except ReplayError as error:
         raise CannotRunError(str(error)) from None
     if not all(adapter.is_stored for adapter in route.adapters):
         raise CannotRunError(f"an adapter on the way to {route.head.name} is not in the store")
     adapters = count(len(route.adapters), "adapter")
     return f"{route.head.name} can be rebuilt from the stored {route.start.name} and {adapters}"
+
+
+def _save_side_files(weights: Weights, route: Route) -> None:
+    """A later fold may bring in small files that the stored checkpoint lacks. They are then kept as a set."""
+    store, files = weights.site.store, side_files(route.head.files)
+    if files == side_files(route.start.files) and store.has_bundle(digest(dict(route.start.files))):
+        return
+    for name in files:
+        store.put(weights.side_file(route.head, name))
+    store.put_bundle(files)
 
 
 def _save_checkpoint(found: Findings, weights: Weights, saver: CheckpointSaver, version_id: str) -> None:
