@@ -12,7 +12,7 @@ import pytest
 from tests.helpers import ROOT, load, python
 
 SOURCES = ("replay", "schemas", "fixtures", "pyproject.toml", "README.md", "LICENSE", ".gitignore", ".gitattributes")
-PASSES = {"honest": True, "master": True, "free-file": True, "rollout-dropped": False}
+PASSES = {"honest": True, "master": True, "free-file": True, "rollout-dropped": False, "round": True}
 
 
 @pytest.fixture
@@ -60,7 +60,11 @@ def test_an_unconstrained_install_audits_every_shipped_fixture(fresh_environment
     fixtures = {file.parent.name: load(file) for file in shipped.glob("*/fixture.json")}
     assert fixtures.keys() == PASSES.keys()
     for name, fixture in fixtures.items():
-        ran = run("replay", "turn", fixture["epoch"], "--source", shipped / name / "site", "--seed", 0)
+        if "round" in fixture:
+            step = ("round", fixture["round"], "--depth", "weights")
+        else:
+            step = ("turn", fixture["epoch"], "--seed", 0)
+        ran = run("replay", *step, "--source", shipped / name / "site")
         assert ran.returncode == (0 if PASSES[name] else 1), ran.stdout + ran.stderr
     ran = run("replay", "fixture", "check", shipped)
     assert ran.returncode == 0, ran.stdout + ran.stderr

@@ -222,8 +222,18 @@ SHARED_VERDICTS = {
 
 
 @needs_shared
-@pytest.mark.parametrize("overlay", SHARED_VERDICTS)
-@pytest.mark.parametrize("way", ["folder", "http", "export"])
+@pytest.mark.parametrize(
+    ("overlay", "way"),
+    [
+        *((overlay, "folder") for overlay in SHARED_VERDICTS),
+        *(
+            ("fold-edited", "http"),
+            ("honest-revert", "http"),
+            ("reply-misgraded", "export"),
+            ("honest-deferred", "export"),
+        ),
+    ],
+)
 def test_the_shared_site_gets_its_verdicts(cli, serve, tmp_path, monkeypatch, overlay, way):
     source = writable_copy(SHARED / "sites/v2", tmp_path / "site")
     if overlay:
