@@ -33,7 +33,6 @@ RELATIVE_TOLERANCE = 1e-6
 ABSOLUTE_TOLERANCE = 1e-14
 PUBLISHED = "published_checkpoint"
 """The candidate's id, in stage `step`. The first release did not record it."""
-STAGES = ("advantages", "loss", "gradient", "step", "gate")
 _CHECKS_OF = {
     "loss": ("rollouts.losses", "replay.logprobs", "replay.k3", "replay.support", "replay.derail", "replay.loss"),
     "gradient": ("replay.gradient_norm", "weights.attribution"),

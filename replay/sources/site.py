@@ -1,15 +1,16 @@
 """A publisher's files, from a URL, a folder or what the store has seen of either."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import quote
 
 from replay import jsontext
-from replay.errors import InputError, NotFoundError, RefusedError, SourceError
+from replay.errors import InputError, NotFoundError, RefusedError, ReplayError, SourceError
 from replay.hashing import sha256
 from replay.sources import exported
 from replay.sources.links import is_url, public_name, site_parts, without_query
@@ -19,6 +20,8 @@ from replay.wording import moment
 
 if TYPE_CHECKING:
     from replay.sources.http import Http
+
+T = TypeVar("T")
 
 MAX_FETCHES = 4
 """Of one file, in search of the same bytes twice in a row."""
@@ -188,6 +191,16 @@ class Site:
             self._note_read(self.name(link), raw)
             return raw
         return self.read_bytes(link, limit=limit, sha=sha)
+
+    def unless_unreadable(self, link: str, read: Callable[[], T]) -> T | None:
+        """None for a side file that is absent, and for one that is unreadable, which is noted."""
+        try:
+            return read()
+        except NotFoundError:
+            return None
+        except ReplayError as error:
+            self.unreadable[link] = str(error)
+            return None
 
     def _note_read(self, name: str, raw: bytes) -> None:
         self.inputs[name] = sha256(raw)

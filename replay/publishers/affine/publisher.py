@@ -5,11 +5,9 @@ are rewritten as the run goes on, and old rows drop out, so the store's earlier 
 Only the chain from the manifest to the current head is signed.
 """
 
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeVar
 
 from replay.document import Document
 from replay.errors import InputError, MissingFieldError, NotFoundError, ReplayError, SourceError
@@ -22,8 +20,6 @@ from replay.sources import exported
 from replay.sources.site import Fetched, Site
 from replay.store.store import DamagedObjectError
 from replay.wording import brief
-
-T = TypeVar("T")
 
 MANIFEST = "/mining.json"
 CURRENT_ROUND = "/gate/heldout/current.json"
@@ -158,16 +154,7 @@ class AffinePublisher:
 
     def side_file(self, kind: str, link: str, *, rolling: bool = False) -> Document | None:
         """A file that an audit can go on without. If it is unreadable and not just absent, that is noted."""
-        return self._unless_unreadable(link, lambda: self.read(kind, link, rolling=rolling))
-
-    def _unless_unreadable(self, link: str, read: Callable[[], T]) -> T | None:
-        try:
-            return read()
-        except NotFoundError:
-            return None
-        except ReplayError as error:
-            self.unreadable[link] = str(error)
-            return None
+        return self.site.unless_unreadable(link, lambda: self.read(kind, link, rolling=rolling))
 
     def rolling(self, kind: str, link: str) -> Document | None:
         """A rolling side file, read once."""
@@ -379,7 +366,7 @@ class AffinePublisher:
 
     def side_turn(self, epoch: int) -> Turn | None:
         """A turn as a side file of another audit."""
-        return self._unless_unreadable(turn_link(epoch), lambda: self._turn(epoch))
+        return self.site.unless_unreadable(turn_link(epoch), lambda: self._turn(epoch))
 
     def _turn(self, epoch: int) -> Turn:
         document = self.read_of_last_run("turn", turn_link(epoch), epoch, candidate_path="candidate.id")

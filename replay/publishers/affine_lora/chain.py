@@ -31,7 +31,9 @@ class Chain:
     def steps(self) -> list[Document]:
         """The folds that the present head descends from, oldest first."""
         listing = self.file or self._tail
-        steps = self.publisher.unless_unreadable(CHAIN, lambda: listing.rows("lora-chain", "steps")) if listing else []
+        steps = (
+            self.publisher.site.unless_unreadable(CHAIN, lambda: listing.rows("lora-chain", "steps")) if listing else []
+        )
         return steps or []
 
     @property
@@ -40,7 +42,7 @@ class Chain:
         if manifest is None or not manifest.hint("head_chain"):
             return None
         part = manifest.part("head_chain")
-        return self.publisher.unless_unreadable(part.where(), lambda: embedded(Document, "lora-chain", part))
+        return self.publisher.site.unless_unreadable(part.where(), lambda: embedded(Document, "lora-chain", part))
 
     @cached_property
     def reverts(self) -> list[Document]:

@@ -73,7 +73,7 @@ def reserve_shards(publisher: RoundsPublisher) -> list[tuple[str, str]]:
                 shards.append((f"/public/pool/reserve/shards/{name}", row["sha256"]))
         return shards
 
-    return publisher.unless_unreadable(RESERVE, read) or []
+    return publisher.site.unless_unreadable(RESERVE, read) or []
 
 
 class Pool:
@@ -86,9 +86,9 @@ class Pool:
     @cached_property
     def by_id(self) -> dict[str, Task]:
         """The site's own body of a task wins over the user's."""
-        tasks = [*self._given.values(), *(self._publisher.unless_unreadable(RETIRED_TASKS, self._retired) or [])]
+        tasks = [*self._given.values(), *(self._publisher.site.unless_unreadable(RETIRED_TASKS, self._retired) or [])]
         for link, sha in reserve_shards(self._publisher):
-            tasks += self._publisher.unless_unreadable(link, partial(self._shard, link, sha)) or []
+            tasks += self._publisher.site.unless_unreadable(link, partial(self._shard, link, sha)) or []
         return {task.id: task for task in tasks}
 
     def is_users(self, task: Task) -> bool:

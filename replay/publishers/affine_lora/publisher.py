@@ -5,7 +5,7 @@ the site's. The manifest, the chain and the links are rewritten as the run goes 
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -13,17 +13,17 @@ from typing import TypeVar
 
 from replay.document import Document
 from replay.errors import InputError, NotFoundError, ReplayError
-from replay.findings import Attempt, Findings, check
+from replay.findings import Attempt
 from replay.publishers.affine_lora import ids
 from replay.publishers.affine_lora.params import Params, params_hash
 from replay.publishers.affine_lora.record import Round
+from replay.publishers.provenance import with_files_read
 from replay.publishers.source import MANIFESTS
 from replay.report import Report
 from replay.schema import faults_of
 from replay.sources.site import Fetched, Site
-from replay.trust import Basis, CannotRunError
+from replay.trust import CannotRunError
 
-T = TypeVar("T")
 D = TypeVar("D", bound=Document)
 
 SCHEMA = "sn120-v2-public-1"
@@ -107,20 +107,10 @@ class RoundsPublisher:
         self._faults.append(document.faults)
         return document
 
-    def unless_unreadable(self, link: str, read: Callable[[], T]) -> T | None:
-        """None for a file that is absent, and for one that is unreadable, which is noted."""
-        try:
-            return read()
-        except NotFoundError:
-            return None
-        except ReplayError as error:
-            self.unreadable[link] = str(error)
-            return None
-
     def side_file(self, kind: str, link: str, *, rolling: bool = False) -> Document | None:
         """A file that an audit can go on without."""
         if link not in self._files:
-            self._files[link] = self.unless_unreadable(
+            self._files[link] = self.site.unless_unreadable(
                 link, lambda: self.salvaged(Document, kind, self.site.read(link, rolling=rolling))
             )
         return self._files[link]
@@ -147,9 +137,11 @@ class RoundsPublisher:
     def manifest(self) -> Document | None:
         """The present mining.json, if it is of this protocol. Its params are kept, since no other file has them."""
         for link in MANIFESTS:
-            fetched = self._given_manifest or self.unless_unreadable(link, partial(self.site.read, link, rolling=True))
+            fetched = self._given_manifest or self.site.unless_unreadable(
+                link, partial(self.site.read, link, rolling=True)
+            )
             if fetched and is_manifest(fetched.data):
-                manifest = self.unless_unreadable(link, partial(self._read_manifest, fetched))
+                manifest = self.site.unless_unreadable(link, partial(self._read_manifest, fetched))
                 if manifest and (params := manifest.hint("params")) and not self._given_manifest:
                     self.site.keep(params_link(params_hash(params)), ids.canonical(Params.read(link, params).data))
                 return manifest
@@ -167,7 +159,7 @@ class RoundsPublisher:
         if self.manifest and self.manifest.hint("history"):
             for part in self.manifest.each("history"):
                 if number := ids.round_number(str(part.data.get("round_id"))):
-                    row = self.unless_unreadable(part.where(), partial(embedded, Round, "lora-round", part))
+                    row = self.site.unless_unreadable(part.where(), partial(embedded, Round, "lora-round", part))
                     if row and not row.faults_at("round_id"):
                         rows[number] = row
         return rows
@@ -225,7 +217,7 @@ class RoundsPublisher:
         """A round's file as a side file of another audit."""
         if number not in self._rounds:
             link = round_link(ids.round_id(number))
-            self._rounds[number] = self.unless_unreadable(link, lambda: self._read_round(number))
+            self._rounds[number] = self.site.unless_unreadable(link, lambda: self._read_round(number))
         return self._rounds[number]
 
     def any_record(self, number: int) -> Round | None:
@@ -282,7 +274,7 @@ class RoundsPublisher:
         yield from self._given_params
         link = params_link(sha)
         if self.site.store.has(sha) or self.site.folder or self.site.export_marker:
-            kept = self.unless_unreadable(link, lambda: self._kept_params(link, sha))
+            kept = self.site.unless_unreadable(link, lambda: self._kept_params(link, sha))
             if kept and isinstance(kept.data, dict):
                 yield Params.read(link, kept.data)
         for manifest_link in MANIFESTS:
@@ -297,12 +289,7 @@ class RoundsPublisher:
     def with_source(self, report: Report) -> Report:
         """The report with its `source` and `inputs` sections. Call it after the last file is read."""
         malformed = [message for faults in self._faults for message in faults.values()]
-        source_files = _check_source_files(self.site, malformed)
-        checks = report.checks if source_files.status == "pass" else (*report.checks, source_files)
-        inputs = self.site.inputs | report.sections.get("inputs", {})
-        source = {"url": self.site.origin, "protocol": SCHEMA}
-        sections = report.sections | {"source": source, "inputs": dict(sorted(inputs.items()))}
-        return replace(report, checks=checks, sections=sections)
+        return with_files_read(report, self.site, {"protocol": SCHEMA}, malformed)
 
 
 def is_manifest(data: object) -> bool:
@@ -312,11 +299,3 @@ def is_manifest(data: object) -> bool:
 def _params_in(manifest: Document | None) -> Iterator[Params]:
     if manifest and manifest.hint("params"):
         yield Params.read(manifest.where("params"), manifest["params"])
-
-
-@check("source.files", advice=True)
-def _check_source_files(found: Findings, site: Site, malformed: list[str]) -> str:
-    """Every side file was read or is absent. One that is unreadable might have shown a fault."""
-    found.note(Basis.UNREAD, *site.unreadable.values())
-    found.note(Basis.ODDITY, *site.edits.values(), *malformed)
-    return ""
