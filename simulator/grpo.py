@@ -4,6 +4,7 @@
 The three arguments may be repeated, for several runs.
 """
 
+import gc
 import json
 import logging
 import os
@@ -120,6 +121,15 @@ def record(
     return folder
 
 
+def _leave_process_group() -> None:
+    """End gloo's threads. One that frees a tensor while Python shuts down aborts the process."""
+    if torch.distributed.is_initialized():
+        # The threads last as long as the group, which a finished trainer still holds through its reference cycles.
+        gc.collect()
+        torch.distributed.destroy_process_group()
+
+
 if __name__ == "__main__":
     for target, model, settings in zip(sys.argv[1::3], sys.argv[2::3], sys.argv[3::3], strict=True):
         record(Path(model), Path(target), GrpoRun(**json.loads(settings)))
+    _leave_process_group()

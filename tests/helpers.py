@@ -136,3 +136,9 @@ def writable_copy(source, target):
 def python(*arguments, **options):
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, **{"cwd": ROOT, "capture_output": True, "text": True, "timeout": 300} | options)
+
+
+def torchrun(*arguments):
+    """Two ranks on loopback. The system picks the port, so that no other test's connection can hold it."""
+    rendezvous = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
+    return python("-m", "torch.distributed.run", "--nproc-per-node=2", *rendezvous, *arguments)

@@ -17,7 +17,7 @@ from benchmarks import synthetic
 from replay.engine import accumulator, job
 from replay.engine.synthetic import narrowed
 from replay.models import fused
-from tests.helpers import ROOT, python
+from tests.helpers import ROOT, python, torchrun
 
 TINY = narrowed(synthetic.NINE_B, 64, 4, 9000) | {
     "head_dim": 32,
@@ -60,14 +60,7 @@ def test_threads_and_memory_change_nothing(long_site, expected, store_root, opti
 
 
 def test_two_ranks_change_nothing(long_site, expected):
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={20000 + os.getpid() % 9999}",
-    ]
-    ran = python(*torchrun, "cli.py", "turn", 1, "--source", long_site, "--json")
+    ran = torchrun("cli.py", "turn", 1, "--source", long_site, "--json")
     assert figures(json.loads(ran.stdout)) == expected
 
 

@@ -2,8 +2,8 @@
 
 import errno
 import json
-import os
 import shutil
+import sys
 from collections import namedtuple
 from types import SimpleNamespace
 
@@ -15,7 +15,15 @@ from replay.publishers.trl import snapshots
 from simulator import grpo
 from simulator.grpo import LORA, GrpoRun
 from simulator.grpo_runs import OFF_POLICY
-from tests.helpers import load, python, troubles
+from tests.helpers import load, torchrun, troubles
+
+TRAIN_THEN_NAME_THREADS = """
+import pathlib, runpy, sys
+
+sys.path.insert(0, ".")
+runpy.run_module("simulator.grpo", run_name="__main__")
+print("threads:", [name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm")])
+"""
 
 
 @pytest.fixture
@@ -92,10 +100,12 @@ def test_a_second_call_replaces_the_first(trainer_of, tmp_path):
 
 def test_two_processes_are_recorded_as_one_step(trl_model, tmp_path):
     run = {"settings": OFF_POLICY | {"max_steps": 2, "num_generations": 16, "ddp_backend": "gloo", "bf16": False}}
-    port = f"--master-port={30000 + os.getpid() % 9999}"
-    torchrun = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", port)
-    ran = python(*torchrun, "-m", "simulator.grpo", tmp_path / "record", trl_model, json.dumps(run))
+    (tmp_path / "train.py").write_text(TRAIN_THEN_NAME_THREADS)
+    ran = torchrun(tmp_path / "train.py", tmp_path / "record", trl_model, json.dumps(run))
     assert ran.returncode == 0, ran.stderr
+    if sys.platform == "linux":
+        # A thread of gloo's that outlives the script aborts it, but only now and then.
+        assert (ran.stdout.count("threads:"), "gloo" in ran.stdout.partition("threads:")[2]) == (2, False), ran.stdout
     index = load(tmp_path / "record/2/step.json")
     assert [each["process"] for each in index["micro_batches"]] == [0, 0, 1, 1]
     assert sorted(row for each in index["micro_batches"] for row in each["rows"]) == list(range(16))
