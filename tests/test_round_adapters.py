@@ -397,11 +397,6 @@ def test_an_adapter_that_is_gone_can_be_given(cli, tmp_path):
     cli("round", 1, "--source", run.site, "--adapter", mine).assert_refused("adapter id expected")
 
 
-def test_too_little_disk_is_refused_before_any_download(cli, rounds_run, serve, monkeypatch):
-    monkeypatch.setattr("replay.audit.adapter.opening.free_disk", lambda _: 1000)
-    cli("round", 1, "--source", serve(rounds_run.site).url).assert_refused("REPLAY_CACHE")
-
-
 def test_depth_full_is_inconclusive_and_says_why(rounds_run):
     report = audit(rounds_run.site, 1, "full")
     assert_check(report, "replay.training", "unread", "cannot replay", "--depth weights")

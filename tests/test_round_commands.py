@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import replay
+from replay.audit import disk
 from replay.rendering.page import render_page
+from replay.store.store import Store
 from simulator.models import load_with_transformers
 from simulator.rounds import histories
 from simulator.wire import folder_hashes
@@ -173,10 +175,19 @@ def test_doctor_counts_the_download_before_any_is_spent(cli, rounds_site, serve)
 
 
 def test_too_little_disk_is_said_before_the_download(cli, rounds_site, serve, monkeypatch):
-    monkeypatch.setattr("replay.audit.adapter.opening.free_disk", lambda _: 1000)
+    monkeypatch.setattr("replay.audit.disk.free_disk", lambda _: 1000)
     url = serve(rounds_site).url
     cli("round", 1, "--depth", "weights", "--source", url).assert_refused("REPLAY_CACHE")
     assert cli("doctor", 1, "--source", url, "--json").check("doctor.disk")["undecided"]
+
+
+@pytest.mark.parametrize(("area", "is_short"), [("partial", False), ("scratch", True)])
+def test_a_download_counts_only_a_stopped_download_as_free(store_root, monkeypatch, area, is_short):
+    monkeypatch.setattr(disk, "free_disk", lambda _: 100)
+    (store_root / area).mkdir(parents=True)
+    (store_root / area / "left").write_bytes(bytes(50))
+    shortfall = disk.disk_shortfall(disk.Disk(download=120), Store(store_root), None)
+    assert shortfall.endswith("set REPLAY_CACHE to a larger one") if is_short else shortfall is None
 
 
 def test_a_fixture_pins_a_round_and_names_the_stage_that_changes(cli, rounds_site, serve, tmp_path):

@@ -97,7 +97,8 @@ def _share_a_disk(first: Path, second: Path) -> bool:
 def disk_shortfall(disk: Disk, store: Store, out: Path | None) -> str | None:
     """What is too small, with the remedy. Files that a stopped run left count as free, since they are used again."""
     root = store.root
-    left_over = [path for area in ("scratch", "partial") for path in (root / area).rglob("*") if path.is_file()]
+    reused = ("scratch", "partial") if disk.scratch else ("partial",)
+    left_over = [path for area in reused for path in (root / area).rglob("*") if path.is_file()]
     free = free_disk(root) + sum(path.stat().st_size for path in left_over if path.exists())
     writes = [(root, disk.in_store), *disk.elsewhere.items()]
     if out:
@@ -112,7 +113,9 @@ def disk_shortfall(disk: Disk, store: Store, out: Path | None) -> str | None:
             return f"{folder}: {needs}; free some disk, or set HF_HOME to a larger one"
     needed = needed_beside(root)
     if needed > free:
-        remedy = "free some disk, set REPLAY_CACHE to a larger one, or use --sample or --depth weights"
+        remedy = "free some disk, or set REPLAY_CACHE to a larger one"
+        if disk.scratch:
+            remedy = "free some disk, set REPLAY_CACHE to a larger one, or use --sample or --depth weights"
         return f"{root}: this audit needs {size(needed)} and {size(free)} is free; {remedy}"
     if out and not _share_a_disk(out, root) and needed_beside(out) > free_disk(out):
         needs = f"the checkpoint needs {size(needed_beside(out))} and {size(free_disk(out))} is free"

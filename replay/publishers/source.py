@@ -15,6 +15,8 @@ from replay.trust import accuses, unconfirmed
 LIVE_SITE = "https://affine.io"
 MANIFESTS = ("/mining.json", "/public/mining.json")
 """Where a site says what it runs. The second is tried if the first is absent."""
+LORA_SCHEMA = "sn120-v2-public-1"
+"""What a manifest of the LoRA protocol calls itself."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from typing import Any
 from replay.audit.adaptation import Adaptation, TrainedAdapter
 from replay.audit.adapter import proofs
 from replay.audit.adapter.folds import check_folds
-from replay.audit.adapter.opening import Opener, disk_shortfall, download_bytes, note_unless_doubted, noting_failures
+from replay.audit.adapter.opening import Opener, download_bytes, note_unless_doubted, noting_failures
+from replay.audit.disk import Disk, disk_shortfall
 from replay.audit.options import Options
 from replay.audit.step import OwnFindings, PublishedStep
 from replay.checkpoints.checkpoint import Checkpoint
@@ -33,7 +34,7 @@ def judge_adaptation(step: PublishedStep[Adaptation], own: OwnFindings, options:
     checks = list(own.checks)
     sections: dict[str, Any] = {}
     if options.depth != "documents":
-        if shortfall := disk_shortfall(download_bytes(evidence.sources()), step.store.root):
+        if shortfall := disk_shortfall(Disk(download_bytes(evidence.sources())), step.store, None):
             raise InputError(shortfall)
         folds: list[dict[str, object]] = []
         with ExitStack() as stack:

@@ -5,8 +5,8 @@ import time
 
 from replay.audit.adaptation import Adaptation, Fold
 from replay.audit.adapter.audit import NOT_REPLAYED
-from replay.audit.adapter.opening import disk_shortfall, download_bytes
-from replay.audit.disk import parameters
+from replay.audit.adapter.opening import download_bytes
+from replay.audit.disk import Disk, disk_shortfall, parameters
 from replay.audit.doctor import SCOPE, check_disk, duration
 from replay.audit.options import Options
 from replay.audit.step import PublishedStep
@@ -42,7 +42,7 @@ def examine_adaptation(step: PublishedStep[Adaptation], options: Options) -> Rep
         download = download_bytes(evidence.sources())
     root = step.store.root
     checks = [skipped(f"doctor.{name}", error) for name, error in errors.items() if error]
-    checks.append(check_disk(disk_shortfall(download, root)))
+    checks.append(check_disk(disk_shortfall(Disk(download), step.store, None)))
     summary = [f"Download and disk: {size(download)} of weights; {size(free_disk(root))} is free."]
     figures: dict[str, float] = {"download_bytes": download, "disk_bytes": download, "free_disk_bytes": free_disk(root)}
     model = evidence.architecture.or_none() if folds else None

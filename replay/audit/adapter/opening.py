@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 from replay.checkpoints.checkpoint import Checkpoint
 from replay.checkpoints.sources import CheckpointSource
@@ -12,9 +11,7 @@ from replay.findings import Findings
 from replay.folding.adapter import InvalidFoldError, LowRank, pair_factors
 from replay.progress import Progress
 from replay.sources.site import Fetched
-from replay.store.files import free_disk
 from replay.trust import Basis, basis_of_wrong_bytes
-from replay.wording import size
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -67,12 +64,3 @@ def note_unless_doubted(found: Findings, text: str, doubt: str | None) -> None:
 
 def download_bytes(sources: Iterable[CheckpointSource]) -> int:
     return sum(source.download_bytes + source.rebuild_bytes for source in sources)
-
-
-def disk_shortfall(needed: int, store_root: Path) -> str | None:
-    """What is too small, with the remedy. What a stopped download left counts as free, since it is used again."""
-    free = free_disk(store_root) + sum(path.stat().st_size for path in (store_root / "partial").glob("*"))
-    if needed <= free:
-        return None
-    remedy = "free some disk, or set REPLAY_CACHE to a larger one"
-    return f"{store_root}: the weights need {size(needed)} and {size(free)} is free; {remedy}"

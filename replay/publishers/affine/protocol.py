@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from replay.errors import InputError
 from replay.progress import Progress
-from replay.publishers.affine.publisher import GATE_INDEX, LEDGER, LORA_SCHEMA
+from replay.publishers.affine.publisher import GATE_INDEX, LEDGER
 from replay.publishers.affine.source import Source
 from replay.publishers.affine.turn.record import epoch_number
 from replay.publishers.protocol import Request
-from replay.publishers.source import SiteChoice
+from replay.publishers.source import LORA_SCHEMA, SiteChoice
 from replay.report import Report
 
 if TYPE_CHECKING:

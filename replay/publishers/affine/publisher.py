@@ -15,7 +15,7 @@ from replay.hashing import digest, is_sha256, sha256
 from replay.publishers.affine import copies, real_run
 from replay.publishers.affine.signatures import signature_fault
 from replay.publishers.affine.turn.record import Turn, parse_epoch
-from replay.publishers.source import LIVE_SITE
+from replay.publishers.source import LIVE_SITE, LORA_SCHEMA
 from replay.sources import exported
 from replay.sources.site import Fetched, Site
 from replay.store.store import DamagedObjectError
@@ -23,7 +23,6 @@ from replay.wording import brief
 
 MANIFEST = "/mining.json"
 CURRENT_ROUND = "/gate/heldout/current.json"
-LORA_SCHEMA = "sn120-v2-public-1"
 MAX_UNLISTED_TRIED = 16
 """Our limit on requests for the latest turn, among epochs that its index leaves out."""
 

@@ -18,7 +18,7 @@ from replay.publishers.affine_lora import ids
 from replay.publishers.affine_lora.params import Params, params_hash
 from replay.publishers.affine_lora.record import Round
 from replay.publishers.provenance import with_files_read
-from replay.publishers.source import MANIFESTS
+from replay.publishers.source import LORA_SCHEMA, MANIFESTS
 from replay.report import Report
 from replay.schema import faults_of
 from replay.sources.site import Fetched, Site
@@ -26,7 +26,6 @@ from replay.trust import CannotRunError
 
 D = TypeVar("D", bound=Document)
 
-SCHEMA = "sn120-v2-public-1"
 CHAIN = "/public/head_chain.json"
 LINKS = "/public/read_links.json"
 INDEX = "/public/pull_index.json"
@@ -289,11 +288,11 @@ class RoundsPublisher:
     def with_source(self, report: Report) -> Report:
         """The report with its `source` and `inputs` sections. Call it after the last file is read."""
         malformed = [message for faults in self._faults for message in faults.values()]
-        return with_files_read(report, self.site, {"protocol": SCHEMA}, malformed)
+        return with_files_read(report, self.site, {"protocol": LORA_SCHEMA}, malformed)
 
 
 def is_manifest(data: object) -> bool:
-    return isinstance(data, dict) and data.get("schema") == SCHEMA
+    return isinstance(data, dict) and data.get("schema") == LORA_SCHEMA
 
 
 def _params_in(manifest: Document | None) -> Iterator[Params]:
