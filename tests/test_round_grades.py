@@ -296,12 +296,13 @@ def test_a_model_that_got_another_system_message_is_a_doubt(verify, site):
     assert_found(verify(site), 3, "grades.golds", "another prompt")
 
 
-def test_a_file_without_its_hash_is_still_regraded(verify, site):
+def test_a_file_without_its_hash_is_regraded_from_the_site_but_not_from_a_copy(verify, site, serve):
     meta = next(site.rglob("meta.json"))
     listed = meta.read_bytes()
     alter(site, "P", completion_text=boxing("99999"))
     meta.write_bytes(listed)
-    assert_found(verify(site), 1, "grades.regraded", "99999")
+    assert_found(verify(serve(site).url), 1, "grades.regraded", "99999")
+    assert_found(verify(site), 3, "grades.files", "SHA-256 expected")
 
 
 def test_a_reply_that_ends_at_once_is_a_wrong_answer(verify, site):
