@@ -1,6 +1,7 @@
 """Keeping rounds: the archive, exports, expiring links, and the change of protocol."""
 
 import shutil
+import threading
 
 import pytest
 
@@ -100,11 +101,14 @@ def test_links_are_renewed_as_they_expire(cli, serve, tmp_path):
     run = histories.plain(tmp_path / "run")
     server = serve(run.site)
     first = run.link_token
+    renewing = threading.Lock()
 
     def expire_midway(request):
-        if request.name.startswith("/signed/") and not request.is_probe and run.link_token == first:
-            run.renew_links()
-        return request.name.startswith("/signed/") and run.link_token not in request.path and request.reply(403)
+        with renewing:  # No link is refused before the new ones are published.
+            if request.name.startswith("/signed/") and not request.is_probe and run.link_token == first:
+                run.renew_links()
+            is_expired = request.name.startswith("/signed/") and run.link_token not in request.path
+        return is_expired and request.reply(403)
 
     server.fault = expire_midway
     ran = cli("archive", "--source", server.url, "--json")

@@ -18,11 +18,16 @@ from simulator.grpo_runs import OFF_POLICY
 from tests.helpers import load, torchrun, troubles
 
 TRAIN_THEN_NAME_THREADS = """
-import pathlib, runpy, sys
+import contextlib, pathlib, runpy, sys, time
 
 sys.path.insert(0, ".")
 runpy.run_module("simulator.grpo", run_name="__main__")
-print("threads:", [name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm")])
+time.sleep(0.5)  # A thread is still listed for a moment after it was joined.
+names = []
+for task in pathlib.Path("/proc/self").glob("task/*"):
+    with contextlib.suppress(OSError):
+        names.append((task / "comm").read_text())
+print("threads:", names)
 """
 
 
