@@ -20,6 +20,7 @@ from tests.round_edits import (
     assert_passes,
     assert_warns,
     chain_file,
+    documents,
     edit_manifest,
     edit_round,
     head_file,
@@ -66,6 +67,18 @@ def test_a_saved_manifest_is_audited_in_place_of_the_sites(rounds_site, cli, tmp
     edit(saved, "paid_kings.0.uid", 9)
     ran = cli("verify", "ledger", saved, "--source", rounds_site, "--json")
     assert (ran.code, ran.check("ledger.pay")["status"]) == (1, "fail")
+
+
+@pytest.mark.parametrize(("name", "words"), [("v3", "turns or rounds"), ("turns", "mining.json")])
+def test_the_protocol_named_holds_for_a_saved_file_too(rounds_site, cli, name, words):
+    saved = rounds_site / "mining.json"
+    cli("verify", "ledger", saved, "--protocol", name, "--source", rounds_site).assert_refused(words)
+
+
+def test_a_retest_whose_result_is_lost_is_not_told_as_failed(rounds_site):
+    assert "UID 111 passed its retest" in " ".join(documents(rounds_site, 1).summary)
+    edit_manifest(rounds_site, {"history.1.confirmation.confirmed": DELETE})
+    assert "its retest" not in " ".join(documents(rounds_site, 1).summary)
 
 
 def test_pay_to_an_unconfirmed_winner_is_the_ledgers_fault_and_no_rounds(tmp_path):
@@ -271,28 +284,53 @@ def test_a_paid_king_may_be_out_of_the_head(tmp_path):
     assert "UID 140 is paid for r000004, though its adapter is not in the head." in report.summary
 
 
-def test_the_bounds_on_pay_hold_whatever_came_before_the_rounds_at_hand():
-    def true_list(events, window):
-        paid = []
-        for _, king in events:
-            if king:
-                paid = [king] + [other for other in paid if other.uid != king.uid]
-            elif len(paid) > 1:
-                paid = paid[:-1]
-            paid = paid[:window]
-        return paid
+def true_list(events, window):
+    paid = []
+    for _, king in events:
+        if king:
+            paid = [king] + [other for other in paid if other.uid != king.uid]
+        elif len(paid) > 1:
+            paid = paid[:-1]
+        paid = paid[:window]
+    return paid
 
-    for seed in range(4000):
+
+def random_reigns(count):
+    """A window, the first round that prunes, the first at hand, and each round's king or None."""
+    for seed in range(count):
         rng = random.Random(seed)
-        window, miners, first_pruning, first = (rng.randint(1, most) for most in (8, 14, 30, 40))
-        events = [(n, King(rng.randrange(miners), f"r{n:06d}") if rng.random() < 0.6 else None) for n in range(1, 41)]
-        events = [(number, king) for number, king in events if king or number >= first_pruning]
+        window, miners, rounds = rng.randint(1, 10), rng.randint(2, 14), rng.randint(4, 30)
+        first_pruning, first, win_rate = rng.randint(1, rounds), rng.randint(1, rounds), rng.uniform(0.2, 0.8)
+        events = []
+        for number in range(1, rounds + 1):
+            if number < first_pruning or rng.random() < win_rate:
+                events.append((number, King(rng.randrange(miners), f"r{number:06d}")))
+            else:
+                events.append((number, None))
+        yield window, first_pruning, first, events
+
+
+def test_the_bounds_on_pay_hold_whatever_came_before_the_rounds_at_hand():
+    for window, first_pruning, first, events in random_reigns(10000):
         paid, kings = true_list(events, window), true_list([each for each in events if each[1]], window)
         wins = [king for number, king in events if king and number >= first]
         pruning = {number for number, king in events if not king and number >= first}
         earlier = [king for king in kings if king.number < first]
-        fewest, most = paid_bounds(earlier, wins, pruning, window, starts_whole=first_pruning >= first)
-        assert (paid[: len(fewest)], len(paid) <= most) == (fewest, True), seed
+        least, most = paid_bounds(earlier, wins, pruning, window, starts_whole=first_pruning >= first)
+        assert (paid == kings[: len(paid)], least <= len(paid) <= most) == (True, True), (window, first, events)
+
+
+def test_a_win_that_the_kings_do_not_show_moves_the_number_paid_by_one_at_most():
+    for window, _, first, events in random_reigns(3000):
+        without = [(number, king) for number, king in events if number != first or not king]
+        assert abs(len(true_list(events, window)) - len(true_list(without, window))) <= 1, (window, first, events)
+
+
+@pytest.mark.parametrize("winners", [(None, 23), (50, None, 17, None, 23, 17)])
+def test_an_imported_king_who_wins_again_is_never_accused(tmp_path, winners):
+    plans = [Plan((Entrant("wins", uid),)) if uid else NULL for uid in winners]
+    site = played(tmp_path, *plans, WON, null_prune_from_round="r000001").site
+    assert_doubts(ledger(site), "ledger.pay", "was a king before")
 
 
 def test_an_undecided_retest_does_not_excuse_paying_a_stranger(tmp_path):
@@ -333,5 +371,5 @@ def test_the_summary_finds_a_miners_rounds_and_tells_of_reverts_and_dropped_king
     site = histories.reverted(tmp_path).site
     report = cli("verify", "ledger", "--uid", 132, "--source", site, "--json").report
     assert report["summary"][0] == "UID 132 entered r000003 (winner)."
-    assert all(words in " ".join(report["summary"]) for words in ("operator reverted", "dropped UIDs 23, 17"))
+    assert all(words in " ".join(report["summary"]) for words in ("operator reverted", "UIDs 23, 17 as kings too"))
     assert [row["paid"] for row in report["round_timeline"]] == [True, None, False, True, None, None]

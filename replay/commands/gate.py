@@ -53,13 +53,13 @@ def ledger(
 ) -> None:
     """Audit the whole history: lineage, verdicts or confirmations, and pay."""
     from replay.publishers.protocol import Request
-    from replay.publishers.protocols import protocol_of_file, protocol_of_history
+    from replay.publishers.protocols import protocol_of_history
     from replay.publishers.source import SiteChoice
     from replay.rendering.progress import TerminalProgress
 
     output = Output(as_json, html, require, verbose)
     choice = SiteChoice(source, authority, offline, shared.parse_time(as_of))
-    protocol = protocol_of_file(file) if file else protocol_of_history(choice, name)
+    protocol = protocol_of_history(choice, name, file)
     with TerminalProgress() as progress:
         report = protocol.audit_ledger(choice, file, Request(hotkey=hotkey, uid=uid, params=params), progress)
     output.emit(report)

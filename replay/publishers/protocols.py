@@ -59,10 +59,10 @@ def protocol_of_step(choice: SiteChoice, target: str) -> SiteProtocol:
     return _with_history(choice, present)
 
 
-def protocol_of_history(choice: SiteChoice, name: str | None = None) -> SiteProtocol:
-    """The one that the user names, or else the newest that has steps."""
+def protocol_of_history(choice: SiteChoice, name: str | None = None, file: Path | None = None) -> SiteProtocol:
+    """The one that the user names, or else that of the user's file, or else the newest that has steps."""
     if name is None:
-        return _with_history(choice, present_protocol(choice))
+        return protocol_of_file(file) if file else _with_history(choice, present_protocol(choice))
     by_name = {protocol.name: protocol for protocol in PROTOCOLS}
     if name not in by_name:
         raise InputError(f"--protocol: {brief(name)!r} is not known; use {' or '.join(by_name)}")

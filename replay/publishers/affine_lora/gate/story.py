@@ -89,7 +89,8 @@ class Story:
         """The published winner's line is followed by what the next round says of it."""
         lines = [self._line(judged)]
         retest = self._next_round.part("confirmation") if self._next_round else None
-        is_retested = retest and retest.hint("pending_round_id") == self._record.id
+        is_settled = retest and retest.hint("confirmed") is not None
+        is_retested = retest and is_settled and retest.hint("pending_round_id") == self._record.id
         if self._next_round and retest and is_retested and judged.entry.row.hint("status") == "winner":
             result = "passed its retest" if retest.hint("confirmed") else "failed its retest, and so earns nothing"
             if retest.hint("n_tasks") == 0:

@@ -250,7 +250,7 @@ def _summary(chain: Chain, timeline: Sequence[dict[str, Any]], reign: Reign | No
         yield f"The manifest pays UIDs {join_truncated((row.get('uid') for row in paid), 10)}."
     kings = reign.manifest.hint("kings", []) if reign else []
     if paid and (dropped := [row.get("uid") for row in kings[len(paid) :]]):
-        yield f"Null rounds have dropped UIDs {join_truncated(dropped, 10)}, who are still listed as kings."
+        yield f"It lists UIDs {join_truncated(dropped, 10)} as kings too, but no longer pays them."
     for row in timeline:
         if row["paid"] and row["in_head"] is False:
             yield f"UID {row['uid']} is paid for {row['round']}, though its adapter is not in the head."

@@ -27,17 +27,23 @@ def paid_after(start: Sequence[King], wins: Iterable[King], pruning: Collection[
 
 def paid_bounds(
     earlier: Sequence[King], wins: Sequence[King], pruning: Collection[int], window: int, *, starts_whole: bool
-) -> tuple[list[King], int]:
-    """The fewest kings that can be paid, and how many at the most, when the start is known only in part.
+) -> tuple[int, int]:
+    """How many kings are paid at the least and at the most, when the start is known only in part.
 
     `earlier` are the kings from before these wins that the manifest still shows. It hides those that have won again
     since, and those beyond its window. `starts_whole` says that no round had dropped any of them.
     """
-    fewest = paid_after(earlier if starts_whole else [], wins, pruning, window)
-    is_full = len(paid_after(earlier, wins, (), window)) >= window
-    beyond = [King(-place, "") for place in range(1, window + 1)] if is_full else []
-    hidden = [King(uid, "") for uid in dict.fromkeys(king.uid for king in reversed(wins))]
-    return fewest, max(len(fewest), len(paid_after([*earlier, *beyond, *hidden], wins, pruning, window)))
+    kings = len(paid_after(earlier, wins, (), window))
+    # No start leaves fewer than an empty one does, and a pruning round takes at most one place from a whole list.
+    least = len(paid_after([], wins, pruning, window))
+    if starts_whole:
+        least = max(least, kings - len(pruning))
+    # The most are left if hidden kings are dropped in the others' stead, each before it wins again.
+    beyond = [King(-place, "") for place in range(1, window + 1)] if kings >= window else []
+    by_first_win = dict.fromkeys(king.uid for king in sorted(wins, key=lambda king: king.number))
+    hidden = [King(uid, "") for uid in reversed(by_first_win)]
+    plainly = len(paid_after(earlier, wins, pruning, window))
+    return least, max(plainly, len(paid_after([*earlier, *beyond, *hidden], wins, pruning, window)))
 
 
 def _names(kings: Iterable[King]) -> str:
@@ -119,24 +125,26 @@ def check_pay(found: Findings, reign: Attempt[Reign]) -> str:
     unsettled = {king for number, king in run.winners().items() if run.standing(number).word in _UNSETTLED}
     # An unsettled winner that the lists would no longer show may have been a king in its time.
     perhaps = [king for king in unsettled if run.would_be_hidden(king)]
-    fewest, most = paid_bounds(earlier, wins, pruning, window, starts_whole=starts_whole)
-    most = max(most, paid_bounds(earlier, [*wins, *perhaps], pruning, window, starts_whole=starts_whole)[1])
+    least, most = paid_bounds(earlier, wins, pruning, window, starts_whole=starts_whole)
+    _, most_if_all = paid_bounds(earlier, [*wins, *perhaps], pruning, window, starts_whole=starts_whole)
+    expected = paid_after(earlier if starts_whole else [], wins, pruning, window)
     kings = paid_after(earlier, wins, (), window)
 
     for king in listed:
         with found.allow_missing():
             _check_payee(found, run, king)
-    text = f"{run.manifest.where('paid_kings')} expected {_names(fewest)}; found {_names(listed)}"
-    is_possible = listed == kings[: len(listed)] and len(fewest) <= len(listed) <= most
+    text = f"{run.manifest.where('paid_kings')} expected {_names(expected)}; found {_names(listed)}"
+    # Each such winner may have left one king more, or one fewer.
+    is_possible = listed == kings[: len(listed)] and least - len(perhaps) <= len(listed) <= most + len(perhaps)
     is_exact = starts_whole and len(kings) < window
-    if listed != fewest and not is_possible:
-        is_in_dispute = any((king in listed) != (king in fewest) for king in unsettled)
+    if listed != expected and not is_possible:
+        is_in_dispute = any((king in listed) != (king in expected) for king in unsettled)
         found.note(Basis.UNEXPLAINED if is_in_dispute else run.basis_of_lists(), text)
-    elif listed != fewest and is_exact:
-        found.note(Basis.INFERENCE, f"{text}, unless a later winner was a king before, which the manifest would hide")
-    elif not is_exact and most > len(fewest):
-        span = f"{len(fewest)} to {most} kings"
+    elif not is_exact and max(most, most_if_all) > len(expected):
+        span = f"{least} to {max(most, most_if_all)} kings"
         found.note(Basis.UNREAD, f"the rounds at hand, from {ids.round_id(run.first)}, allow {span} to be paid")
+    elif listed != expected:
+        found.note(Basis.INFERENCE, f"{text}, unless a later winner was a king before, which the manifest would hide")
     return f"{_names(listed)} are paid, after {count(len(pruning), 'null round')}"
 
 
