@@ -178,7 +178,7 @@ def test_missing_rows_and_files_are_ordinary_and_are_not_counted(verify, site):
     assert ran.report["grades"]["replies"] == whole - 70
 
 
-@pytest.mark.parametrize(("pattern", "words"), [("*.gz", "no reply is served"), ("meta.json", "early rounds")])
+@pytest.mark.parametrize(("pattern", "words"), [("*.gz", "no reply could be read"), ("meta.json", "early rounds")])
 def test_with_no_replies_only_a_rounds_audit_can_pass(verify, site, pattern, words):
     for file in (site / REPLIES).rglob(pattern):
         file.unlink()
@@ -191,7 +191,9 @@ def test_a_file_with_another_hash_accuses_only_as_the_site_serves_it(verify, sit
     file, url = site / REPLIES / "winner.jsonl.gz", serve(site).url
     text = gzip.decompress(file.read_bytes())
     file.write_bytes(text)
-    assert_found(verify(url), 3, "grades.files", "SHA-256 expected")
+    unpacked = verify(url)
+    assert_found(unpacked, 3, "grades.files", "SHA-256 expected")
+    assert unpacked.report["grades"]["regraded"] > verify(site).report["grades"]["regraded"]
     file.write_bytes(gzip.compress(text + b"\n"))
     assert_found(verify(site), 3, "grades.files", "SHA-256 expected")
     assert_found(verify(url), 1, "grades.files", "SHA-256 expected")

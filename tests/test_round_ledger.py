@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from replay.publishers.affine_lora.ledger.pay import paid_bounds
+from replay.publishers.affine_lora.ledger.pay import paid_bounds, paid_bounds_in_doubt
 from replay.publishers.affine_lora.ledger.reign import King
 from simulator.rounds import histories
 from simulator.rounds.plans import Entrant, Plan
@@ -320,10 +320,42 @@ def test_the_bounds_on_pay_hold_whatever_came_before_the_rounds_at_hand():
         assert (paid == kings[: len(paid)], least <= len(paid) <= most) == (True, True), (window, first, events)
 
 
-def test_a_win_that_the_kings_do_not_show_moves_the_number_paid_by_one_at_most():
-    for window, _, first, events in random_reigns(3000):
-        without = [(number, king) for number, king in events if number != first or not king]
-        assert abs(len(true_list(events, window)) - len(true_list(without, window))) <= 1, (window, first, events)
+@pytest.mark.parametrize("most_tried", [1, 8])
+def test_the_bounds_hold_whichever_hidden_winners_were_kings(monkeypatch, most_tried):
+    monkeypatch.setattr("replay.publishers.affine_lora.ledger.pay._MOST_TRIED", most_tried)
+    for window, first_pruning, first, events in random_reigns(1500):
+        kings = true_list([each for each in events if each[1]], window)
+        winners = [king for number, king in events if king and number >= first]
+        perhaps = [king for king in winners if king not in kings][::3]
+        wins = [king for king in winners if king not in perhaps]
+        pruning = {number for number, king in events if not king and number >= first}
+        earlier = [king for king in kings if king.number < first]
+        least, most = paid_bounds_in_doubt(earlier, wins, perhaps, pruning, window, starts_whole=first_pruning >= first)
+        for history in (events, [each for each in events if each[1] not in perhaps[1:]]):
+            assert least <= len(true_list(history, window)) <= most, (window, first, history)
+
+
+def test_old_undecided_retests_do_not_soften_a_lie_that_they_cannot_affect(tmp_path):
+    undecided = replace(WON, retest="no_decision")
+    plans = (WON, undecided, undecided, WON, WON, WON, WON, NULL)
+    site = played(tmp_path, *plans, kings_window=3, null_prune_from_round="r000008").site
+    assert_passes(ledger(site))
+    edit_manifest(site, {"paid_kings.1": DELETE})
+    assert_accuses(ledger(site), "ledger.pay", "expected UID 170 (r000007), UID 160")
+
+
+def test_deleting_a_king_whose_round_is_gone_buys_no_pass(tmp_path):
+    site = played(tmp_path, WON, NULL, WON, WON, NULL, kings_window=3, null_prune_from_round=None).site
+    take_down(site, 2)
+    edit_manifest(site, {"kings.2": DELETE, "paid_kings.2": DELETE})
+    assert_doubts(ledger(site), "ledger.kings", "a king from before r000003 may be left out")
+
+
+def test_an_imported_king_has_one_place(tmp_path):
+    site = played(tmp_path, WON, WON, null_prune_from_round=None).site
+    assert "first protocol is the manifest's word" in ledger(site).check("ledger.pay").detail
+    edit_manifest(site, dict.fromkeys(("kings", "paid_kings"), lambda rows: [*rows, rows[-1]]))
+    assert_accuses(ledger(site), "ledger.pay", "UID 17 (v1-e880), UID 17 (v1-e880)")
 
 
 @pytest.mark.parametrize("winners", [(None, 23), (50, None, 17, None, 23, 17)])

@@ -1,6 +1,7 @@
 """Who is a king, and which kings are paid."""
 
 from collections.abc import Collection, Iterable, Sequence
+from itertools import combinations
 
 from replay.document import Document
 from replay.findings import Attempt, Findings, check
@@ -11,6 +12,8 @@ from replay.wording import brief, count, join_truncated
 
 _UNSETTLED = ("no decision", "unknown", "pending")
 """Such a winner may be paid, or not, for reasons that no file shows."""
+_MOST_TRIED = 8
+"""Of the winners that may or may not have been kings. Each doubles the histories to try."""
 
 
 def paid_after(start: Sequence[King], wins: Iterable[King], pruning: Collection[int], window: int) -> list[King]:
@@ -46,6 +49,27 @@ def paid_bounds(
     return least, max(plainly, len(paid_after([*earlier, *beyond, *hidden], wins, pruning, window)))
 
 
+def paid_bounds_in_doubt(
+    earlier: Sequence[King],
+    wins: Sequence[King],
+    perhaps: Sequence[King],
+    pruning: Collection[int],
+    window: int,
+    *,
+    starts_whole: bool,
+) -> tuple[int, int]:
+    """As `paid_bounds`, whichever of the winners in `perhaps` were kings too."""
+    tried = sorted(perhaps, key=lambda king: king.number)[-_MOST_TRIED:]
+    bounds = [
+        paid_bounds(earlier, [*wins, *chosen], pruning, window, starts_whole=starts_whole)
+        for size in range(len(tried) + 1)
+        for chosen in combinations(tried, size)
+    ]
+    # Each of the rest may have left one king more, or one fewer.
+    untried = len(perhaps) - len(tried)
+    return max(0, min(least for least, _ in bounds) - untried), min(window, max(most for _, most in bounds) + untried)
+
+
 def _names(kings: Iterable[King]) -> str:
     return join_truncated(kings, 10) or "nobody"
 
@@ -60,11 +84,14 @@ def check_kings(found: Findings, reign: Attempt[Reign]) -> str:
             _check_king(found, run, row, king)
     if found.contradictions:
         return ""
-    ours = paid_after(run.earlier_kings(), run.wins(), (), run.params["kings_window"])
+    window = run.params["kings_window"]
+    ours = paid_after(run.earlier_kings(), run.wins(), (), window)
     if ours != listed:
         found.note(
             run.basis_of_lists(), f"{run.manifest.where('kings')} expected {_names(ours)}; found {_names(listed)}"
         )
+    if run.first > 1 and len(paid_after([], run.wins(), (), window)) < window:
+        found.note(Basis.UNREAD, f"a king from before {ids.round_id(run.first)} may be left out: those rounds are gone")
     for number, king in run.winners().items():
         standing = run.standing(number)
         if standing.is_king and king not in run.wins():
@@ -125,8 +152,7 @@ def check_pay(found: Findings, reign: Attempt[Reign]) -> str:
     unsettled = {king for number, king in run.winners().items() if run.standing(number).word in _UNSETTLED}
     # An unsettled winner that the lists would no longer show may have been a king in its time.
     perhaps = [king for king in unsettled if run.would_be_hidden(king)]
-    least, most = paid_bounds(earlier, wins, pruning, window, starts_whole=starts_whole)
-    _, most_if_all = paid_bounds(earlier, [*wins, *perhaps], pruning, window, starts_whole=starts_whole)
+    least, most = paid_bounds_in_doubt(earlier, wins, perhaps, pruning, window, starts_whole=starts_whole)
     expected = paid_after(earlier if starts_whole else [], wins, pruning, window)
     kings = paid_after(earlier, wins, (), window)
 
@@ -134,18 +160,19 @@ def check_pay(found: Findings, reign: Attempt[Reign]) -> str:
         with found.allow_missing():
             _check_payee(found, run, king)
     text = f"{run.manifest.where('paid_kings')} expected {_names(expected)}; found {_names(listed)}"
-    # Each such winner may have left one king more, or one fewer.
-    is_possible = listed == kings[: len(listed)] and least - len(perhaps) <= len(listed) <= most + len(perhaps)
+    is_possible = listed == kings[: len(listed)] and least <= len(listed) <= most
     is_exact = starts_whole and len(kings) < window
     if listed != expected and not is_possible:
         is_in_dispute = any((king in listed) != (king in expected) for king in unsettled)
         found.note(Basis.UNEXPLAINED if is_in_dispute else run.basis_of_lists(), text)
-    elif not is_exact and max(most, most_if_all) > len(expected):
-        span = f"{least} to {max(most, most_if_all)} kings"
+    elif not is_exact and least < most:
+        span = f"{least} to {most} kings"
         found.note(Basis.UNREAD, f"the rounds at hand, from {ids.round_id(run.first)}, allow {span} to be paid")
     elif listed != expected:
-        found.note(Basis.INFERENCE, f"{text}, unless a later winner was a king before, which the manifest would hide")
-    return f"{_names(listed)} are paid, after {count(len(pruning), 'null round')}"
+        found.note(Basis.INFERENCE, f"{text}, unless some winner was a king before, which the manifest would hide")
+    rests_on_imports = len(kings) < window or any(king.number == 0 for king in kings)
+    rest = "; who was a king in the first protocol is the manifest's word" if rests_on_imports else ""
+    return f"{_names(listed)} are paid, after {count(len(pruning), 'null round')}{rest}"
 
 
 def _check_payee(found: Findings, run: Reign, king: King) -> None:

@@ -147,7 +147,12 @@ class Reign:
         return is_replaced or is_too_old
 
     def earlier_kings(self) -> list[King]:
-        return [king for king in self.listed("kings") if king.number < self.first]
+        """A UID has one place, so a second row for it is left out."""
+        by_uid: dict[int, King] = {}
+        for king in self.listed("kings"):
+            if king.number < self.first:
+                by_uid.setdefault(king.uid, king)
+        return list(by_uid.values())
 
     def basis_of_lists(self) -> Basis:
         """The lists are worked out with today's params, which may not have held throughout."""

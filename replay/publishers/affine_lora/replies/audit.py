@@ -110,7 +110,7 @@ def _check_files(found: Findings, files: RoundFiles, how: Regrading, tally: _Tal
             found.note(Basis.UNREAD, str(error))
         how.grader.progress.advance(1)
     if not tally.replies:
-        raise CannotRunError("no reply is served", excused=not how.is_main_check)
+        raise CannotRunError("no reply could be read", excused=not how.is_main_check)
     return f"{count(len(tally.replies), 'reply')} in {count(read, 'file')} have the round's tasks and letters"
 
 
@@ -125,7 +125,7 @@ def _check_golds(found: Findings, files: RoundFiles, tally: _Tally) -> str:
             if reply.prompt_hash != other.prompt_hash:
                 found.note(Basis.UNEXPLAINED, f"{reply.where} has another prompt than {other.file} has for that task")
     if not first:
-        raise nothing_to_check("no reply has a gold answer")
+        raise nothing_to_check("no reply that was read has a gold answer")
     bodies = files.tasks.by_id
     for task in first.keys() & bodies.keys():
         # A task's body may have been corrected since.

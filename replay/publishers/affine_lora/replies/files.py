@@ -95,7 +95,7 @@ def read_meta(publisher: RoundsPublisher, record: Round) -> Document | None:
 
 
 def read_replies(found: Findings, publisher: RoundsPublisher, record: Round, link: str, file: Document) -> list[Reply]:
-    """One file's rows. A file that is not served is ordinary, and gives none. Nor does a copy without its hash."""
+    """One file's rows. One that is not served is ordinary, and gives none. Nor does a folder's, without its hash."""
     outcomes, model = _whose(record, file)
     site = publisher.site
     try:
@@ -110,7 +110,7 @@ def read_replies(found: Findings, publisher: RoundsPublisher, record: Round, lin
         is_copy = site.folder is not None or not raw.startswith(jsontext.GZIP_MARK)
         text = f"{link}: SHA-256 expected {file['sha256']}, found {sha256(raw)}"
         found.note(basis_of_wrong_bytes(in_users_copy=is_copy), text)
-        if is_copy:
+        if site.folder:
             return []
     replies = []
     try:
