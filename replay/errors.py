@@ -39,9 +39,9 @@ class BadRequestError(SourceError):
 class HashMismatchError(ReplayError):
     """A fresh copy from the source does not have the hash that the source published for it."""
 
-    def __init__(self, name: str, expected: str, found: str) -> None:
+    def __init__(self, name: str, expected: str, found: str, *, is_exported: bool = False) -> None:
         super().__init__(f"{name}: SHA-256 expected {expected}, found {found}")
-        self.is_local = not name.startswith(("http://", "https://"))
+        self.is_copy = is_exported or not name.startswith(("http://", "https://"))
 
 
 def explain(error: BaseException) -> str:

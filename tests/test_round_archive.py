@@ -1,5 +1,6 @@
 """Keeping rounds: the archive, exports, expiring links, and the change of protocol."""
 
+import gzip
 import shutil
 import threading
 
@@ -14,6 +15,7 @@ from replay.store.store import Store
 from simulator.rounds import histories
 from simulator.wire import folder_hashes, named
 from tests.helpers import DELETE, edit, failed, load, lora_round_file, undecided
+from tests.round_edits import WON, played, take_down
 
 
 def verdicts(source, rounds, **options):
@@ -277,3 +279,45 @@ def test_an_export_has_the_heads_small_files_even_without_its_shards(cli, rounds
     assert cli("archive", "--source", server.url, "--export", tmp_path / "export").code == 0
     monkeypatch.setenv("REPLAY_CACHE", str(tmp_path / "empty"))
     assert cli("head", "--out", tmp_path / "second", "--source", tmp_path / "export").code == 0
+
+
+def test_another_runs_export_is_not_written_over(cli, rounds_site, serve, tmp_path):
+    export = tmp_path / "export"
+    assert cli("archive", "--source", rounds_site, "--export", export).code == 0
+    before = load(lora_round_file(export, 2))
+    other = played(tmp_path / "other", WON, WON).site
+    cli("archive", "--source", other, "--export", export).assert_refused("holds an export of", "new folder")
+    assert load(lora_round_file(export, 2)) == before
+    assert cli("archive", "--source", serve(rounds_site).url, "--export", export).code == 0
+
+
+def test_an_export_keeps_its_history_when_the_store_was_lost(cli, rounds_site, tmp_path, monkeypatch):
+    export = tmp_path / "export"
+    assert cli("archive", "--source", rounds_site, "--export", export).code == 0
+    monkeypatch.setenv("REPLAY_CACHE", str(tmp_path / "another store"))
+    take_down(rounds_site, 1)
+    cli("archive", "--source", rounds_site, "--export", export)
+    marker = load(export / "archive.json")
+    assert "/public/rounds/r000001/round.json" in marker["files"]
+    assert len({version["sha256"] for version in marker["kept"]["/mining.json"]}) == 2
+
+
+@pytest.mark.parametrize("pattern", ["r000004/winner.jsonl.gz", "r000004/batch.json", "adapter_model.safetensors"])
+def test_a_half_copied_export_accuses_nobody_over_http(cli, rounds_site, serve, tmp_path, monkeypatch, pattern):
+    export = tmp_path / "export"
+    assert cli("archive", "--source", serve(rounds_site).url, "--export", export).code == 0
+    for file in export.rglob(pattern):
+        file.write_bytes(file.read_bytes()[:500])
+    monkeypatch.setenv("REPLAY_CACHE", str(tmp_path / "another store"))
+    assert verdicts(serve(export).url, (4,)) == ["inconclusive"]
+
+
+@pytest.mark.parametrize(("is_served", "verdict"), [(True, "mismatch"), (False, "inconclusive")])
+def test_an_export_knows_whose_wrong_bytes_it_holds(cli, rounds_site, serve, tmp_path, monkeypatch, is_served, verdict):
+    file = rounds_site / "public/rollouts/gate/r000004/winner.jsonl.gz"
+    file.write_bytes(gzip.compress(gzip.decompress(file.read_bytes()) + b"\n"))
+    source, export = serve(rounds_site).url if is_served else rounds_site, tmp_path / "export"
+    cli("archive", "--source", source, "--export", export)
+    found = verdicts(source, (4,), offline=True)
+    monkeypatch.setenv("REPLAY_CACHE", str(tmp_path / "another store"))
+    assert [*found, *verdicts(export, (4,)), *verdicts(serve(export).url, (4,))] == [verdict] * 3

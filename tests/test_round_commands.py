@@ -1,7 +1,9 @@
 """The commands on rounds: ranges, pages, `replay head`, doctor, fixtures, and the shared site's verdicts."""
 
 import json
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -85,6 +87,17 @@ def test_a_range_takes_the_worst_round_and_since_last_only_new_ones(cli, tmp_pat
     assert ("Round 5: a veto" in later["summary"][1], "--depth weights" in later["not_checked"][0]) == (True, True)
     assert len(cli("round", "--since-last", *flags).report["rounds"]) == 6
     assert cli("round", "--since-last", *flags).report["rounds"] == []
+
+
+def test_a_range_names_the_rounds_of_which_no_reply_was_regraded(cli, rounds_site):
+    shutil.rmtree(rounds_site / "public/rollouts/gate/r000002")
+    ran = cli("round", "1..2", "--depth", "weights", "--source", rounds_site, "--json")
+    assert (ran.code, ran.report["not_checked"][0].startswith("rounds 2: no reply could be regraded")) == (0, True)
+
+
+def test_a_uid_that_is_no_number_is_the_callers_slip(rounds_site):
+    with pytest.raises(replay.ReplayError, match="give a whole number"):
+        replay.audit_round(1, rounds_site, depth="documents", uid="112")
 
 
 def test_a_round_that_no_file_lists_is_still_audited(cli, rounds_site):
@@ -212,6 +225,41 @@ def test_a_fixture_pins_a_round_and_names_the_stage_that_changes(cli, rounds_sit
     assert first_diverged() == (1, "gate")
     edit(folder / "fixture.json", "round", DELETE)
     assert cli("fixture", "check", folder).code == 2
+
+
+def test_a_fixture_that_lost_files_is_neither_passed_nor_updated(cli, tmp_path):
+    folder = writable_copy(Path(__file__).parents[1] / "fixtures/round", tmp_path / "fixture")
+    shutil.rmtree(folder / "site/public/rollouts")
+    assert "gate.replies expected 360, found 0" in cli("fixture", "check", folder, "--json").out
+    recorded = (folder / "fixture.json").read_bytes()
+    shutil.rmtree(folder / "site/checkpoints")
+    for flags in ([], ["--update"]):
+        ran = cli("fixture", "check", folder, "--json", *flags)
+        assert (ran.code, "cannot be had" in ran.report["fixtures"][0]["error"]) == (2, True)
+    assert (folder / "fixture.json").read_bytes() == recorded
+
+
+def test_a_head_that_cannot_be_rebuilt_names_the_file_at_fault(cli, rounds_site, tmp_path):
+    def refusal():
+        ran = cli("head", "--out", tmp_path / "head", "--source", rounds_site)
+        assert ran.code != 0
+        return " ".join((ran.out + ran.err).split())
+
+    links = rounds_site / "public/read_links.json"
+    stated = load(links)
+    for holder in (stated, *stated.get("checkpoints", ())):
+        for kind in filter(holder.get, ("base", "master")):
+            (rounds_site / holder[kind]["files"][-1]["url"].partition("?")[0].lstrip("/")).unlink(missing_ok=True)
+    assert "the master of head" in refusal()
+    links.write_bytes(links.read_bytes()[:100])
+    assert "read_links.json: not valid JSON" in refusal()
+
+
+def test_params_that_a_formatter_respelled_are_named_as_the_cause(cli, rounds_site):
+    manifest = rounds_site / "mining.json"
+    manifest.write_text(re.sub(r"(?<=\d)\.0\b", "", manifest.read_text()))
+    ran = cli("verify", "gate-reveal", 4, "--source", rounds_site, "--json")
+    assert (ran.code, "lacks its own hash" in ran.check("gate.decision")["detail"]) == (3, True)
 
 
 def test_a_round_whose_weights_are_gone_is_no_fixture(cli, rounds_site, tmp_path):

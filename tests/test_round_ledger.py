@@ -10,6 +10,7 @@ from replay.publishers.affine_lora.ledger.pay import paid_bounds, paid_bounds_in
 from replay.publishers.affine_lora.ledger.reign import King
 from simulator.rounds import histories
 from simulator.rounds.plans import Entrant, Plan
+from simulator.rounds.run import Run
 from tests.helpers import DELETE, edit, load, lora_round_file, plus
 from tests.round_edits import (
     NULL,
@@ -73,6 +74,21 @@ def test_a_saved_manifest_is_audited_in_place_of_the_sites(rounds_site, cli, tmp
 def test_the_protocol_named_holds_for_a_saved_file_too(rounds_site, cli, name, words):
     saved = rounds_site / "mining.json"
     cli("verify", "ledger", saved, "--protocol", name, "--source", rounds_site).assert_refused(words)
+
+
+def test_a_manifest_of_another_run_is_refused(rounds_site, cli, tmp_path):
+    other = Run(tmp_path / "other", seed=7)
+    other.publish(WON)
+    cli("verify", "ledger", other.site / "mining.json", "--source", rounds_site).assert_refused(
+        "round_seed", "--source"
+    )
+
+
+def test_the_oldest_rounds_are_missed_if_the_manifest_lists_them(rounds_site, cli):
+    shutil.rmtree(lora_round_file(rounds_site, 1).parent)
+    assert_doubts(ledger(rounds_site), "ledger.rounds", "no file can be had of r000001")
+    report = cli("verify", "ledger", "--uid", 111, "--source", rounds_site, "--json").report
+    assert report["summary"][0] == "UID 111 entered r000001 (winner)."
 
 
 def test_a_retest_whose_result_is_lost_is_not_told_as_failed(rounds_site):
@@ -403,5 +419,5 @@ def test_the_summary_finds_a_miners_rounds_and_tells_of_reverts_and_dropped_king
     site = histories.reverted(tmp_path).site
     report = cli("verify", "ledger", "--uid", 132, "--source", site, "--json").report
     assert report["summary"][0] == "UID 132 entered r000003 (winner)."
-    assert all(words in " ".join(report["summary"]) for words in ("operator reverted", "UIDs 23, 17 as kings too"))
+    assert all(words in " ".join(report["summary"]) for words in ("operator reverted", "UIDs 23, 17 among the kings"))
     assert [row["paid"] for row in report["round_timeline"]] == [True, None, False, True, None, None]

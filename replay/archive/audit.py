@@ -98,7 +98,7 @@ def _save_exported_versions(crawl: Crawl) -> None:
     marker = crawl.site.export_marker
     if marker is None or exported.MARKER in crawl.site.unreadable:
         return
-    for versions in exported.kept_versions(marker).values():
+    for versions in exported.histories(marker, "kept").values():
         for sha in distinct_hashes(versions):
             if not crawl.site.store.has(sha):
                 crawl.save(exported.version_link(sha), jsontext.MAX_BATCH_BYTES, listed=True, sha=sha)

@@ -4,10 +4,12 @@ Each link holds the version that an offline audit reads. Every other version lie
 its times, so that an audit of the export has the evidence that one of the store has.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from replay import jsontext
 from replay.archive.edits import distinct_hashes
 from replay.archive.mirror import Mirror, shareable
 from replay.archive.protocol import Archivable
@@ -17,11 +19,12 @@ from replay.hashing import file_sha256, sha256
 from replay.jsontext import MAX_BATCH_BYTES
 from replay.progress import Progress
 from replay.sources import exported
+from replay.sources.exported import Histories
 from replay.sources.site import Site
 from replay.store.files import write_bytes, write_json
 from replay.store.history import Version
 from replay.trust import Basis
-from replay.wording import count
+from replay.wording import brief, count
 
 
 @check("archive.export")
@@ -41,6 +44,7 @@ def export(found: Findings, publisher: Archivable, folder: Path, progress: Progr
     # A source that is itself an export has these already in the history of its other files.
     links = [link for link in links if link != exported.MARKER and not link.startswith(exported.VERSIONS_FOLDER)]
     seen = {link: site.versions(link) for link in links}
+    seen_before, kept_before = _earlier_export(marker, publisher, seen)
     if not marker.exists():
         write_json(marker, exported.describe(site.origin, seen, kept={}))
 
@@ -55,10 +59,39 @@ def export(found: Findings, publisher: Archivable, folder: Path, progress: Progr
                 kept[link] = _export_versions(site, mirror, link, versions)
         except SourceError as error:
             found.note(Basis.COPY, f"{link} could not be exported: {error}")
-    write_json(marker, exported.describe(site.origin, seen, kept))
+    write_json(marker, exported.describe(site.origin, _joined(seen_before, seen), _joined(kept_before, kept)))
     checkpoints = _export_checkpoints(publisher, mirror, progress)
 
     return f"{count(len(links), 'file')} and {count(checkpoints, 'set')} of weights in {folder}"
+
+
+def _earlier_export(marker: Path, publisher: Archivable, seen: Histories) -> tuple[Histories, Histories]:
+    """What the export that is there had seen, and kept. One of another run is refused: a mix of two would accuse."""
+    try:
+        stated = jsontext.load(marker) if marker.exists() else {}
+        if not exported.is_marker(stated):
+            return {}, {}
+        seen_before, kept_before = exported.histories(stated, "files"), exported.histories(stated, "kept")
+    except InputError:  # Writing it again is the way to mend it.
+        return {}, {}
+    agreements = [
+        not set(distinct_hashes(versions)).isdisjoint(distinct_hashes(seen[link]))
+        for link, versions in seen_before.items()
+        if link in seen and not publisher.is_rolling(link)
+    ]
+    if stated.get("source") != publisher.site.origin and not (agreements and all(agreements)):
+        source = brief(stated.get("source"), 200)
+        raise InputError(f"{marker.parent}: holds an export of {source}, with other files; give --export a new folder")
+    return seen_before, kept_before
+
+
+def _joined(earlier: Histories, present: Histories) -> Histories:
+    """The present histories, after what only the earlier export remembers, as when the store was lost since."""
+    joined = dict(earlier)
+    for link, versions in present.items():
+        since = min((version.first_seen for version in versions), default=math.inf)
+        joined[link] = [*(version for version in earlier.get(link, ()) if version.last_seen < since), *versions]
+    return joined
 
 
 def _export_versions(site: Site, mirror: Mirror, link: str, versions: Sequence[Version]) -> list[Version]:

@@ -127,6 +127,8 @@ def check_fixture(
         pins_candidate = PUBLISHED in stated["expected"].get("step", {})
     else:
         found = _adapter_stages(report)
+        if stated["expected"] and (update or report.verdict is not Verdict.MISMATCH):
+            _require_whole(report, stated["expected"])
     if update:
         write_json(folder / FILE, stated | {"expected": found})
     if not pins_candidate:
@@ -155,11 +157,20 @@ def record(copier: Copier, read: Reader, options: Options, folder: Path, progres
     return result
 
 
+def _require_whole(report: Report, expected: Mapping[str, Any]) -> None:
+    """A check that can no longer run has lost a file. That is no divergence, and an update must not accept it."""
+    recorded = [each for stage in expected.values() for each in stage.get("undecided", ())]
+    for each in report.checks:
+        if each.status == "skipped" and each.undecided and each.id not in recorded:
+            raise InputError(f"{report.subject} cannot be audited from the fixture, so restore it: {each.detail}")
+
+
 def _adapter_stages(report: Report) -> dict[str, Any]:
     gate = report.sections["gate"]
     entries = [{key: entry[key] for key in ("uid", "status", "delta", "z")} for entry in gate["entries"]]
     stages: dict[str, Any] = {stage: {} for stage in ADAPTER_STAGES}
     stages["gate"] = {"decision": gate["decision"], "winner_uid": gate["winner_uid"], "entries": entries}
+    stages["gate"]["replies"] = report.sections.get("grades", {}).get("replies", 0)
     stages["adapter"] = dict(report.sections.get("adapter", {}))
     stages["fold"] = {
         "heads": [{key: fold[key] for key in ("files", "master_files")} for fold in report.sections["folds"]]

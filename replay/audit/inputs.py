@@ -106,8 +106,8 @@ def file_hashes(found: Findings, checkpoints: StepCheckpoints, roles: list[Role]
     for role in roles:
         checkpoints.or_none(role)
     for error in checkpoints.wrong_bytes:
-        remedy = "; copy the file again" if error.is_local else ""
-        found.note(basis_of_wrong_bytes(in_users_copy=error.is_local), f"{error}{remedy}")
+        remedy = "; copy the file again" if error.is_copy else ""
+        found.note(basis_of_wrong_bytes(in_users_copy=error.is_copy), f"{error}{remedy}")
     for role, checkpoint in checkpoints.opened.items():
         with suppress(InputError):  # The checks that read its tensors say what is wrong with them.
             found.note(Basis.ODDITY, *(f"the {role}: {oddity}" for oddity in checkpoint.oddities))

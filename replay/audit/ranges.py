@@ -58,6 +58,8 @@ class Series:
     """Whether the protocol keeps some steps' batches to itself."""
     caveats: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """By depth: what no step's audit checks."""
+    gaps: Callable[[Report], Sequence[str]] = lambda _: ()
+    """What one step's audit was excused from, though the range's reader would take it as checked."""
 
 
 def require_no_single_files(options: Options) -> None:
@@ -145,6 +147,7 @@ def _audit_one(series: Series, number: int, options: Options, require: Sequence[
         "note": f"{faults[0].id}: {faults[0].detail}" if faults and not is_withheld else "",
         "scope": report.scope,
         "winner_uid": gate.get("winner_uid"),
+        "gaps": list(series.gaps(report)),
         "warnings": [each.detail for each in report.checks if each.status == "warn" and not each.undecided],
         # A side file that could not be read today may be readable tomorrow.
         "retry": report.verdict is Verdict.INCONCLUSIVE and any(each.id == SOURCE_CHECK for each in undecided),
@@ -169,8 +172,11 @@ def _report(series: Series, entries: list[Entry], undecided: Sequence[int], dept
     summary = ", ".join(f"{times:,} {verdict}" for verdict, times in tally.items())
     left_out = {
         f"no {noun} is published": series.absent,
-        "inconclusive in an earlier run, and not tried again": undecided,
+        "inconclusive in an earlier run, and not tried again without a range that names them": undecided,
     }
+    for number, entry in zip(numbers, entries, strict=True):
+        for gap in entry.get("gaps", ()):
+            left_out[gap] = [*left_out.get(gap, ()), number]
     apart = f"; withheld {noun}s are counted apart" if series.may_withhold else ""
     unaudited = [f"{series.number_name}s {join_truncated(each, 10)}: {why}" for why, each in left_out.items() if each]
     warnings = [

@@ -148,7 +148,8 @@ def from_links(
             raise NotFoundError(f"{place}: the files of one checkpoint must be all in the folder or all at URLs")
         if not site.store.has(files[name]):
             renew = partial(lambda name: str(site.locate(refresh(name))), name) if refresh else None
-            remotes[name] = probed(Remote(name, files[name], place, refresh=renew), site.http)
+            remote = Remote(name, files[name], place, refresh=renew, is_exported=site.export_marker is not None)
+            remotes[name] = probed(remote, site.http)
     total = sum(remote.size or 0 for remote in remotes.values())
 
     def open_all(stack: ExitStack, progress: Progress, *, verify: bool = True) -> Checkpoint:

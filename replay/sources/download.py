@@ -41,6 +41,8 @@ class Remote:
     size: int | None = None
     refresh: Callable[[], str] | None = None
     """Gives a new link once this one has expired."""
+    is_exported: bool = False
+    """An export is written with the right bytes, so wrong ones in it are not the publisher's."""
 
 
 def size_limit(name: str) -> int:
@@ -114,7 +116,9 @@ class _Download:
                 return
             found = self.hasher.hexdigest()
             if found in wrong and not self.may_be_cut:
-                raise HashMismatchError(public_name(self.url), self.remote.sha256, found)
+                raise HashMismatchError(
+                    public_name(self.url), self.remote.sha256, found, is_exported=self.remote.is_exported
+                )
             wrong.append(found)
             self._restart()
             self.furthest = 0

@@ -1,11 +1,13 @@
 """The history that an export carries, so that it gives the verdicts of the store that it was written from."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Literal
 
 from replay.errors import InputError
 from replay.hashing import is_sha256
+from replay.sources.links import is_url
 from replay.store.history import Version
 
 FORMAT = {"format": "grpo-replay-archive", "version": 1}
@@ -43,14 +45,22 @@ def was_merged(marker: dict[str, Any], link: str, sha: str) -> bool:
     return all(not isinstance(version, dict) or version.get("sha256") != sha for version in files[link])
 
 
-def kept_versions(marker: dict[str, Any]) -> Histories:
+def was_served(marker: dict[str, Any], link: str, sha: str) -> bool:
+    """Whether the export has these bytes from a server, and not from a folder or from later damage."""
+    with suppress(InputError):
+        is_seen = any(version.sha256 == sha for version in histories(marker, "files").get(link, ()))
+        return is_seen and is_url(str(marker.get("source")))
+    return False
+
+
+def histories(marker: dict[str, Any], key: Literal["files", "kept"]) -> Histories:
     """Raises InputError if the marker is malformed, or of a later format."""
     if marker.get("version") != FORMAT["version"]:
         raise InputError(f"{MARKER}: not an export of format version 1; upgrade grpo-replay")
     try:
-        return {link: [_version(**each) for each in versions] for link, versions in marker.get("kept", {}).items()}
+        return {link: [_version(**each) for each in versions] for link, versions in marker.get(key, {}).items()}
     except (AttributeError, TypeError, ValueError):
-        raise InputError(f"{MARKER}: kept is not a history of files; get an unedited copy of the export") from None
+        raise InputError(f"{MARKER}: {key} is not a history of files; get an unedited copy of the export") from None
 
 
 def _version(sha256: Any, first_seen: Any, last_seen: Any) -> Version:

@@ -192,6 +192,12 @@ class Site:
             return raw
         return self.read_bytes(link, limit=limit, sha=sha)
 
+    def was_served(self, link: str, raw: bytes) -> bool:
+        """Whether these bytes are a server's own, so that it answers for them. A folder or an export is a copy."""
+        if self.export_marker:
+            return exported.was_served(self.export_marker, self.name(link), sha256(raw))
+        return self.folder is None
+
     def unless_unreadable(self, link: str, read: Callable[[], T]) -> T | None:
         """None for a side file that is absent, and for one that is unreadable, which is noted."""
         try:
@@ -294,7 +300,7 @@ class Site:
     @cached_property
     def _exported_versions(self) -> exported.Histories:
         try:
-            return exported.kept_versions(self.export_marker) if self.export_marker else {}
+            return exported.histories(self.export_marker, "kept") if self.export_marker else {}
         except InputError as error:
             self.unreadable[exported.MARKER] = str(error)
             return {}

@@ -39,7 +39,7 @@ def rebuild_head(wanted: WantedHead, out: Path, threads: int, progress: Progress
         subject=wanted.head.name,
         scope="the head's files against their published hashes; no round was audited",
         checks=(result,),
-        summary=(sentence(result.detail), f"It is in {out}.") if is_written else ("Nothing was written.",),
+        summary=(sentence(result.detail), f"It is in {out.resolve()}.") if is_written else ("Nothing was written.",),
         sections={
             "head": {
                 "version_id": wanted.head.id,

@@ -49,7 +49,8 @@ def noting_failures(found: Findings) -> Iterator[None]:
     try:
         yield
     except HashMismatchError as error:
-        found.note(basis_of_wrong_bytes(in_users_copy=error.is_local), str(error))
+        remedy = "; copy the file again" if error.is_copy else ""
+        found.note(basis_of_wrong_bytes(in_users_copy=error.is_copy), f"{error}{remedy}")
     except (SourceError, InputError, InvalidFoldError) as error:
         found.note(Basis.UNREAD, str(error))
 

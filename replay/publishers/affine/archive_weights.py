@@ -123,7 +123,7 @@ def _drop_damaged(found: Findings, publisher: AffinePublisher, saver: Checkpoint
 
 
 def _note_wrong_bytes(found: Findings, error: HashMismatchError) -> None:
-    found.note(basis_of_wrong_bytes(in_users_copy=error.is_local), str(error))
+    found.note(basis_of_wrong_bytes(in_users_copy=error.is_copy), str(error))
 
 
 def _save_if_offered(

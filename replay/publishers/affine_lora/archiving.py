@@ -193,7 +193,7 @@ def _save(found: Findings, weights: Weights, saver: CheckpointSaver, files: File
         saver.save(weights.find(files))
         weights.site.store.put_bundle(files)
     except HashMismatchError as error:
-        found.note(basis_of_wrong_bytes(in_users_copy=error.is_local), str(error))
+        found.note(basis_of_wrong_bytes(in_users_copy=error.is_copy), str(error))
     except NotFoundError:
         raise
     except ReplayError as error:

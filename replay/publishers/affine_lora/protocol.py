@@ -83,9 +83,11 @@ class Rounds:
 
         def audit(choice: SiteChoice) -> Report:
             site = (_beside(choice, file) if file else choice).site()
+            publisher = RoundsPublisher(site, asked.params, given)
             if given:
                 site.inputs[given.name] = sha256(given.raw)
-            return audit_ledger(RoundsPublisher(site, asked.params, given), asked.miner, progress)
+                _require_same_run(publisher, given.name)
+            return audit_ledger(publisher, asked.miner, progress)
 
         return choice.judge(audit)
 
@@ -173,6 +175,15 @@ def _beside(choice: SiteChoice, file: Path) -> SiteChoice:
         return choice
     parents = file.resolve().parents
     return replace(choice, place=next((each.parent for each in parents[:3] if each.name == "public"), parents[0]))
+
+
+def _require_same_run(publisher: RoundsPublisher, name: str) -> None:
+    """A manifest of another run is the user's slip, and not the publisher's lie."""
+    files = {number: record for number in publisher.history if (record := publisher.side_round(number))}
+    seeds = [(publisher.history[number].hint("round_seed"), each.hint("round_seed")) for number, each in files.items()]
+    agreements = [listed == filed for listed, filed in seeds if listed and filed]
+    if agreements and not any(agreements):
+        raise InputError(f"{name}: history has no round_seed of this source's rounds; give its own site as --source")
 
 
 def _refuse_turn_flags(options: "Options") -> None:

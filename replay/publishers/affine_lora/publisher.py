@@ -257,6 +257,11 @@ class RoundsPublisher:
             candidates = self._candidate_params(sha, record.hint("opened_at", 0))
             self._params[sha] = next((each for each in candidates if ids.digest(each.data) == sha), None)
         params = self._params[sha]
+        if params is None and self.manifest and self.manifest.hint("params_hash") == sha:
+            raise UnknownParamsError(
+                f"the bars are unknown: {self.manifest.where('params')} lacks its own hash, {sha[:12]}, as when a "
+                "formatter has written 1.0 as 1; get an unedited copy"
+            )
         if params is None:
             raise UnknownParamsError(
                 f"the bars are unknown: the site shows only today's params, and none at hand have the hash {sha[:12]}; "

@@ -25,6 +25,7 @@ from replay.publishers.affine_lora.replies.audit import Regrading, regrade
 from replay.publishers.affine_lora.replies.graders import Grader
 from replay.publishers.affine_lora.weights import Weights
 from replay.publishers.source import SiteChoice
+from replay.report import Report
 from replay.training.plan import Plan
 from replay.trust import CannotRunError, resting_on
 from replay.wording import count
@@ -178,4 +179,12 @@ def round_series(choice: SiteChoice, first: str, last: str, asked: Asked, progre
         store=publisher.site.store,
         may_withhold=False,
         caveats=_CAVEATS,
+        gaps=_gaps,
     )
+
+
+def _gaps(report: Report) -> list[str]:
+    grades = report.sections.get("grades")
+    if grades and not grades["regraded"]:
+        return ["no reply could be regraded, so the grades are the publisher's claim"]
+    return []

@@ -122,7 +122,7 @@ class Weights:
     def _find(self, files: Files, mirrored_as: list[str]) -> CheckpointSource:
         with suppress(NotFoundError):
             return sources.from_store(self.site.store, files)
-        absence = NotFoundError("the site has no link to it, and it was not archived")
+        absence = self._unlinked()
         if self.has_links_to(files):
             links = {name: self._links[sha] for name, sha in files.items()}
             try:
@@ -137,6 +137,10 @@ class Weights:
                     links = {name: mirror_link(set_id, name) for name in files}
                     return sources.from_links(self.site, "the mirror", files, links)
         raise absence
+
+    def _unlinked(self) -> NotFoundError:
+        unreadable = self.publisher.unreadable.get(LINKS) if self.has_no_links else None
+        return NotFoundError(unreadable or "the site has no link to it, and it was not archived")
 
     def head(self, version_id: str) -> Head:
         """Raises CannotRunError unless a manifest lists its files."""
@@ -206,7 +210,7 @@ class Weights:
             for files in self._lists_of(lora_hash, listed):
                 if files and digest(dict(files)) == lora_hash:
                     return self.source(files)
-            raise NotFoundError("the site has no link to it, and it was not archived")
+            raise self._unlinked()
         except ReplayError as error:
             raise CannotRunError(f"the adapter of {round_id} cannot be had: {error}") from None
 
@@ -261,7 +265,9 @@ class Weights:
                     continue
                 try:
                     routes.append(Route(head, start, self.source(start.master_files), adapters, part_bytes, doubt))
-                except NotFoundError:
+                except NotFoundError as error:
+                    if self.has_links_to(start.master_files):
+                        obstacles.append(f"the master of {start.name} cannot be had: {error}")
                     continue
                 except ReplayError as error:
                     obstacles.append(str(error))
@@ -270,9 +276,10 @@ class Weights:
         except (CannotRunError, MissingFieldError) as error:
             obstacles.append(str(error))
         if given:
+            obstacle = f" ({obstacles[0]})" if obstacles else ""
             raise InputError(
                 f"{given.folder}: master {given.id[:12]} is not that of {head.name}, or of an earlier head whose later "
-                "adapters can be had; give the right master"
+                f"adapters can be had{obstacle}; give the right master"
             )
         if not routes:
             reason = obstacles[0] if obstacles else "the site links to no earlier master, and none was archived"

@@ -94,14 +94,13 @@ class BatchBytes:
             raise CannotRunError(str(error)) from None
 
 
-def published_batch(publisher: RoundsPublisher, round_id: str, sha: str) -> BatchBytes:
+def published_batch(publisher: RoundsPublisher, round_id: str, sha: str, remedy: str) -> BatchBytes:
     """Raises CannotRunError if there is nothing at its link."""
     site, link = publisher.site, batch_link(round_id)
     try:
         raw = site.read_pinned(link, sha, jsontext.MAX_BATCH_BYTES)
     except NotFoundError:
-        why = "the site serves none over 128 MiB, and takes old ones down; give the miner's copy with --batch"
-        raise publisher.lacks(link, why) from None
+        raise publisher.lacks(link, f"the site serves none over 128 MiB, and takes old ones down; {remedy}") from None
     except ReplayError as error:
         raise CannotRunError(str(error)) from None
     if sha256(raw) == sha:
@@ -109,7 +108,7 @@ def published_batch(publisher: RoundsPublisher, round_id: str, sha: str) -> Batc
     if original := _before_resaving(raw, link, sha):
         text = f"{link} was saved again, but its content has the winner's hash"
         return BatchBytes(link, original, [Finding(Basis.ODDITY, text)], is_right=True)
-    basis = basis_of_wrong_bytes(in_users_copy=site.folder is not None and not _looks_untouched(raw, link))
+    basis = basis_of_wrong_bytes(in_users_copy=not site.was_served(link, raw) and not _looks_untouched(raw, link))
     finding = Finding(basis, f"{link}: SHA-256 expected {sha}, found {sha256(raw)}")
     return BatchBytes(link, b"", [finding], is_right=False)
 

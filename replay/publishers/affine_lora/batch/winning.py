@@ -47,7 +47,7 @@ class WinningBatch:
             copy = given_batch(self._given, sha)
             files.publisher.site.inputs[copy.name] = sha256(copy.raw)
         else:
-            copy = published_batch(files.publisher, files.record.id, sha)
+            copy = published_batch(files.publisher, files.record.id, sha, "give the miner's copy with --batch")
         self.hash_findings = copy.findings
         self.size = len(copy.raw)
         return read_batch(copy.parsed(), copy.name)

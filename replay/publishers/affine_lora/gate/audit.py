@@ -98,7 +98,7 @@ def judge_round(files: RoundFiles) -> OwnFindings:
     was_run = Attempt(lambda: record.was_run).or_none() is not False
     return OwnFindings(
         checks=checks,
-        scope=scope if was_run else "No model was run, so there is little but lineage to check",
+        scope=scope if was_run else "No model was run, so there is no draw and no score",
         summary=summary,
         leads=True,
         not_checked=_not_checked(record) if was_run else (),

@@ -130,7 +130,8 @@ def trained_tasks(publisher: RoundsPublisher, tasks: Pool, number: int) -> set[s
             f"the draw leaves out the training tasks of {ids.round_id(number)}, whose winner is unknown"
         )
     try:
-        batch = published_batch(publisher, won.id, won.winner.row["batch_sha256"])
+        remedy = "put the miner's copy at that path in an export, and give that as --source"
+        batch = published_batch(publisher, won.id, won.winner.row["batch_sha256"], remedy)
         prompts = stated_prompts(batch.parsed())
     except CannotRunError as error:
         raise CannotRunError(f"the draw leaves out the last winner's training tasks, and {error}") from None

@@ -1,6 +1,7 @@
 """A round's result in plain words, and as data."""
 
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 from replay.errors import InputError
@@ -28,7 +29,7 @@ class Miner:
         return self.is_named and is_hotkey and self.uid in (None, entry.row.hint("uid"))
 
     def __post_init__(self) -> None:
-        if self.uid is not None and self.uid < 0:
+        if self.uid is not None and (not isinstance(self.uid, Integral) or self.uid < 0):
             raise InputError("--uid: give a whole number of 0 or more")
 
     def __str__(self) -> str:

@@ -69,7 +69,7 @@ def audit_ledger(publisher: RoundsPublisher, miner: Miner, progress: Progress) -
         subject="ledger",
         scope=f"the publisher's own records of rounds {span}, held against each other",
         checks=checks,
-        summary=(*_entries_of(miner, records), *_summary(chain, timeline, reign.or_none())),
+        summary=(*_entries_of(miner, publisher), *_summary(chain, timeline, reign.or_none())),
         not_checked=tuple(not_checked),
         sections={"round_timeline": timeline, "pay": _pay_section(reign.or_none())},
     )
@@ -100,7 +100,7 @@ def _check_rounds(found: Findings, publisher: RoundsPublisher, records: Sequence
     held = {record.number for record in records}
     if not held:
         raise publisher.lacks("/public/rounds/", "check that --source is the top of the site")
-    oldest_due = max(min(held), max(publisher.rounds) - KEPT_ROUNDS + 1)
+    oldest_due = max(min(publisher.rounds), max(publisher.rounds) - KEPT_ROUNDS + 1)
     if gaps := [ids.round_id(number) for number in range(oldest_due, max(held)) if number not in held]:
         found.note(Basis.UNREAD, f"no file can be had of {join_truncated(gaps, 5)}")
     if late := [ids.round_id(number) for number in publisher.rounds if number > max(held)]:
@@ -223,17 +223,17 @@ def _pay_section(reign: Reign | None) -> dict[str, list[dict[str, Any]]] | None:
     }
 
 
-def _entries_of(miner: Miner, records: Sequence[Round]) -> list[str]:
+def _entries_of(miner: Miner, publisher: RoundsPublisher) -> list[str]:
     """Where one miner took part, as published."""
     if not miner.is_named:
         return []
     results = [
         f"{record.id} ({brief(entry.row.hint('status', 'not run'), 20)})"
-        for record in reversed(records)
+        for record in filter(None, map(publisher.any_record, reversed(publisher.rounds)))
         for entry in record.known_entries
         if miner.made(entry)
     ]
-    return [f"{miner} entered {join_truncated(results, 20) or 'none of these rounds'}."]
+    return [f"{miner} entered {join_truncated(results, 20) or 'none of the rounds at hand'}."]
 
 
 def _summary(chain: Chain, timeline: Sequence[dict[str, Any]], reign: Reign | None) -> Iterable[str]:
@@ -247,12 +247,16 @@ def _summary(chain: Chain, timeline: Sequence[dict[str, Any]], reign: Reign | No
         yield f"The operator reverted the head from {heads[0]} to {heads[1]}: {reason}."
     paid = reign.manifest.hint("paid_kings", []) if reign else []
     if paid:
-        yield f"The manifest pays UIDs {join_truncated((row.get('uid') for row in paid), 10)}."
+        yield f"The manifest pays {_uids(paid)}."
     kings = reign.manifest.hint("kings", []) if reign else []
-    if paid and (dropped := [row.get("uid") for row in kings[len(paid) :]]):
-        yield f"It lists UIDs {join_truncated(dropped, 10)} as kings too, but no longer pays them."
+    if paid and (dropped := kings[len(paid) :]):
+        yield f"It still lists {_uids(dropped)} among the kings, unpaid."
     for row in timeline:
         if row["paid"] and row["in_head"] is False:
             yield f"UID {row['uid']} is paid for {row['round']}, though its adapter is not in the head."
     if unpaid := [row["round"] for row in timeline if row["retest"] == "unconfirmed" and row["in_head"]]:
         yield f"The head keeps the adapters of winners that failed their retests: {join_truncated(unpaid, 5)}."
+
+
+def _uids(rows: Sequence[dict[str, Any]]) -> str:
+    return f"{'UID' if len(rows) == 1 else 'UIDs'} {join_truncated((row.get('uid') for row in rows), 10)}"

@@ -71,7 +71,7 @@ def regrade(files: RoundFiles, how: Regrading) -> OwnFindings:
 def audit_grades(files: RoundFiles, how: Regrading) -> Report:
     own = regrade(files, how)
     grades = own.sections["grades"]
-    extent = f"{grades['regraded']:,} of {count(grades['replies'], 'published reply')}"
+    extent = f"{grades['regraded']:,} of {count(grades['replies'], 'published reply')} at hand"
     unsampled = ["the grades of the replies outside the sample"] if how.sample else []
     report = Report(
         subject=f"grades of round {files.record.id}",
@@ -95,7 +95,8 @@ def _check_files(found: Findings, files: RoundFiles, how: Regrading, tally: _Tal
     require_run(record)
     meta = reply_files.read_meta(publisher, record)
     if meta is None:
-        raise publisher.lacks(replies_link(record.id), "early rounds have no replies", excused=not how.is_main_check)
+        why = "early rounds have no replies, and a later one's may be late or lost"
+        raise publisher.lacks(replies_link(record.id), why, excused=not how.is_main_check)
     with found.allow_missing():
         reply_files.check_meta(found, meta, record)
     listed = reply_files.listed_files(meta)

@@ -95,7 +95,7 @@ def read_meta(publisher: RoundsPublisher, record: Round) -> Document | None:
 
 
 def read_replies(found: Findings, publisher: RoundsPublisher, record: Round, link: str, file: Document) -> list[Reply]:
-    """One file's rows. One that is not served is ordinary, and gives none. Nor does a folder's, without its hash."""
+    """One file's rows. One that is not served is ordinary, and gives none. Nor does a copy without its hash."""
     outcomes, model = _whose(record, file)
     site = publisher.site
     try:
@@ -106,12 +106,12 @@ def read_replies(found: Findings, publisher: RoundsPublisher, record: Round, lin
     except ReplayError as error:
         raise CannotRunError(str(error)) from None
     if sha256(raw) != file["sha256"]:
-        # A server may unpack the file on its way, and a user may pack it again.
-        is_copy = site.folder is not None or not raw.startswith(jsontext.GZIP_MARK)
         text = f"{link}: SHA-256 expected {file['sha256']}, found {sha256(raw)}"
-        found.note(basis_of_wrong_bytes(in_users_copy=is_copy), text)
-        if site.folder:
+        if not site.was_served(link, raw):
+            found.note(basis_of_wrong_bytes(in_users_copy=True), f"{text}; copy it again, as it was served")
             return []
+        # A server may unpack the file on its way.
+        found.note(basis_of_wrong_bytes(in_users_copy=not raw.startswith(jsontext.GZIP_MARK)), text)
     replies = []
     try:
         for row in _rows(raw, link, found):
