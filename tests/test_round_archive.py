@@ -13,9 +13,10 @@ from replay.publishers.affine_lora.protocol import Rounds
 from replay.publishers.source import SiteChoice
 from replay.store.store import Store
 from simulator.rounds import histories
+from simulator.rounds.run import Run
 from simulator.wire import folder_hashes, named
 from tests.helpers import DELETE, edit, failed, load, lora_round_file, undecided
-from tests.round_edits import WON, played, take_down
+from tests.round_edits import WON, take_down
 
 
 def verdicts(source, rounds, **options):
@@ -281,14 +282,42 @@ def test_an_export_has_the_heads_small_files_even_without_its_shards(cli, rounds
     assert cli("head", "--out", tmp_path / "second", "--source", tmp_path / "export").code == 0
 
 
-def test_another_runs_export_is_not_written_over(cli, rounds_site, serve, tmp_path):
+@pytest.mark.parametrize("how", ["from elsewhere", "in the same place", "over a damaged marker"])
+def test_another_runs_export_is_not_written_over(cli, rounds_site, tmp_path, monkeypatch, how):
     export = tmp_path / "export"
     assert cli("archive", "--source", rounds_site, "--export", export).code == 0
     before = load(lora_round_file(export, 2))
-    other = played(tmp_path / "other", WON, WON).site
-    cli("archive", "--source", other, "--export", export).assert_refused("holds an export of", "new folder")
+    run = Run(tmp_path / "other", seed=7)
+    run.publish(WON)
+    other = run.site
+    if how == "in the same place":
+        shutil.rmtree(rounds_site)
+        other = shutil.copytree(other, rounds_site)
+    if how == "over a damaged marker":
+        (export / "archive.json").write_text('{"format"')
+    monkeypatch.setenv("REPLAY_CACHE", str(tmp_path / "another store"))
+    cli("archive", "--source", other, "--export", export).assert_refused("new folder")
     assert load(lora_round_file(export, 2)) == before
-    assert cli("archive", "--source", serve(rounds_site).url, "--export", export).code == 0
+
+
+def test_an_export_keeps_the_only_original_of_an_edited_file(cli, site, tmp_path, monkeypatch):
+    export = tmp_path / "export"
+    assert cli("archive", "--source", site, "--export", export).code == 0
+    reveal = next(site.rglob("gate/reveal/*.json"))
+    original = reveal.read_bytes()
+    edit(reveal, "note", "added")
+    monkeypatch.setenv("REPLAY_CACHE", str(tmp_path / "another store"))
+    cli("archive", "--source", site, "--export", export).assert_refused(reveal.name, "would be lost")
+    assert (export / reveal.relative_to(site)).read_bytes() == original
+
+
+def test_a_folders_damage_is_not_put_down_to_the_server_that_an_export_follows(cli, rounds_site, serve, tmp_path):
+    export, replies = tmp_path / "export", rounds_site / "public/rollouts/gate/r000004"
+    (replies / "winner.jsonl.gz").write_bytes(gzip.compress(b"{}"))
+    cli("archive", "--source", rounds_site, "--export", export)
+    shutil.rmtree(replies)
+    assert cli("archive", "--source", serve(rounds_site).url, "--export", export).code != 2
+    assert verdicts(export, (4,)) == ["inconclusive"]
 
 
 def test_an_export_keeps_its_history_when_the_store_was_lost(cli, rounds_site, tmp_path, monkeypatch):
@@ -309,7 +338,13 @@ def test_a_half_copied_export_accuses_nobody_over_http(cli, rounds_site, serve, 
     for file in export.rglob(pattern):
         file.write_bytes(file.read_bytes()[:500])
     monkeypatch.setenv("REPLAY_CACHE", str(tmp_path / "another store"))
-    assert verdicts(serve(export).url, (4,)) == ["inconclusive"]
+    url = serve(export).url
+    assert verdicts(url, (4,)) == ["inconclusive"]
+    cli("archive", "--source", url, "--export", tmp_path / "second")
+    assert verdicts(tmp_path / "second", (4,)) == ["inconclusive"]
+    (export / "archive.json").write_text('{"format"')
+    monkeypatch.setenv("REPLAY_CACHE", str(tmp_path / "third store"))
+    assert verdicts(url, (4,)) == ["inconclusive"]
 
 
 @pytest.mark.parametrize(("is_served", "verdict"), [(True, "mismatch"), (False, "inconclusive")])

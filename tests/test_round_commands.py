@@ -227,15 +227,14 @@ def test_a_fixture_pins_a_round_and_names_the_stage_that_changes(cli, rounds_sit
     assert cli("fixture", "check", folder).code == 2
 
 
-def test_a_fixture_that_lost_files_is_neither_passed_nor_updated(cli, tmp_path):
+@pytest.mark.parametrize(("lost", "words"), [("public/rollouts", "0 of its 360"), ("checkpoints", "cannot be had")])
+def test_a_fixture_that_lost_files_is_neither_passed_nor_updated(cli, tmp_path, lost, words):
     folder = writable_copy(Path(__file__).parents[1] / "fixtures/round", tmp_path / "fixture")
-    shutil.rmtree(folder / "site/public/rollouts")
-    assert "gate.replies expected 360, found 0" in cli("fixture", "check", folder, "--json").out
     recorded = (folder / "fixture.json").read_bytes()
-    shutil.rmtree(folder / "site/checkpoints")
+    shutil.rmtree(folder / "site" / lost)
     for flags in ([], ["--update"]):
         ran = cli("fixture", "check", folder, "--json", *flags)
-        assert (ran.code, "cannot be had" in ran.report["fixtures"][0]["error"]) == (2, True)
+        assert (ran.code, words in ran.report["fixtures"][0]["error"]) == (2, True)
     assert (folder / "fixture.json").read_bytes() == recorded
 
 

@@ -6,8 +6,11 @@ its times, so that an audit of the export has the evidence that one of the store
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import filterfalse
 from pathlib import Path
+from typing import Any
 
 from replay import jsontext
 from replay.archive.edits import distinct_hashes
@@ -44,45 +47,61 @@ def export(found: Findings, publisher: Archivable, folder: Path, progress: Progr
     # A source that is itself an export has these already in the history of its other files.
     links = [link for link in links if link != exported.MARKER and not link.startswith(exported.VERSIONS_FOLDER)]
     seen = {link: site.versions(link) for link in links}
-    seen_before, kept_before = _earlier_export(marker, publisher, seen)
     if not marker.exists():
-        write_json(marker, exported.describe(site.origin, seen, kept={}))
+        write_json(marker, exported.describe(site.origin, seen, kept={}, served={}))
+    earlier = _read_marker(marker) or exported.describe(site.origin, seen={}, kept={}, served={})
+    _require_same_run(earlier, publisher, seen, mirror)
 
     written = publisher.export_before_files(mirror)
     kept = {}
+    served = exported.served(earlier)
     for link, versions in seen.items():
         is_rolling = publisher.is_rolling(link)
         try:
             if link not in written:
-                mirror.write_published(link, site.recall(link, MAX_BATCH_BYTES, newest=is_rolling))
+                raw = site.recall(link, MAX_BATCH_BYTES, newest=is_rolling)
+                mirror.write_published(link, raw)
+                if not is_rolling and site.was_served(link, raw):
+                    served[link] = sha256(raw)
             if is_rolling or len(versions) > 1:
                 kept[link] = _export_versions(site, mirror, link, versions)
         except SourceError as error:
             found.note(Basis.COPY, f"{link} could not be exported: {error}")
-    write_json(marker, exported.describe(site.origin, _joined(seen_before, seen), _joined(kept_before, kept)))
+    all_seen = _joined(exported.histories(earlier, "files"), seen)
+    all_kept = _joined(exported.histories(earlier, "kept"), kept)
+    write_json(marker, exported.describe(site.origin, all_seen, all_kept, served))
     checkpoints = _export_checkpoints(publisher, mirror, progress)
 
     return f"{count(len(links), 'file')} and {count(checkpoints, 'set')} of weights in {folder}"
 
 
-def _earlier_export(marker: Path, publisher: Archivable, seen: Histories) -> tuple[Histories, Histories]:
-    """What the export that is there had seen, and kept. One of another run is refused: a mix of two would accuse."""
-    try:
-        stated = jsontext.load(marker) if marker.exists() else {}
-        if not exported.is_marker(stated):
-            return {}, {}
-        seen_before, kept_before = exported.histories(stated, "files"), exported.histories(stated, "kept")
-    except InputError:  # Writing it again is the way to mend it.
-        return {}, {}
-    agreements = [
-        not set(distinct_hashes(versions)).isdisjoint(distinct_hashes(seen[link]))
-        for link, versions in seen_before.items()
-        if link in seen and not publisher.is_rolling(link)
-    ]
-    if stated.get("source") != publisher.site.origin and not (agreements and all(agreements)):
-        source = brief(stated.get("source"), 200)
-        raise InputError(f"{marker.parent}: holds an export of {source}, with other files; give --export a new folder")
-    return seen_before, kept_before
+def _read_marker(path: Path) -> dict[str, Any] | None:
+    """None if it is damaged, which writing it again mends."""
+    with suppress(InputError):
+        marker = jsontext.load(path)
+        if exported.is_marker(marker):
+            exported.histories(marker, "files")
+            exported.histories(marker, "kept")
+            return dict(marker)
+    return None
+
+
+def _require_same_run(earlier: dict[str, Any], publisher: Archivable, seen: Histories, mirror: Mirror) -> None:
+    """A mix of two runs would accuse. And a file that was edited since may have its only original in the export."""
+    remedy = "give --export a new folder"
+    seen_before = exported.histories(earlier, "files")
+    shares_a_file = False
+    for link in filterfalse(publisher.is_rolling, seen):
+        ours, theirs = set(distinct_hashes(seen[link])), set(distinct_hashes(seen_before.get(link, ())))
+        if not seen_before and mirror.path(link).is_file():
+            theirs = {file_sha256(mirror.path(link))}
+        if ours and theirs:
+            if ours.isdisjoint(theirs):
+                raise InputError(f"{mirror.folder}: holds another {link}, which would be lost; {remedy}")
+            shares_a_file = True
+    if earlier.get("source") != publisher.site.origin and not shares_a_file:
+        source = brief(earlier.get("source"), 200)
+        raise InputError(f"{mirror.folder}: holds an export of {source}, with other files; {remedy}")
 
 
 def _joined(earlier: Histories, present: Histories) -> Histories:

@@ -128,7 +128,7 @@ def check_fixture(
     else:
         found = _adapter_stages(report)
         if stated["expected"] and (update or report.verdict is not Verdict.MISMATCH):
-            _require_whole(report, stated["expected"])
+            _require_whole(report, stated["expected"], found["gate"]["replies"])
     if update:
         write_json(folder / FILE, stated | {"expected": found})
     if not pins_candidate:
@@ -157,12 +157,17 @@ def record(copier: Copier, read: Reader, options: Options, folder: Path, progres
     return result
 
 
-def _require_whole(report: Report, expected: Mapping[str, Any]) -> None:
+def _require_whole(report: Report, expected: Mapping[str, Any], replies: int) -> None:
     """A check that can no longer run has lost a file. That is no divergence, and an update must not accept it."""
     recorded = [each for stage in expected.values() for each in stage.get("undecided", ())]
     for each in report.checks:
         if each.status == "skipped" and each.undecided and each.id not in recorded:
             raise InputError(f"{report.subject} cannot be audited from the fixture, so restore it: {each.detail}")
+    recorded_replies = expected.get("gate", {}).get("replies")
+    if isinstance(recorded_replies, int) and replies < recorded_replies:
+        raise InputError(
+            f"{report.subject} has {replies:,} of its {recorded_replies:,} replies left; restore the fixture"
+        )
 
 
 def _adapter_stages(report: Report) -> dict[str, Any]:

@@ -148,7 +148,7 @@ def from_links(
             raise NotFoundError(f"{place}: the files of one checkpoint must be all in the folder or all at URLs")
         if not site.store.has(files[name]):
             renew = partial(lambda name: str(site.locate(refresh(name))), name) if refresh else None
-            remote = Remote(name, files[name], place, refresh=renew, is_exported=site.export_marker is not None)
+            remote = Remote(name, files[name], place, refresh=renew, is_exported=site.may_be_export)
             remotes[name] = probed(remote, site.http)
     total = sum(remote.size or 0 for remote in remotes.values())
 

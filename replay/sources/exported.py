@@ -1,13 +1,11 @@
 """The history that an export carries, so that it gives the verdicts of the store that it was written from."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict
 from typing import Any, Literal
 
 from replay.errors import InputError
 from replay.hashing import is_sha256
-from replay.sources.links import is_url
 from replay.store.history import Version
 
 FORMAT = {"format": "grpo-replay-archive", "version": 1}
@@ -24,13 +22,13 @@ def version_link(sha: str) -> str:
     return f"{VERSIONS_FOLDER}{sha}.json"
 
 
-def describe(source: str, seen: Histories, kept: Histories) -> dict[str, Any]:
+def describe(source: str, seen: Histories, kept: Histories, served: Mapping[str, str]) -> dict[str, Any]:
     """The marker's content. `seen` is what the source held, and `kept` what lies in the export's folder of versions."""
 
     def listed(histories: Histories) -> dict[str, Any]:
         return {link: [asdict(version) for version in versions] for link, versions in histories.items()}
 
-    return FORMAT | {"source": source, "files": listed(seen), "kept": listed(kept)}
+    return FORMAT | {"source": source, "files": listed(seen), "kept": listed(kept), "served": dict(served)}
 
 
 def is_marker(data: Any) -> bool:
@@ -45,12 +43,10 @@ def was_merged(marker: dict[str, Any], link: str, sha: str) -> bool:
     return all(not isinstance(version, dict) or version.get("sha256") != sha for version in files[link])
 
 
-def was_served(marker: dict[str, Any], link: str, sha: str) -> bool:
-    """Whether the export has these bytes from a server, and not from a folder or from later damage."""
-    with suppress(InputError):
-        is_seen = any(version.sha256 == sha for version in histories(marker, "files").get(link, ()))
-        return is_seen and is_url(str(marker.get("source")))
-    return False
+def served(marker: dict[str, Any]) -> dict[str, Any]:
+    """By link, the hash of each file that a server gave, and not a folder or another export's damage."""
+    hashes = marker.get("served")
+    return hashes if isinstance(hashes, dict) else {}
 
 
 def histories(marker: dict[str, Any], key: Literal["files", "kept"]) -> Histories:

@@ -192,10 +192,15 @@ class Site:
             return raw
         return self.read_bytes(link, limit=limit, sha=sha)
 
+    @property
+    def may_be_export(self) -> bool:
+        """It has an archive.json, even if that is damaged."""
+        return self.export_marker is not None or exported.MARKER in self.unreadable
+
     def was_served(self, link: str, raw: bytes) -> bool:
         """Whether these bytes are a server's own, so that it answers for them. A folder or an export is a copy."""
-        if self.export_marker:
-            return exported.was_served(self.export_marker, self.name(link), sha256(raw))
+        if self.may_be_export:
+            return exported.served(self.export_marker or {}).get(self.name(link)) == sha256(raw)
         return self.folder is None
 
     def unless_unreadable(self, link: str, read: Callable[[], T]) -> T | None:
