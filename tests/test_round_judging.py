@@ -10,6 +10,7 @@ from replay.publishers.affine_lora.gate import scoring
 from replay.publishers.affine_lora.gate.draws import SEALED_KEYS
 from replay.trust import Verdict
 from simulator.rounds import histories
+from simulator.rounds.outcomes import Box
 from simulator.rounds.params import params_hash
 from simulator.rounds.plans import Plan, entrants
 from simulator.wire import named
@@ -140,7 +141,7 @@ ACCUSATIONS = [
     (2, {"entries.1.status": "lost"}, "gate.decision", "expected null_update"),
     (3, {"entries.1.status": "winner"}, "gate.decision", "over the ceiling"),
     (4, {"entries.2.status": "lost"}, "gate.decision", "replies had a grade"),
-    (5, {"entries.0.status": "winner"}, "gate.decision", "not above the bar of 1.5"),
+    (5, {"entries.0.status": "winner"}, "gate.decision", "expected lost, found winner"),
     (5, {"entries.1.reason": "we prefer the head"}, "gate.decision", "expected winner, found lost"),
     *[(4, {f"confirmation.{key}": plus(1)}, "gate.confirmation", key) for key in ("delta", "z", "n_tasks")],
     (4, {"confirmation.old_head_pass_rate": plus(0.1)}, "gate.confirmation", "old_head_pass_rate"),
@@ -340,7 +341,7 @@ def test_a_retest_with_one_sample_of_the_parent_uses_the_heads_first(rounds_site
 
 
 def test_a_retest_is_held_to_the_bars_of_its_own_round(rounds_site):
-    with_params(rounds_site, 2, z_bar=1.6)
+    with_params(rounds_site, 2, z_bar=load(lora_round_file(rounds_site, 2))["confirmation"]["z"] + 0.01)
     assert_accuses(gate(rounds_site, 2), "gate.confirmation", "confirmed expected False")
 
 
@@ -352,8 +353,8 @@ def test_a_retest_needs_the_winning_z_to_clear_the_bar_too(rounds_site):
 @pytest.mark.parametrize(
     ("values", "expect", "check_id", "words"),
     [
-        ({"z_crown": 2.5}, assert_accuses, "gate.decision", "not above the bar of 2.5"),
-        ({"z_crown": 2.5, "a_new_rule": 1}, assert_doubts, "gate.decision", "does not know: a_new_rule"),
+        ({"z_crown": 9.5}, assert_accuses, "gate.decision", "not above the bar of 9.5"),
+        ({"z_crown": 9.5, "a_new_rule": 1}, assert_doubts, "gate.decision", "does not know: a_new_rule"),
         ({"a_new_rule": 1}, assert_warns, "recipe.attested", "a_new_rule"),
         ({"crown_gate": "lottery"}, assert_doubts, "gate.decision", "lottery"),
         ({"min_scored_tasks": 37}, assert_accuses, "gate.decision", "36 tasks were scored"),
@@ -371,7 +372,7 @@ def test_a_round_is_held_to_the_params_that_it_names(rounds_site, values, expect
 
 
 def test_a_head_with_too_many_errors_leaves_every_entry_undecided(rounds_site):
-    with_params(rounds_site, 4, min_cover=1.0)
+    edit_round(rounds_site, 4, {"null_outcomes.*": lambda samples: ["E" * 30 + each[30:] for each in samples]})
     assert_accuses(gate(rounds_site, 4), "gate.decision", "of the head's replies had a grade")
 
 
@@ -419,7 +420,6 @@ def test_a_retest_that_could_not_run_is_no_lie(tmp_path, how):
     [
         (1, "UID 111 won", "highest gain of the eligible entries"),
         (1, "UID 110 lost", "vetoed for failing easy tasks"),
-        (1, "UID 112 lost", "no better than the head"),
         (1, "If 3 entries", "a bar of 1.5 would crown one about 19%"),
         (2, "Nobody won", ""),
         (2, "UID 121 was left out", "under the floor of 1e-05, which nobody else can check"),
@@ -433,6 +433,16 @@ def test_a_retest_that_could_not_run_is_no_lie(tmp_path, how):
 def test_the_summary_says_why(rounds_run, number, start, words):
     [line] = [line for line in gate(rounds_run.site, number).summary if line.startswith(start)]
     assert words in line
+
+
+@pytest.mark.parametrize(("gains", "words"), [(0, "no better than the head"), (1, "is not above the bar of 1.5")])
+def test_the_summary_tells_no_gain_from_too_little(tmp_path, monkeypatch, gains, words):
+    def as_the_head(self, fate, head, floor):
+        return [head[0].replace("F", "P", gains)]
+
+    monkeypatch.setattr(Box, "_entry", as_the_head)
+    site = played(tmp_path, Plan(entrants("weak")), null_samples_per_task=1, anchor_n=None).site
+    assert words in " ".join(gate(site, 1).summary)
 
 
 def test_a_deciding_veto_is_in_the_scope_and_the_data(rounds_run):
