@@ -32,6 +32,10 @@ class RefusedError(NotFoundError):
     """HTTP 401 or 403: what a bucket says both of an expired link and of a file that it lacks."""
 
 
+class UnansweredError(SourceError):
+    """An outage, or a reply with nothing in it. The file may well be there."""
+
+
 class BadRequestError(SourceError):
     """HTTP 400: what S3 says of a link whose credentials have run out. It says nothing of the file."""
 

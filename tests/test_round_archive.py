@@ -300,15 +300,36 @@ def test_another_runs_export_is_not_written_over(cli, rounds_site, tmp_path, mon
     assert load(lora_round_file(export, 2)) == before
 
 
-def test_an_export_keeps_the_only_original_of_an_edited_file(cli, site, tmp_path, monkeypatch):
+@pytest.mark.parametrize("lists_the_edit", [False, True])
+def test_an_export_keeps_the_only_original_of_an_edited_file(cli, site, tmp_path, monkeypatch, lists_the_edit):
     export = tmp_path / "export"
     assert cli("archive", "--source", site, "--export", export).code == 0
     reveal = next(site.rglob("gate/reveal/*.json"))
     original = reveal.read_bytes()
     edit(reveal, "note", "added")
+    if lists_the_edit:
+        assert cli("archive", "--source", site, "--export", export).code == 0
     monkeypatch.setenv("REPLAY_CACHE", str(tmp_path / "another store"))
     cli("archive", "--source", site, "--export", export).assert_refused(reveal.name, "would be lost")
     assert (export / reveal.relative_to(site)).read_bytes() == original
+
+
+@pytest.mark.parametrize("text", ['{"my": "notes"}', '{"format": "grpo-replay-archive", "version": 2}'])
+def test_an_archive_json_that_we_did_not_write_is_left_alone(cli, site, tmp_path, text):
+    marker = tmp_path / "export/archive.json"
+    marker.parent.mkdir()
+    marker.write_text(text)
+    cli("archive", "--source", site, "--export", marker.parent).assert_refused("archive.json", "new folder")
+    assert marker.read_text() == text
+
+
+def test_exporting_again_mends_a_half_copied_export(cli, rounds_site, tmp_path):
+    export = tmp_path / "export"
+    assert cli("archive", "--source", rounds_site, "--export", export).code == 0
+    for file in (export / "archive.json", lora_round_file(export, 4), *export.rglob("r000004/winner.jsonl.gz")):
+        file.write_bytes(file.read_bytes()[:100])
+    assert cli("archive", "--source", rounds_site, "--export", export).code == 0
+    assert verdicts(export, (4,)) == ["consistent"]
 
 
 def test_a_folders_damage_is_not_put_down_to_the_server_that_an_export_follows(cli, rounds_site, serve, tmp_path):
@@ -345,6 +366,30 @@ def test_a_half_copied_export_accuses_nobody_over_http(cli, rounds_site, serve, 
     (export / "archive.json").write_text('{"format"')
     monkeypatch.setenv("REPLAY_CACHE", str(tmp_path / "third store"))
     assert verdicts(url, (4,)) == ["inconclusive"]
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "verdict"),
+    [
+        (200, b"", "inconclusive"),
+        (200, bytes(100), "inconclusive"),
+        (503, b"", "inconclusive"),
+        (200, b"<html>No such page</html>", "mismatch"),
+    ],
+)
+def test_wrong_bytes_accuse_once_a_server_has_said_that_it_is_no_export(
+    cli, rounds_site, serve, tmp_path, status, body, verdict
+):
+    file = rounds_site / "public/rollouts/gate/r000004/winner.jsonl.gz"
+    file.write_bytes(file.read_bytes()[:500])
+    server, export = serve(rounds_site), tmp_path / "export"
+    server.fault = lambda request: request.name == "/archive.json" and request.reply(status, body)
+    cli("archive", "--source", server.url, "--export", export)
+    found = [*verdicts(server.url, (4,)), *verdicts(server.url, (4,), offline=True), *verdicts(export, (4,))]
+    assert found == [verdict] * 3
+    assert cli("store", "verify").code == 0
+    server.fault = lambda request: False
+    assert [*verdicts(server.url, (4,)), *verdicts(server.url, (4,), offline=True)] == ["mismatch"] * 2
 
 
 @pytest.mark.parametrize(("is_served", "verdict"), [(True, "mismatch"), (False, "inconclusive")])

@@ -376,6 +376,12 @@ def test_a_head_with_too_many_errors_leaves_every_entry_undecided(rounds_site):
     assert_accuses(gate(rounds_site, 4), "gate.decision", "of the head's replies had a grade")
 
 
+def test_the_share_of_replies_that_need_a_grade_is_the_rounds_own(rounds_site):
+    edit_round(rounds_site, 4, {"null_outcomes.*": lambda samples: ["E" * 3 + each[3:] for each in samples]})
+    with_params(rounds_site, 4, min_cover=1.0)
+    assert_accuses(gate(rounds_site, 4), "gate.decision", "replies had a grade, and 100% must")
+
+
 def test_the_old_gates_pass_once_their_params_are_given(old_run):
     run, params = old_run
     assert_all_pass(run, params=params)

@@ -5,7 +5,7 @@ its times, so that an audit of the export has the evidence that one of the store
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from contextlib import suppress
 from dataclasses import replace
 from itertools import filterfalse
@@ -29,6 +29,8 @@ from replay.store.history import Version
 from replay.trust import Basis
 from replay.wording import brief, count
 
+_REMEDY = "give --export a new folder"
+
 
 @check("archive.export")
 def export(found: Findings, publisher: Archivable, folder: Path, progress: Progress) -> str:
@@ -43,7 +45,7 @@ def export(found: Findings, publisher: Archivable, folder: Path, progress: Progr
         raise NotFoundError(f"{site.origin}: nothing of it is in the store; run `replay archive` while online")
     marker = mirror.path(exported.MARKER)
     if mirror.folder == site.folder or (not marker.exists() and any(mirror.folder.glob("*"))):
-        raise InputError(f"{folder}: holds files that are not an earlier export's; give --export a new folder")
+        raise InputError(f"{folder}: holds files that are not an earlier export's; {_REMEDY}")
     # A source that is itself an export has these already in the history of its other files.
     links = [link for link in links if link != exported.MARKER and not link.startswith(exported.VERSIONS_FOLDER)]
     seen = {link: site.versions(link) for link in links}
@@ -76,32 +78,43 @@ def export(found: Findings, publisher: Archivable, folder: Path, progress: Progr
 
 
 def _read_marker(path: Path) -> dict[str, Any] | None:
-    """None if it is damaged, which writing it again mends."""
-    with suppress(InputError):
+    """None if it is damaged, which writing it again mends. Another program's file, or a later release's, is refused."""
+    try:
         marker = jsontext.load(path)
-        if exported.is_marker(marker):
-            exported.histories(marker, "files")
-            exported.histories(marker, "kept")
-            return dict(marker)
+    except InputError:
+        return None
+    if not exported.is_marker(marker) or marker.get("version") != exported.FORMAT["version"]:
+        raise InputError(f"{path}: not that of an export of format version 1; {_REMEDY}")
+    with suppress(InputError):
+        exported.histories(marker, "files")
+        exported.histories(marker, "kept")
+        return dict(marker)
     return None
 
 
 def _require_same_run(earlier: dict[str, Any], publisher: Archivable, seen: Histories, mirror: Mirror) -> None:
     """A mix of two runs would accuse. And a file that was edited since may have its only original in the export."""
-    remedy = "give --export a new folder"
     seen_before = exported.histories(earlier, "files")
     shares_a_file = False
     for link in filterfalse(publisher.is_rolling, seen):
         ours, theirs = set(distinct_hashes(seen[link])), set(distinct_hashes(seen_before.get(link, ())))
-        if not seen_before and mirror.path(link).is_file():
-            theirs = {file_sha256(mirror.path(link))}
-        if ours and theirs:
-            if ours.isdisjoint(theirs):
-                raise InputError(f"{mirror.folder}: holds another {link}, which would be lost; {remedy}")
-            shares_a_file = True
+        if not ours:
+            continue
+        is_known = theirs <= ours if seen_before else _holds_nothing_new(mirror.path(link), publisher.site, link, ours)
+        if not is_known:
+            raise InputError(f"{mirror.folder}: holds another {link}, which would be lost; {_REMEDY}")
+        shares_a_file = shares_a_file or bool(theirs)
     if earlier.get("source") != publisher.site.origin and not shares_a_file:
         source = brief(earlier.get("source"), 200)
-        raise InputError(f"{mirror.folder}: holds an export of {source}, with other files; {remedy}")
+        raise InputError(f"{mirror.folder}: holds an export of {source}, with other files; {_REMEDY}")
+
+
+def _holds_nothing_new(path: Path, site: Site, link: str, hashes: Set[str]) -> bool:
+    """Whether the file is absent, or is one of these versions as an export writes it, whole or cut short."""
+    if not path.is_file() or file_sha256(path) in hashes:
+        return True
+    held = jsontext.read_file(path, MAX_BATCH_BYTES)
+    return any((shareable(site.version_bytes(link, sha, MAX_BATCH_BYTES)) or b"").startswith(held) for sha in hashes)
 
 
 def _joined(earlier: Histories, present: Histories) -> Histories:

@@ -52,7 +52,7 @@ class Http:
                 document = _whole_body(reply, public_name(url), limit)
             if is_error_page(document):
                 past_caches = True
-                raise ErrorPageError
+                raise ErrorPageError(is_empty=not document.strip(b"\0"))
             return document
 
         return retrying(url, attempt, self.patience)

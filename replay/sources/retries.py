@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 from urllib.parse import urlsplit
 
-from replay.errors import SourceError
+from replay.errors import SourceError, UnansweredError
 from replay.sources.links import is_url, public_name
 from replay.wording import printable
 
@@ -58,8 +58,9 @@ class TransientError(SourceError):
 class ErrorPageError(TransientError):
     """The server said that all is well, and sent a complaint."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_empty: bool = False) -> None:
         super().__init__("the server sent an error page (an HTML page, a complaint or nothing), not the file")
+        self.is_empty = is_empty
 
 
 class AddressError(TransientError):
@@ -110,10 +111,10 @@ hosts: defaultdict[str, _Host] = defaultdict(_Host)
 
 
 def retrying(url: str, attempt: Callable[[], T], policy: RetryPolicy) -> T:
-    """What the attempt returns, once it raises no TransientError. A plain SourceError when patience runs out."""
+    """What the attempt returns, once it raises no TransientError. Another SourceError when patience runs out."""
     host = hosts[urlsplit(url).netloc if is_url(url) else ""]
     if time.monotonic() < host.outages.rest_until:
-        raise _gave_up(url, "the server has stopped answering")
+        raise _gave_up(url, TransientError("the server has stopped answering"))
     failures = 0
     lost_seconds = 0.0
     is_announced = False
@@ -143,7 +144,7 @@ def retrying(url: str, attempt: Callable[[], T], policy: RetryPolicy) -> T:
         wait = max(error.retry_after, min(policy.backoff * 2 ** (failures - 1), policy.longest_backoff))
         if failures >= allowed or lost_seconds >= policy.outage or wait > policy.longest_wait:
             record.add(was_slow=attempt_seconds > SILENT_SECONDS)
-            raise _gave_up(url, str(error))
+            raise _gave_up(url, error)
         lost_seconds += wait
         if not is_brief and not is_announced and lost_seconds > SILENT_SECONDS:
             is_announced = True
@@ -152,5 +153,7 @@ def retrying(url: str, attempt: Callable[[], T], policy: RetryPolicy) -> T:
         time.sleep(wait)
 
 
-def _gave_up(url: str, reason: str) -> SourceError:
-    return SourceError(f"{public_name(url)}: {reason}; check the address and try again later")
+def _gave_up(url: str, error: TransientError) -> SourceError:
+    message = f"{public_name(url)}: {error}; check the address and try again later"
+    sent_a_page = isinstance(error, ErrorPageError) and not error.is_empty
+    return SourceError(message) if sent_a_page else UnansweredError(message)

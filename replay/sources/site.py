@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import quote
 
 from replay import jsontext
-from replay.errors import InputError, NotFoundError, RefusedError, ReplayError, SourceError
+from replay.errors import InputError, NotFoundError, RefusedError, ReplayError, SourceError, UnansweredError
 from replay.hashing import sha256
 from replay.sources import exported
 from replay.sources.links import is_url, public_name, site_parts, without_query
@@ -25,6 +25,8 @@ T = TypeVar("T")
 
 MAX_FETCHES = 4
 """Of one file, in search of the same bytes twice in a row."""
+_MARKER_UNANSWERED = "#no-answer-for-archive.json"
+"""After an origin, a name in the store's history. It holds an empty file while the server may be an export's."""
 
 
 @dataclass(frozen=True)
@@ -194,8 +196,11 @@ class Site:
 
     @property
     def may_be_export(self) -> bool:
-        """It has an archive.json, even if that is damaged."""
-        return self.export_marker is not None or exported.MARKER in self.unreadable
+        """It has an archive.json, even a damaged one, or the server did not answer when last asked for it."""
+        if self.export_marker is not None or exported.MARKER in self.unreadable:
+            return True
+        unanswered = self.store.history.versions(self.origin + _MARKER_UNANSWERED)
+        return bool(unanswered and unanswered[-1].sha256)
 
     def was_served(self, link: str, raw: bytes) -> bool:
         """Whether these bytes are a server's own, so that it answers for them. A folder or an export is a copy."""
@@ -287,13 +292,12 @@ class Site:
         """Its archive.json, if the source is an export."""
         if self.origin == self._mirror_of:
             return None
-        limit = jsontext.MAX_DOCUMENT_BYTES
         try:
             if self.replaying:
                 seen = [version.sha256 for version in self._stored_versions(exported.MARKER) if version.sha256]
                 raw = self.store.read(seen[-1]) if seen else None
             else:
-                raw = self.fetch(exported.MARKER, limit, rolling=True)
+                raw = self._fetch_marker()
             data = None if raw is None else jsontext.parse(raw, exported.MARKER)
         except (InputError, DamagedObjectError) as error:
             self.unreadable[exported.MARKER] = str(error)
@@ -301,6 +305,18 @@ class Site:
         except SourceError:  # Most sources are no export, and a server may say so in any way.
             return None
         return data if exported.is_marker(data) else None
+
+    def _fetch_marker(self) -> bytes:
+        """Whether a server answered is recorded, so that an offline audit doubts what this one does."""
+        nothing = None
+        try:
+            return self.fetch(exported.MARKER, jsontext.MAX_DOCUMENT_BYTES, rolling=True)
+        except UnansweredError:
+            nothing = self.store.put(b"")
+            raise
+        finally:
+            if self.is_over_http:
+                self.store.history.record(self.origin + _MARKER_UNANSWERED, nothing)
 
     @cached_property
     def _exported_versions(self) -> exported.Histories:
