@@ -1,8 +1,10 @@
 """The `replay` and `verify` programs. Each command imports its audit when it runs, so that none waits for torch."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 import typer
 
@@ -94,11 +96,16 @@ def run(app: typer.Typer, name: str, arguments: Sequence[str] | None = None) -> 
         return code
 
 
+def _exit(code: int) -> NoReturn:
+    gc.freeze()  # Python's last search for garbage would take a tenth of a quick audit's time.
+    sys.exit(code)
+
+
 def replay() -> None:
     """The `replay` program."""
-    sys.exit(run(replay_app, "replay"))
+    _exit(run(replay_app, "replay"))
 
 
 def verify() -> None:
     """The `verify` program."""
-    sys.exit(run(verify_app, "verify"))
+    _exit(run(verify_app, "verify"))
