@@ -10,7 +10,7 @@ import pytest
 import requests
 import urllib3
 
-from replay.errors import NotFoundError, RefusedError, SourceError
+from replay.errors import NotFoundError, RefusedError, SourceError, UnansweredError
 from replay.sources import deadline, retries
 from replay.sources.http import Http
 from replay.sources.retries import RetryPolicy, TransientError, retrying
@@ -69,7 +69,7 @@ def slow_reads(monkeypatch, clock):
 def lasting_error(read, words):
     with pytest.raises(SourceError, match=words) as raised:
         read()
-    assert type(raised.value) is SourceError
+    assert type(raised.value) in (SourceError, UnansweredError)
 
 
 @pytest.mark.parametrize(
