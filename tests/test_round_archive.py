@@ -11,6 +11,7 @@ from replay.archive.audit import Archiver
 from replay.progress import Progress
 from replay.publishers.affine_lora.protocol import Rounds
 from replay.publishers.source import SiteChoice
+from replay.sources.http import Http
 from replay.store.store import Store
 from simulator.rounds import histories
 from simulator.rounds.run import Run
@@ -390,6 +391,25 @@ def test_wrong_bytes_accuse_once_a_server_has_said_that_it_is_no_export(
     assert cli("store", "verify").code == 0
     server.fault = lambda request: False
     assert [*verdicts(server.url, (4,)), *verdicts(server.url, (4,), offline=True)] == ["mismatch"] * 2
+
+
+def test_an_interrupted_wait_for_archive_json_is_no_answer(rounds_site, serve, monkeypatch):
+    file = rounds_site / "public/rollouts/gate/r000004/winner.jsonl.gz"
+    file.write_bytes(file.read_bytes()[:500])
+    server = serve(rounds_site)
+    server.fault = lambda request: request.name == "/archive.json" and request.reply(503)
+    assert verdicts(server.url, (4,)) == ["inconclusive"]
+    read = Http.read
+
+    def interrupted(self, url, *arguments, **options):
+        if url.endswith("/archive.json"):
+            raise KeyboardInterrupt
+        return read(self, url, *arguments, **options)
+
+    monkeypatch.setattr(Http, "read", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        verdicts(server.url, (4,))
+    assert verdicts(server.url, (4,), offline=True) == ["inconclusive"]
 
 
 @pytest.mark.parametrize(("is_served", "verdict"), [(True, "mismatch"), (False, "inconclusive")])

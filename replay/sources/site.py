@@ -307,16 +307,18 @@ class Site:
         return data if exported.is_marker(data) else None
 
     def _fetch_marker(self) -> bytes:
-        """Whether a server answered is recorded, so that an offline audit doubts what this one does."""
-        nothing = None
         try:
-            return self.fetch(exported.MARKER, jsontext.MAX_DOCUMENT_BYTES, rolling=True)
-        except UnansweredError:
-            nothing = self.store.put(b"")
+            raw = self.fetch(exported.MARKER, jsontext.MAX_DOCUMENT_BYTES, rolling=True)
+        except SourceError as error:
+            self._record_marker_reply(was_answered=not isinstance(error, UnansweredError))
             raise
-        finally:
-            if self.is_over_http:
-                self.store.history.record(self.origin + _MARKER_UNANSWERED, nothing)
+        self._record_marker_reply(was_answered=True)
+        return raw
+
+    def _record_marker_reply(self, *, was_answered: bool) -> None:
+        """So that an offline audit doubts what this one does."""
+        if self.is_over_http:
+            self.store.history.record(self.origin + _MARKER_UNANSWERED, None if was_answered else self.store.put(b""))
 
     @cached_property
     def _exported_versions(self) -> exported.Histories:
