@@ -87,7 +87,12 @@ def audit_round(
     adapter: Place | None = None,
     head: Place | None = None,
     master: Place | None = None,
+    updates: int | None = None,
+    out: Place | None = None,
+    precision: str = "fp32",
+    device: str = "cpu",
     threads: int | None = None,
+    max_memory: int | None = None,
     offline: bool = False,
     require: Iterable[str] = (),
 ) -> Report:
@@ -101,7 +106,8 @@ def audit_round(
     from replay.publishers.source import SiteChoice
 
     given = given_places(head=head, master=master, adapter=adapter)
-    options = Options(depth, given, _path(batch), settings=Settings(threads=threads))
+    settings = Settings(precision, device, threads, max_memory)
+    options = Options(depth, given, _path(batch), _path(out), settings=settings, updates=updates)
     request = Request(_block_hashes(block_hash), hotkey, uid, _path(params), _path(tasks))
     step = Rounds().describe(SiteChoice(source, offline=offline), str(round), options, request, Progress())
     return finished(audit.audit_step(step, options, Progress()), require)

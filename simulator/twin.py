@@ -33,7 +33,7 @@ class TwinTrainer(Trainer):
         with tempfile.TemporaryDirectory() as cache, ExitStack() as stack:
             run = Run(Engine(Settings(self.precision), Store(cache), Progress()), plan, start)
             cut_rows = Derail(*self.rules.derail).find(plan.stages[0].rows, run)
-            (update,) = run.updates(stack)
+            update = run.update(stack)
             records = [
                 self._record(*each) for each in zip(cut_rows, update.scored.scores, update.scored.losses, strict=True)
             ]

@@ -9,6 +9,8 @@ from replay.findings import Attempt
 from replay.models.config import Architecture
 from replay.store.store import Store
 from replay.training.optimizers.adamw import AdamW
+from replay.training.plan import Plan
+from replay.training.rows import Row, TokenRow
 from replay.trust import Check
 
 
@@ -45,7 +47,9 @@ class AdapterClaims:
     """The publisher's own, of the adapter's side files."""
     norms: Mapping[str, float] = field(default_factory=dict)
     norm_before_cap: float | None = None
-    first_gradient_norm: float | None = None
+    losses: Sequence[float | None] = ()
+    """One for each update, as are the next. None stands for what is not a number."""
+    gradient_norms: Sequence[float | None] = ()
 
 
 @dataclass(frozen=True)
@@ -92,24 +96,6 @@ class Fold:
 
 
 @dataclass(frozen=True)
-class Adaptation:
-    adapter: TrainedAdapter | None
-    """None if the step trained nothing that is published."""
-    architecture: Attempt[Architecture]
-    folds: Attempt[Sequence[Attempt[Fold]]]
-    """Those that took in this step's adapter, or that made this step's new head."""
-
-    def sources(self) -> list[CheckpointSource]:
-        """All of its weights that can be had, each once."""
-        adapter = self.adapter.source.or_none() if self.adapter else None
-        sources = [adapter] if adapter else []
-        for attempt in self.folds.or_none() or ():
-            if fold := attempt.or_none():
-                sources += [fold.parent.master, *fold.parent.adapters, *fold.adapters]
-        return list(dict.fromkeys(sources))
-
-
-@dataclass(frozen=True)
 class WantedHead:
     """A head that the user asks for, with the way to its weights."""
 
@@ -119,3 +105,81 @@ class WantedHead:
     side_file: Callable[[str], bytes]
     """One small file of it, by name and with its hash checked."""
     store: Store
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """A batch as a plan, under one reading of its text."""
+
+    reading: str
+    """What that reading takes the trainer to have done."""
+    plan: Plan
+    row_numbers: Mapping[Row, int]
+    """From 0, in file order, rows that are never run counted too."""
+
+
+@dataclass(frozen=True)
+class KlClaim:
+    """An entry's published KL from the head, the replies that it was measured on, and the bars."""
+
+    replies: Sequence[TokenRow]
+    per_token: float
+    per_reply: float
+    floor: float
+    reply_floor: float
+    """Either floor is 0 if it is off."""
+    ceiling: float
+    doubt: str | None
+    """Why the publisher may honestly have measured something else."""
+
+
+@dataclass(frozen=True)
+class Training:
+    """What a replay of one entry needs."""
+
+    recipe: Attempt[AdapterRecipe]
+    head: Attempt[WantedHead]
+    """The one that it was trained on, which need not be the one that it was folded into."""
+    route: Attempt[Route]
+    """To that head's master."""
+    schedules: Attempt[Sequence[Attempt[Schedule]]]
+    """The likeliest first."""
+    stated_norms: Attempt[Mapping[str, float]]
+    """`step_norm` and `norm_before_cap`, where they are published."""
+    kl: Attempt[KlClaim]
+    config: Callable[[], bytes]
+    """The adapter_config.json for a replayed adapter."""
+    has_narrow_convolution: bool
+    assumption: str | None
+    """Why the trainer may follow other rules than we know."""
+
+    def sources(self) -> list[CheckpointSource]:
+        head, route = self.head.or_none(), self.route.or_none()
+        sources = [head.weights] if head and not isinstance(head.weights, Route) else []
+        return [*sources, route.master, *route.adapters] if route else sources
+
+
+@dataclass(frozen=True)
+class Adaptation:
+    adapter: TrainedAdapter | None
+    """None if the step trained nothing that is published."""
+    architecture: Attempt[Architecture]
+    folds: Attempt[Sequence[Attempt[Fold]]]
+    """Those that took in this step's adapter, or that made this step's new head."""
+    training: Training | None
+    """Without an adapter, it is that of an entry that lost."""
+
+    @property
+    def is_private(self) -> bool:
+        return self.training is not None and self.adapter is None
+
+    def sources(self, *, with_training: bool = False) -> list[CheckpointSource]:
+        """All of its weights that can be had, each once."""
+        adapter = self.adapter.source.or_none() if self.adapter else None
+        sources = [adapter] if adapter else []
+        for attempt in self.folds.or_none() or ():
+            if fold := attempt.or_none():
+                sources += [fold.parent.master, *fold.parent.adapters, *fold.adapters]
+        if with_training and self.training:
+            sources += self.training.sources()
+        return list(dict.fromkeys(sources))

@@ -24,6 +24,7 @@ COMPARING_PASSES = 2.0
 NOISE_PASS_COST = 1.25
 """A bf16 replay rounds as it goes, which makes it this much slower than the first."""
 HASHING_THREADS = 4
+DAY_SECONDS = 24 * 3600
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def examine(step: PublishedStep[Outcome], options: Options) -> Report:
     if cost and cost.least_memory_bytes and cost.memory_budget_bytes:
         memory = f"Memory: at least {size(cost.least_memory_bytes)}; the budget is {size(cost.memory_budget_bytes)}."
         summary.append(memory)
-        checks.append(_memory(memory, is_short=cost.least_memory_bytes > cost.memory_budget_bytes))
+        checks.append(check_memory(memory, is_short=cost.least_memory_bytes > cost.memory_budget_bytes))
     figures = {}
     if cost:
         summary.append(_time(cost))
@@ -95,7 +96,8 @@ def check_disk(found: Findings, shortfall: str | None) -> str:
 
 
 @check("doctor.memory")
-def _memory(found: Findings, figures: str, *, is_short: bool) -> str:
+def check_memory(found: Findings, figures: str, *, is_short: bool) -> str:
+    """The budget holds what one thread needs."""
     if is_short:
         found.note(Basis.INFERENCE, figures)
     return figures
@@ -103,6 +105,8 @@ def _memory(found: Findings, figures: str, *, is_short: bool) -> str:
 
 def duration(seconds: float) -> str:
     """A time as a person would say it."""
+    if seconds >= 2 * DAY_SECONDS:
+        return f"{seconds / DAY_SECONDS:,.1f} days"
     return f"{seconds:.0f} s" if seconds < 90 else f"{timedelta(seconds=round(seconds))} (h:mm:ss)"
 
 

@@ -24,6 +24,8 @@ class Options:
     seed: int | None = None
     overrides: Mapping[str, Any] = field(default_factory=dict)
     settings: Settings = Settings()
+    updates: int | None = None
+    """Stop a training of many updates after this many."""
 
     def __post_init__(self) -> None:
         if self.depth not in DEPTHS:
@@ -32,6 +34,10 @@ class Options:
             raise InputError("--sample: give a number of rollouts from 1 up, at depth full")
         if self.seed is not None and self.seed < 0:
             raise InputError("--seed: give a whole number of 0 or more")
+        if self.updates is not None and (self.updates < 1 or self.depth != "full"):
+            raise InputError("--updates: give a number of updates from 1 up, at depth full")
+        if self.out and self.updates is not None:
+            raise InputError("--out: only a whole replay makes an adapter; leave out --updates")
         if self.out and not self.replays:
             raise InputError("--out: only a whole replay makes a checkpoint; use depth full, without --sample")
         if self.out:

@@ -116,7 +116,7 @@ def _options_key(options: Options) -> str:
         f"sample={options.sample}, seed={options.seed}, overrides={dict(options.overrides)!r}, "
         f"settings=Settings(precision={options.settings.precision!r}, device='cpu', threads=None, max_memory=None, "
         "tiling=Tiling(tokens=512, vocabulary_rows=8192, gradient_values=4194304)))"
-    )
+    ) + (f" updates={options.updates}" if options.updates else "")
 
 
 def _load(path: Path) -> dict[str, Any]:

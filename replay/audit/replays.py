@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 
 from replay.engine.accumulator import NO_PROBES, Probes
 from replay.engine.engine import Engine
@@ -25,7 +24,7 @@ class Replays:
     ) -> None:
         """With a sample of rows, scores come from forward passes over those alone."""
         self.second_precision = second_precision
-        self.engines = engine, replace(engine, settings=replace(engine.settings, precision=second_precision))
+        self.engines = engine, engine.in_precision(second_precision)
         self._runs = [Run(each, plan, start) for each in self.engines]
         self._stack = stack
         self._probes = probes
@@ -40,13 +39,13 @@ class Replays:
 
     def first(self) -> Update:
         if self._first is None:
-            (self._first,) = self._runs[0].updates(self._stack, self._probes)
+            self._first = self._runs[0].update(self._stack, self._probes)
         return self._first
 
     def second(self) -> Update:
         if self._second is None:
             self.first().gradient.release()
-            (self._second,) = self._runs[1].updates(self._stack, self._probes)
+            self._second = self._runs[1].update(self._stack, self._probes)
         return self._second
 
     def scored(self) -> Scored:

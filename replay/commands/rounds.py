@@ -9,13 +9,15 @@ from replay.commands.shared import Output, argument, option
 from replay.errors import InputError
 
 _COPIES = "Your own copies"
-HeadFlag = Annotated[str | None, option("--head", "A head's folder, for its small files.", "DIR", _COPIES)]
+HeadFlag = Annotated[str | None, option("--head", "A head's folder, for its small files or all of it.", "DIR", _COPIES)]
 MasterFlag = Annotated[str | None, option("--master", "An earlier head's fp32 master, to fold from.", "DIR", _COPIES)]
 
 
 def round_(
     target: Annotated[str | None, argument("ROUND", "r000042, 42, latest, or a range such as 40..45.")] = None,
     depth: turn.DepthFlag = "full",
+    updates: turn.UpdatesFlag = None,
+    out: Annotated[Path | None, option("--out", "Save the replayed adapter here, for PEFT.", "DIR")] = None,
     hotkey: shared.HotkeyFlag = None,
     uid: shared.UidFlag = None,
     block_hash: shared.BlockHashFlag = None,
@@ -23,12 +25,15 @@ def round_(
     params: shared.ParamsFlag = None,
     tasks: shared.TasksFlag = None,
     batch: Annotated[
-        Path | None, option("--batch", "The winner's batch, if it is not served.", "FILE", _COPIES)
+        Path | None, option("--batch", "Your own entry's batch, or the winner's if it is not served.", "FILE", _COPIES)
     ] = None,
     adapter: Annotated[str | None, option("--adapter", "The winner's adapter.", "DIR", _COPIES)] = None,
     head: HeadFlag = None,
     master: MasterFlag = None,
+    precision: turn.PrecisionFlag = "fp32",
+    device: turn.DeviceFlag = "cpu",
     threads: turn.ThreadsFlag = None,
+    max_memory: turn.MemoryFlag = None,
     source: shared.SourceFlag = None,
     authority: shared.UnusedAuthorityFlag = None,
     offline: shared.OfflineFlag = False,
@@ -38,29 +43,34 @@ def round_(
     require: shared.RequireFlag = None,
     verbose: shared.VerboseFlag = False,
 ) -> None:
-    """Audit one round of the LoRA protocol, or a range of them. Use --depth weights: training is not replayed yet."""
+    """Audit one round of the LoRA protocol, or a range of them. Ask `replay doctor` first: depth full is costly."""
     from replay.audit.audit import audit_step
     from replay.audit.options import Options, given_places
     from replay.audit.ranges import audit_range
-    from replay.engine.settings import Settings
+    from replay.engine.launch import leading
     from replay.publishers.affine_lora.protocol import Rounds
     from replay.publishers.protocol import Request
     from replay.publishers.source import SiteChoice
     from replay.rendering.progress import TerminalProgress
 
     given = given_places(head=head, master=master, adapter=adapter)
-    options = Options(depth, given, batch, settings=Settings(threads=threads))
+    asked = turn.build_settings(precision, device, threads, max_memory)
+    options = Options(depth, given, batch, out, settings=asked, updates=updates)
     request = Request(block_hash or (), hotkey, uid, params, tasks)
     output = Output(as_json, html, require, verbose)
     if target is None and not since_last:
         raise InputError("ROUND is missing; give one such as r000042, latest or 40..45, or use --since-last")
     choice = SiteChoice(source, authority, offline, shared.parse_time(as_of))
     exit_code = None
-    with TerminalProgress() as progress:
+    with leading(asked) as settings, TerminalProgress() as progress:
+        if settings is None:
+            return
+        options = replace(options, settings=settings)
         if since_last or ".." in str(target):
-            if batch or adapter or block_hash or hotkey is not None or uid is not None:
+            if out or batch or adapter or block_hash or hotkey is not None or uid is not None:
                 raise InputError(
-                    "--batch, --adapter, --block-hash, --hotkey and --uid are for one round; name a round, not a range"
+                    "--out, --batch, --adapter, --block-hash, --hotkey and --uid are for one round; "
+                    "name a round, not a range"
                 )
             first, _, last = (target or "").partition("..")
             series = Rounds().series(choice, first, last, request, progress)

@@ -19,6 +19,7 @@ CandidateFlag = Annotated[str | None, option("--candidate", "The checkpoint that
 MasterFlag = Annotated[str | None, option("--master", "The head's fp32 master.", _PLACE, _INPUTS)]
 BatchFlag = Annotated[Path | None, option("--batch", "A miner's copy of a withheld batch.", "FILE", _INPUTS)]
 SampleFlag = Annotated[int | None, option("--sample", "Score N random rollouts, with no backward pass.", "N")]
+UpdatesFlag = Annotated[int | None, option("--updates", "Stop a round's replay after N updates.", "N")]
 SetFlag = Annotated[list[str] | None, option("--set", "Override a recipe value, as overlong_end=12288.", "NAME=VALUE")]
 PrecisionFlag = Annotated[str, option("--precision", "fp32 (the default), fp64 or bf16.", "TYPE", _MACHINE)]
 DeviceFlag = Annotated[str, option("--device", "cpu (the default), cuda or cuda:N.", "DEVICE", _MACHINE)]
@@ -115,6 +116,7 @@ def doctor(
     ] = None,
     depth: DepthFlag = "full",
     sample: SampleFlag = None,
+    updates: UpdatesFlag = None,
     overrides: SetFlag = None,
     head: HeadFlag = None,
     reference: ReferenceFlag = None,
@@ -148,6 +150,7 @@ def doctor(
         sample=sample,
         overrides=parse_set(overrides),
         settings=build_settings(precision, device, threads, max_memory),
+        updates=updates,
     )
     output = Output(as_json, html, None, verbose)
     choice = SiteChoice(source, authority, offline)

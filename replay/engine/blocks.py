@@ -68,10 +68,10 @@ class Blocks:
         return cls._cut(model.layout, shapes, trainables, model.adapter_scales, tiling)
 
     @classmethod
-    def of_layout(cls, layout: Layout, tiling: Tiling) -> "Blocks":
-        """For estimates, which have no weights yet. Everything trains."""
+    def of_layout(cls, layout: Layout, tiling: Tiling, *, trains: bool = True) -> "Blocks":
+        """For estimates, which have no weights yet. Everything trains, or nothing."""
         shapes = layout.shapes()
-        return cls._cut(layout, shapes, shapes, {}, tiling)
+        return cls._cut(layout, shapes, shapes if trains else (), {}, tiling)
 
     @classmethod
     def _cut(

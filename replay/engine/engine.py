@@ -4,7 +4,7 @@ import hashlib
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +26,7 @@ from replay.store.store import Store
 from replay.training.rows import Readout, Scores, TokenRow
 from replay.version import __version__
 
-ARITHMETIC_VERSION = 2
+ARITHMETIC_VERSION = 3
 """Part of the key of cached scores and resume points. Raise it with any change to a layer's arithmetic."""
 
 
@@ -36,17 +36,21 @@ class Engine:
     store: Store
     progress: Progress
     team: Team = field(default_factory=lambda: CURRENT.get() or Team())
-    loaded: LoadedWeights = field(default_factory=LoadedWeights, init=False)
+    loaded: LoadedWeights = field(default_factory=LoadedWeights)
+
+    def in_precision(self, precision: str) -> "Engine":
+        """The two share their loaded weights, which are the same values in fp32 and in bf16."""
+        return replace(self, settings=replace(self.settings, precision=precision))
 
     def score(self, model: Model, rows: Sequence[TokenRow], readout: Readout, label: str) -> list[Scores]:
         """Scores are cached for each row, so the reference model sees a rollout only once."""
-        folder = self.store.folder("scores") / self._key(model)
+        folder = self.store.folder("scores") / self.key(model)
         cache = ScoreFiles(folder, readout)
         wanted = [row for row in rows if cache.get(row) is None]
         if wanted:
             with self._scratch(digest([folder.name, [row_key(row, readout) for row in wanted]])) as scratch:
-                self._run(Job(label, model, self.settings, wanted, readout, scratch, folder))
-        return _collect(cache, rows)
+                self.run(Job(label, model, self.settings, wanted, readout, scratch, folder))
+        return [read_scores(cache, row) for row in rows]
 
     @contextmanager
     def gradient(
@@ -59,7 +63,7 @@ class Engine:
     ) -> Iterator[tuple[Gradient, list[Scores]]]:
         """Scratch files are removed if the caller finishes. If not, the same call goes on from them."""
         rows = [term.objective.tokens for term in terms]
-        key = digest([self._key(model), sorted(trainables), _fingerprint(terms, readout, probes)])
+        key = digest([self.key(model), sorted(trainables), _fingerprint(terms, readout, probes)])
         with self._scratch(key) as scratch:
             job = Job(
                 label=f"Replaying in {self.settings.precision}",
@@ -73,14 +77,16 @@ class Engine:
                 trainables=trainables,
                 probes=probes,
             )
-            yield self._run(job), _collect(job.scores, rows)
+            yield self.run(job), [read_scores(job.scores, row) for row in rows]
 
-    def _run(self, job: Job) -> Gradient:
+    def run(self, job: Job) -> Gradient:
+        """On every rank."""
         self.team.broadcast(job)
         return job.run(self.team, self.loaded, self.progress)
 
-    def _key(self, model: Model) -> str:
-        setup = machine.describe(self.settings), asdict(self.settings.tiling)
+    def key(self, model: Model) -> str:
+        """Names all that decides the bytes of a result, besides its rows."""
+        setup = machine.describe(self.settings), asdict(self.settings.tiling), self.settings.narrow_convolution
         return digest([__version__, ARITHMETIC_VERSION, model.key, *setup])
 
     @contextmanager
@@ -94,11 +100,12 @@ class Engine:
             shutil.rmtree(folder)
 
 
-def _collect(files: ScoreFiles, rows: Sequence[TokenRow]) -> list[Scores]:
-    found = [scores for row in rows if (scores := files.get(row))]
-    if len(found) < len(rows):
+def read_scores(files: ScoreFiles, row: TokenRow) -> Scores:
+    """Of a row that a job has just run."""
+    scores = files.get(row)
+    if scores is None:
         raise SourceError("the store's scores were removed during the replay; run the same command again")
-    return found
+    return scores
 
 
 def _fingerprint(terms: Sequence[Term], readout: Readout, probes: Probes) -> str:

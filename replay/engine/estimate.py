@@ -102,16 +102,32 @@ def measure(config: Mapping[str, Any], typical_length: int, settings: Settings, 
     )
 
 
-def memory_plan(model: Architecture, lengths: Sequence[int], settings: Settings, *, training: bool) -> MemoryPlan:
+def memory_plan(
+    model: Architecture, lengths: Sequence[int], settings: Settings, *, training: bool, has_adapter: bool = False
+) -> MemoryPlan:
+    """With an adapter, the model's own weights have no gradient."""
     return plan_memory(
         model,
-        Blocks.of_layout(Layout(model), settings.tiling),
+        Blocks.of_layout(Layout(model), settings.tiling, trains=not has_adapter),
         settings,
         free_bytes=machine.free_bytes(settings),
         threads=machine.thread_count(settings),
         longest_row=max(lengths),
         training=training,
     )
+
+
+def streamed_weights(model: Architecture, settings: Settings, plan: MemoryPlan) -> int:
+    """How many are read again in each wave."""
+    blocks = Blocks.of_layout(Layout(model), settings.tiling)
+    streamed = [block for block in blocks.owned() if block.key not in plan.resident_weights]
+    return sum(block.size for block in streamed if block not in blocks.embedding)
+
+
+def kept_tokens(model: Architecture, settings: Settings, plan: MemoryPlan) -> float:
+    """Of a wave: those whose activations there is room for."""
+    values_per_token = sum(kept_values(model, layer) for layer in range(len(model.is_linear)))
+    return plan.keep_bytes / (settings.value_bytes * values_per_token)
 
 
 def pass_seconds(
@@ -123,17 +139,11 @@ def pass_seconds(
     flops = forward_flops(model, lengths)
     planned = waves(lengths, 0, plan.wave_tokens)
     idle_threads = machine.thread_count(settings) / plan.threads
-    streamed = sum(
-        block.size
-        for block in blocks.owned()
-        if block.key not in plan.resident_weights and block not in blocks.embedding
-    )
-    loading = len(planned) * streamed / speeds.widening
+    loading = len(planned) * streamed_weights(model, settings, plan) / speeds.widening
     if not training:
         return loading + flops / speeds.forward * idle_threads
-    bytes_per_token = settings.value_bytes * sum(kept_values(model, layer) for layer in range(len(model.is_linear)))
-    kept_tokens = sum(min(plan.keep_bytes / bytes_per_token, sum(lengths[row] for row in wave)) for wave in planned)
-    run_again = 1 - kept_tokens / sum(lengths)
+    kept = sum(min(kept_tokens(model, settings, plan), sum(lengths[row] for row in wave)) for wave in planned)
+    run_again = 1 - kept / sum(lengths)
     computing = 3 * flops / speeds.training + run_again * flops / speeds.forward
     spilled = sum(block.size for block in blocks.owned() if block.key not in plan.resident_gradients)
     spilling = len(planned) * SPILL_COST * spilled * settings.value_bytes / speeds.disk

@@ -59,6 +59,8 @@ class Job:
     """One for each row, or none for a forward pass alone."""
     trainables: frozenset[str] = frozenset()
     probes: Probes = Probes()
+    is_one_of_many: bool = False
+    """More passes over the same weights will follow, so even the embedding is worth keeping loaded."""
 
     @property
     def scores(self) -> ScoreFiles:
@@ -103,6 +105,7 @@ class Job:
             training=bool(self.terms),
             rank=team.rank,
             ranks=team.size,
+            keeps_embedding=self.is_one_of_many,
             probe_values={block.key: self.probes.values_in(block) for block in blocks.owned()},
         )
         if plan.least_bytes > free:
@@ -130,7 +133,7 @@ class Job:
         for tiles in tiled:
             scores |= stream.forward(tiles, self.readout)
         for row, each in scores.items():
-            if not np.isfinite(each.logp_K).all():
+            if not (np.isfinite(each.logp_K).all() and np.isfinite(each.states_KD).all()):
                 raise InputError(f"{self.model.origin}: its log-probs are not finite; check the weights")
             self.scores.put(self.rows[row], each)
         if self.terms:

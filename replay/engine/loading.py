@@ -24,8 +24,11 @@ class Loader:
 
     def key(self, piece: Piece) -> PieceKey:
         """All that decides what `piece` gives. A tensor that has trained is in another file, so it has another key."""
-        settings = self._settings
-        return self._model.tensors[piece.tensor], piece.start, piece.size, settings.precision, settings.device
+        stored = self._model.tensors[piece.tensor]
+        precision = self._settings.precision
+        if precision == "bf16" and stored.dtype == "BF16":
+            precision = "fp32"
+        return stored, piece.start, piece.size, precision, self._settings.device
 
     def piece(self, piece: Piece) -> Tensor:
         stored = self._model.tensors[piece.tensor]

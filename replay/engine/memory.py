@@ -62,6 +62,7 @@ def plan_memory(
     rank: int = 0,
     ranks: int = 1,
     probe_values: Mapping[str, int] | None = None,
+    keeps_embedding: bool = False,
 ) -> MemoryPlan:
     """`probe_values` is what each block's gradient holds besides itself."""
     width, tiling, layers = settings.value_bytes, settings.tiling, blocks.layers_of(rank, ranks)
@@ -83,11 +84,16 @@ def plan_memory(
     gradients, used = _fill(gradient_bytes, spare * RESIDENT_SHARE)
     loaded = {block.key: block.size * width for block in owned if block not in blocks.embedding}
     weights, more = _fill(loaded, spare * RESIDENT_SHARE - used)
+    streams_weights = len(weights) < len(loaded)
+    embedding = {block.key: block.size * width for block in owned if block in blocks.embedding}
+    if keeps_embedding and not streams_weights and used + more + sum(embedding.values()) <= spare * RESIDENT_SHARE:
+        weights = weights.union(embedding)
+        more += sum(embedding.values())
     spare -= used + more
 
     boundary = width * boundary_values(model, layers, tiling, training)
     kept = width * (sum(kept_values(model, layer) for layer in layers) + model.vocabulary) if training else 0
-    if len(weights) == len(loaded) and len(gradients) == len(owned):
+    if not streams_weights and len(gradients) == len(owned):
         wave = min(spare // (boundary + kept), RESIDENT_WAVE_TILES * threads * ranks * tiling.tokens)
     else:
         wave = min(max(spare // boundary, STREAMED_WAVE_TOKENS), MAX_WAVE_TOKENS)

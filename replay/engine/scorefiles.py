@@ -28,11 +28,11 @@ class ScoreFiles:
         if hashlib.sha256(raw[CHECKSUM_BYTES:]).digest() != raw[:CHECKSUM_BYTES]:
             return None
         body = io.BytesIO(raw[CHECKSUM_BYTES:])
-        return Scores(*(np.load(body, allow_pickle=False) for _ in range(3)))
+        return Scores(*(np.load(body, allow_pickle=False) for _ in range(4)))
 
     def put(self, row: TokenRow, scores: Scores) -> None:
         body = io.BytesIO()
-        for array in (scores.logp_K, scores.top_logits_KN, scores.top_ids_KN):
+        for array in (scores.logp_K, scores.top_logits_KN, scores.top_ids_KN, scores.states_KD):
             np.save(body, array, allow_pickle=False)
         with atomic(self._folder / row_key(row, self._readout), durable=False) as file:
             file.write(hashlib.sha256(body.getvalue()).digest() + body.getvalue())

@@ -30,6 +30,8 @@ class Settings:
     threads: int | None = None
     max_memory: int | None = None
     tiling: Tiling = Tiling()
+    narrow_convolution: bool = False
+    """The trainer's convolution gives bf16 before its activation, so a bf16 replay rounds there too."""
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from replay.bf16 import Array
 from replay.engine import machine
 from replay.engine.blocks import FINAL_NORM, MATRIX, Block, Blocks, Piece
 from replay.engine.gradient import Gradient
@@ -56,7 +57,10 @@ class Stream:
         self._layers = blocks.layers_of(team.rank, team.size)
         owned = blocks.owned(team.rank, team.size)
         rounds = settings.precision == "bf16"
-        self._uses = {block.key: BlockInUse(block, rounds, workers, stash) for block in owned}
+        self._uses = {
+            block.key: BlockInUse(block, rounds, rounds and settings.narrow_convolution, workers, stash)
+            for block in owned
+        }
         self._pullbacks: dict[tuple[int, Tile], Pullback] = {}
         self._logits: dict[Tile, TileLogits] = {}
         self._keep_bytes = plan.keep_bytes
@@ -128,18 +132,19 @@ class Stream:
     def _receive(self, tile: Tile, rank: int) -> Tensor:
         return self._team.receive(self._prototype.new_empty(len(tile), self._architecture.hidden), rank)
 
+    def _load(self, block: Block) -> dict[str, Tensor]:
+        keys = {piece: self._loader.key(piece) for piece in block.pieces}
+        missing = [piece for piece, key in keys.items() if key not in self._loaded]
+        read = dict(zip(missing, self._workers.map(self._loader.piece, missing), strict=True))
+        if block.key in self._plan.resident_weights:
+            self._loaded.update((keys[piece], weight) for piece, weight in read.items())
+        return {piece.name: read[piece] if piece in read else self._loaded[key] for piece, key in keys.items()}
+
     @contextmanager
     def _using(self, block: Block) -> Iterator[BlockInUse]:
-        def load(piece: Piece) -> tuple[str, Tensor]:
-            key = self._loader.key(piece)
-            weight = self._loaded[key] if key in self._loaded else self._loader.piece(piece)
-            if block.key in self._plan.resident_weights:
-                self._loaded[key] = weight
-            return piece.name, weight
-
         use = self._uses[block.key]
         if not use.weights and block not in self._blocks.embedding:
-            use.weights = dict(self._workers.map(load, block.pieces))
+            use.weights = self._load(block)
         yield use
         if block.key not in self._plan.resident_weights:
             use.weights = {}
@@ -170,8 +175,12 @@ class Stream:
         self._stash.discard_where(lambda key: key[0] == use.block.key and key[1] in rows)
 
     def _embed(self, tiles: Sequence[Tile]) -> None:
+        blocks = self._blocks.embedding
+        is_resident = blocks[0].key in self._plan.resident_weights
+        slices = [self._load(block)[MATRIX] for block in blocks] if is_resident else None
         for tile in tiles:
-            self._stash.put(("x", 0, tile), self._loader.embeddings(tile.inputs))
+            x_TD = _looked_up(slices, tile.inputs) if slices else self._loader.embeddings(tile.inputs)
+            self._stash.put(("x", 0, tile), x_TD)
 
     def _layer_forward(self, layer: int, tiles: Sequence[Tile]) -> None:
         kept = self._admit(tiles, kept_values(self._architecture, layer))
@@ -218,6 +227,8 @@ class Stream:
         with self._using(self._blocks.final_norm) as use:
             self._workers.map(normalise, tiles)
         scoring = [tile for tile in tiles if len(tile.targets)]
+        if readout.only_states:
+            return self._states(scoring)
         for block in self._blocks.output:
             with self._using(block) as use:
                 self._workers.map(partial(run, block, self._admit(scoring, block.pieces[0].shape[0])), scoring)
@@ -230,6 +241,13 @@ class Stream:
                 del self._logits[tile]
                 self._stash.discard(("normed", tile))
         return scores
+
+    def _states(self, tiles: Sequence[Tile]) -> dict[int, Scores]:
+        self._logits.clear()
+        return {
+            row: Scores.of_states(torch.cat([self._stash.pop(("normed", tile)) for tile in members]).cpu().numpy())
+            for row, members in groupby(tiles, key=lambda tile: tile.row)
+        }
 
     def _slice_backward(self, block: Block, use: BlockInUse, losses: Mapping[int, RowLoss], tile: Tile) -> None:
         first_id, loss = block.pieces[0].first_row, losses[tile.row]
@@ -262,3 +280,14 @@ class Stream:
                 values.index_add_(0, target, self._stash.get(("dx", tile))[source])
 
         TileContext(use, tile).accumulate(MATRIX, add)
+
+
+def _looked_up(slices: Sequence[Tensor], ids: Array) -> Tensor:
+    """Rows of a matrix that is held in consecutive slices of one length."""
+    first = slices[0]
+    rows = first.new_empty(len(ids), first.shape[1])
+    homes, places = np.divmod(ids, len(first))
+    for home in np.unique(homes):
+        wanted = np.flatnonzero(homes == home)
+        rows[torch.from_numpy(wanted)] = slices[home][torch.from_numpy(places[wanted])]
+    return rows

@@ -58,6 +58,7 @@ class BlockInUse:
 
     block: Block
     rounds: bool
+    rounds_convolution: bool
     workers: Workers
     stash: Stash
     weights: dict[str, Tensor] = field(default_factory=dict)
@@ -74,6 +75,7 @@ class TileContext:
         self.tile = tile.index
         self.position = tile.start
         self.rounds = use.rounds
+        self.rounds_convolution = use.rounds_convolution
         self.is_last = tile.stop == len(tile.source.tokens) - 1
 
     def round(self, values: Tensor) -> Tensor:

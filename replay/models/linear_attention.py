@@ -70,8 +70,8 @@ def _l2_norm(ctx: Context, x_TGK: Tensor, scale: float) -> tuple[Tensor, Pullbac
 def _convolve(ctx: Context, x_TC: Tensor) -> tuple[Tensor, Pullback]:
     """A causal depthwise convolution, then SiLU.
 
-    Nothing is rounded until after the SiLU, even in a bf16 replay. The trainer's kernel accumulates in fp32,
-    and a bf16 convolution gives a clearly different gradient in the early layers.
+    A fused kernel rounds only after the SiLU, and torch's own before it too. A bf16 replay must follow its trainer,
+    since the two give clearly different gradients in the early layers.
     """
     tokens = len(x_TC)
     taps = ctx.weight(_KERNEL)[:, 0].T.contiguous()
@@ -83,9 +83,13 @@ def _convolve(ctx: Context, x_TC: Tensor) -> tuple[Tensor, Pullback]:
     sum_TC = padded[reach:] * taps[reach]
     for tap in range(reach):
         sum_TC.addcmul_(padded[tap : tap + tokens], taps[tap])
+    if ctx.rounds_convolution:
+        ctx.round(sum_TC)
 
     def back(dy_TC: Tensor) -> Tensor:
         dsum_TC = silu_back(dy_TC, sum_TC)
+        if ctx.rounds_convolution:
+            ctx.round(dsum_TC)
         if ctx.trains(_KERNEL):
             dtaps = [torch.mul(dsum_TC, padded[tap : tap + tokens], out=sum_TC).sum(0) for tap in range(reach + 1)]
             ctx.add_gradient(_KERNEL, torch.stack(dtaps, dim=1)[:, None])

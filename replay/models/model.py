@@ -58,6 +58,10 @@ class Model:
             self._require_fit(module, factors)
         return replace(self.with_tensors(factors), adapter_scales=scales)
 
+    def without_adapter(self) -> "Model":
+        tensors = {name: tensor for name, tensor in self.tensors.items() if not adapted_module(name)}
+        return replace(self, tensors=tensors, adapter_scales={})
+
     def _require_fit(self, module: str, factors: Tensors) -> None:
         weight = self.tensors.get(f"{module}.weight")
         down = factors.get(f"{module}.{DOWN}")

@@ -37,6 +37,10 @@ class Context(Protocol):
     def rounds(self) -> bool:
         """Whether this is a bf16 replay."""
 
+    @property
+    def rounds_convolution(self) -> bool:
+        """Whether it is one of a trainer whose convolution is in bf16 too."""
+
     def round(self, values: Tensor) -> Tensor:
         """Marks where the real trainer holds bf16. A bf16 replay rounds in place; any other does nothing."""
 

@@ -17,6 +17,8 @@ from replay.wording import brief, moment
 
 GRACE_SECONDS = 3600
 """A file this new may belong to a run that has not yet recorded it."""
+LOCKED_AREAS = ("scratch", "partial", "checkouts", "replays")
+"""An entry of these is in use only while a run holds the lock of its name."""
 
 
 def _stored(store: Store) -> dict[str, list[Path]]:
@@ -135,7 +137,7 @@ def _is_old(path: Path) -> bool:
 def prune(store: Store, checkpoints: Iterable[str], *, dry_run: bool) -> int:
     """Remove caches, dead runs' leftovers and the checkpoints named. Returns the bytes freed."""
     dropped = set(resolve(store, checkpoints))
-    entries = [entry for area in ("scratch", "partial", "checkouts", "scores") for entry in store.entries(area)]
+    entries = [entry for area in (*LOCKED_AREAS, "scores") for entry in store.entries(area)]
     caches = [path for entry in entries for path in (entry, *entry.rglob("*"))]
     # With an index damaged, a file that nothing names may still be evidence.
     is_indexed = all(map(store.bundle, store.bundle_ids())) and not any(store.root.glob("damaged/*.json"))
@@ -158,7 +160,7 @@ def prune(store: Store, checkpoints: Iterable[str], *, dry_run: bool) -> int:
             path.unlink(missing_ok=True)
         for sha in sorted(doomed, key=lambda sha: -len(store.bases(sha))):
             store.discard(sha)
-    for area in ("scratch", "partial", "checkouts"):
+    for area in LOCKED_AREAS:
         store.sweep(area)
     for entry in () if store.entries("scratch") else store.entries("scores"):
         shutil.rmtree(entry, ignore_errors=True)

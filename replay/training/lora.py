@@ -30,6 +30,13 @@ def adapted_weights(shapes: Mapping[str, tuple[int, ...]], targets: Collection[s
     return sorted(places, key=places.__getitem__)
 
 
+def layer_of(weight: str) -> int:
+    """Of a weight that can have an adapter."""
+    match = _MODULE.search(weight)
+    assert match is not None
+    return int(match[1])
+
+
 def seeded_start(seed: int, rank: int, input_widths: Sequence[int]) -> Iterator[Array]:
     """Each module's first A, uniform within 1 / sqrt(inputs), as `torch.rand` draws it on a CPU.
 

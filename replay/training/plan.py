@@ -1,13 +1,13 @@
 """A plan says how rows become new weights. A publisher writes it, and the engine runs it.
 
-    for each stage:   the loss prepares the stage's rows, with the weights as they then are
+    for each stage:   the loss prepares the stage's rows, on the weights that it begins with
                       the optimizer starts afresh
         for each minibatch:   gradient of the weighted sum of its rows' losses; clip; optimizer step
 
 A single GRPO step is one stage with one minibatch.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
@@ -21,8 +21,12 @@ Shapes = Mapping[str, tuple[int, ...]]
 class Scorer(Protocol):
     """The forward passes that the engine lends to a loss's pre-pass."""
 
-    def policy(self, rows: Sequence[TokenRow], readout: Readout, label: str) -> list[Scores]:
-        """Scores from the weights as they are now."""
+    @property
+    def is_first_update(self) -> bool:
+        """Whether the rows are wanted for the stage's first update, which runs on those same weights."""
+
+    def policy(self, rows: Sequence[TokenRow], readout: Readout, label: str) -> Iterable[Scores]:
+        """Scores from the weights that the stage began with."""
 
     def reference(self, rows: Sequence[TokenRow], readout: Readout) -> list[Scores]:
         """Scores from the KL reference."""
@@ -39,10 +43,6 @@ class RowObjective(Protocol):
         """False spares the row its backward pass."""
 
     @property
-    def is_empty(self) -> bool:
-        """No token of the row counts. An update of such rows alone leaves the optimizer as it is."""
-
-    @property
     def key(self) -> str:
         """Names all that decides the loss besides the tokens. Resume points are keyed by it."""
 
@@ -54,7 +54,7 @@ class Loss(Protocol):
     def readout(self) -> Readout: ...
 
     def prepare(self, rows: Sequence[Row], scorer: Scorer) -> Sequence[RowObjective]:
-        """The pre-pass: one objective for each row."""
+        """The pre-pass of some of a stage's rows: one objective for each."""
 
 
 class Rule(Protocol):
@@ -117,6 +117,27 @@ class Stage:
 class Plan:
     trainables: Weights | Lora
     stages: Sequence[Stage]
+
+    @property
+    def updates(self) -> int:
+        return sum(len(stage.minibatches) for stage in self.stages)
+
+    def rows_by_update(self) -> Iterator[tuple[list[Row], list[Row]]]:
+        """For each update, the rows that need a pre-pass just before it, and its own rows."""
+        for stage in self.stages:
+            seen = {row for minibatch in stage.minibatches[:1] for row, _ in minibatch}
+            for minibatch in stage.minibatches:
+                new = [stage.rows[row] for row, _ in minibatch if row not in seen]
+                seen.update(row for row, _ in minibatch)
+                yield [row for row in new if not row.is_imitated], [stage.rows[row] for row, _ in minibatch]
+
+    def tokens_by_update(self) -> list[tuple[int, int]]:
+        """The same, as numbers of tokens."""
+
+        def tokens(rows: Iterable[Row]) -> int:
+            return sum(len(row.tokens.tokens) for row in rows)
+
+        return [(tokens(new), tokens(own)) for new, own in self.rows_by_update()]
 
 
 def objective_key(settings: object, *arrays: Array | None) -> str:

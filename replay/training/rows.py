@@ -1,10 +1,10 @@
 """A row is one rollout as a loss sees it. A model scores its output tokens, and the loss answers with slopes.
 
-Shapes: K output tokens that count, N top logits of each.
+Shapes: K output tokens that count, N top logits of each, D hidden.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -46,6 +46,8 @@ class Row:
     """From the weights that sampled the rollout, where the trainer kept them."""
     reference_K: Array | None = None
     """The KL reference's log-probs, where they are already known."""
+    is_imitated: bool = False
+    """An SFT row, which has no advantage."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class Readout:
     top_k: int = 0
     temperature: float = 1.0
     """It divides the logits before anything is read from them."""
+    only_states: bool = False
+    """The model stops before its output matrix."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +69,12 @@ class Scores:
     top_logits_KN: Array
     """The largest logits, in descending order."""
     top_ids_KN: Array
+    states_KD: Array = field(default_factory=lambda: np.empty((0, 0)))
+    """What the output matrix multiplies. It is given in place of the rest, if the readout asks for it."""
+
+    @classmethod
+    def of_states(cls, states_KD: Array) -> "Scores":
+        return cls(np.empty(0), np.empty((0, 0)), np.empty((0, 0)), states_KD)
 
     @classmethod
     def join(cls, parts: Sequence["Scores"]) -> "Scores":
@@ -86,6 +96,13 @@ class RowLoss:
     outside_tokens: int | None = None
     """Of a loss on the sampler's support, as is the next."""
     logq_mean: float | None = None
+    is_empty: bool = False
+    """No token of the row counts. An update of such rows alone leaves the optimizer as it is."""
+
+    def effective_tokens(self) -> float:
+        """How many tokens of equal slope would share the gradient as evenly as the row's do."""
+        squares_K = np.square(self.dlogp_K, dtype=np.float64) + np.square(self.dtop_KN, dtype=np.float64).sum(axis=1)
+        return float(squares_K.sum() ** 2 / np.square(squares_K).sum()) if squares_K.any() else 0.0
 
 
 def mean(values: Array) -> float:

@@ -1,31 +1,37 @@
-"""The audit of a step that trains an adapter: its files, the proofs that need no model, and the fold."""
+"""The audit of a step that trains an adapter: its files, the proofs that need no model, the fold, and the replay."""
 
 import math
 from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from replay.audit.adaptation import Adaptation, TrainedAdapter
 from replay.audit.adapter import proofs
+from replay.audit.adapter.costs import disk_needed
 from replay.audit.adapter.folds import check_folds
-from replay.audit.adapter.opening import Opener, download_bytes, note_unless_doubted, noting_failures
-from replay.audit.disk import Disk, disk_shortfall
+from replay.audit.adapter.opening import ADAPTER_WEIGHTS, Opener, note_unless_doubted, noting_failures
+from replay.audit.adapter.products import Pair, Published
+from replay.audit.disk import disk_shortfall
 from replay.audit.options import Options
 from replay.audit.step import OwnFindings, PublishedStep
 from replay.checkpoints.checkpoint import Checkpoint
 from replay.errors import InputError
 from replay.findings import Attempt, Findings, check
-from replay.folding.adapter import Factors, InvalidFoldError, pair_factors
+from replay.folding.adapter import Factors, InvalidFoldError, LowRank, pair_factors
 from replay.models.config import Architecture
 from replay.progress import Progress
 from replay.report import Report
-from replay.trust import CannotRunError, Check, resting_on, skipped
+from replay.trust import CannotRunError, Check, resting_on
 from replay.wording import count, sentence
 
-NOT_REPLAYED = (
-    "this release cannot replay an adapter's training, so depth full cannot say whether the adapter follows from the "
-    "batch; use --depth weights"
-)
+_SCOPES = {
+    "adapter.bound": "the adapter's bounds",
+    "fold.weights": "the fold",
+    "replay.training": "the adapter's training",
+    "replay.step_norm": "the size of the entry's adapter",
+    "replay.kl": "its KL",
+}
 
 
 def judge_adaptation(step: PublishedStep[Adaptation], own: OwnFindings, options: Options, progress: Progress) -> Report:
@@ -33,52 +39,79 @@ def judge_adaptation(step: PublishedStep[Adaptation], own: OwnFindings, options:
     evidence = step.evidence
     checks = list(own.checks)
     sections: dict[str, Any] = {}
+    replayed = None
     if options.depth != "documents":
-        if shortfall := disk_shortfall(Disk(download_bytes(evidence.sources())), step.store, None):
+        if shortfall := disk_shortfall(disk_needed(evidence, options), step.store, None):
             raise InputError(shortfall)
-        folds: list[dict[str, object]] = []
         with ExitStack() as stack:
             opener = Opener(stack, progress)
+            published = None
             if evidence.adapter:
-                checks += _judge_adapter(evidence.adapter, evidence.architecture, opener, sections)
-            assumption = evidence.adapter.assumption if evidence.adapter else None
-            checks.append(check_folds(evidence.folds, opener, options.settings.cpu_threads, folds, assumption))
-        sections["folds"] = folds
-    if options.depth == "full" and evidence.adapter:
-        checks.append(skipped("replay.training", CannotRunError(NOT_REPLAYED)))
+                published = _judge_adapter(evidence.adapter, evidence.architecture, opener, checks, sections)
+            if not evidence.is_private:
+                assumption = evidence.adapter.assumption if evidence.adapter else None
+                sections["folds"] = []
+                threads = options.settings.cpu_threads
+                checks.append(check_folds(evidence.folds, opener, threads, sections["folds"], assumption))
+            if options.depth == "full" and evidence.training:
+                from replay.audit.adapter.training import TrainingAudit
+
+                replayed = TrainingAudit(evidence.training, published, options, step.store, opener, stack).judge()
     news = [each.detail for each in checks if each.id in ("adapter.bound", "fold.weights") and each.status == "pass"]
+    if replayed:
+        checks += replayed.checks
+        sections |= replayed.sections
     return Report(
         subject=step.subject,
-        scope=_scope(checks),
+        scope=_scope(checks, sections),
         checks=tuple(checks),
-        summary=tuple(map(sentence, news)),
+        summary=(*(replayed.summary if replayed else ()), *map(sentence, news)),
         not_checked=_not_checked(evidence, options.depth),
         sections=sections,
+        reproduced=bool(replayed and replayed.is_reproduced),
     )
 
 
-def _scope(checks: list[Check]) -> str:
+def _scope(checks: list[Check], sections: Mapping[str, Any]) -> str:
     ran = {each.id for each in checks if each.status != "skipped"}
-    parts = {"adapter.bound": "the adapter's bounds", "fold.weights": "the fold"}
-    covered = [text for check_id, text in parts.items() if check_id in ran]
-    return f"the documents, {' and '.join(covered)}; no model was run" if covered else "the documents alone"
+    covered = [text for check_id, text in _SCOPES.items() if check_id in ran]
+    training = sections.get("training")
+    if training and training["replayed"] < training["updates"]:
+        covered.append(f"{training['replayed']:,} of {training['updates']:,} updates")
+    if not covered:
+        return "the documents alone"
+    *most, last = ["the documents", *covered]
+    return f"{', '.join(most)} and {last}" + ("" if training or "kl" in sections else "; no model was run")
 
 
 def _not_checked(evidence: Adaptation, depth: str) -> tuple[str, ...]:
+    if evidence.is_private:
+        private = (
+            "that the entry's adapter follows from its batch: it is private, and only its size and KL are published"
+        )
+        return (private,) if depth == "full" else ("the size of the entry's adapter and its KL: use --depth full",)
     if depth == "documents" and (evidence.adapter or evidence.folds.or_none()):
         return ("the adapter and its fold: use --depth weights",)
     if depth == "weights" and evidence.adapter:
         return ("that the adapter follows from the batch: one trained on other rows can pass these bounds",)
+    if depth == "full" and evidence.adapter:
+        return ("who wrote the batch's outputs, and whether its rewards are true for prompts outside the pool",)
     return ()
 
 
 def _judge_adapter(
-    adapter: TrainedAdapter, architecture: Attempt[Architecture], opener: Opener, sections: dict[str, Any]
-) -> list[Check]:
+    adapter: TrainedAdapter,
+    architecture: Attempt[Architecture],
+    opener: Opener,
+    checks: list[Check],
+    sections: dict[str, Any],
+) -> Attempt[Published]:
+    """Adds the checks that need no model. Returns the adapter as a replay needs it."""
     opened: list[tuple[Checkpoint, Mapping[str, Factors]]] = []
     files = _check_files(adapter, opener, opened)
+    checks.append(files)
     if not opened:
-        return [files]
+        return Attempt(partial(_unreadable, adapter))
     checkpoint, factors = opened[0]
     claims = Attempt(lambda: adapter.claims(checkpoint))
     evidence = proofs.Evidence(Attempt(lambda: factors), adapter.recipe, architecture, claims)
@@ -97,7 +130,24 @@ def _judge_adapter(
         "updates": recipe.updates if recipe else None,
         "norm": measured if measured is not None and math.isfinite(measured) else None,
     }
-    return [files, *resting_on(adapter.assumption, proved)]
+    checks += resting_on(adapter.assumption, proved)
+    return Attempt(partial(_published, checkpoint, evidence, norm))
+
+
+def _unreadable(adapter: TrainedAdapter) -> Published:
+    raise adapter.source.error or CannotRunError("the published adapter cannot be read")
+
+
+def _published(checkpoint: Checkpoint, evidence: proofs.Evidence, norm: Attempt[float]) -> Published:
+    if evidence.faults_of_shape() or not math.isfinite(norm()):
+        raise CannotRunError("the published adapter does not have the recipe's tensors, or is not finite")
+    recipe, factors = evidence.recipe(), evidence.factors()
+    return Published(
+        adapter={name: Pair.read(pair) for name, pair in factors.items()},
+        low_rank=LowRank(factors, recipe.alpha / recipe.rank),
+        weights_sha256=checkpoint.files.get(ADAPTER_WEIGHTS),
+        claims=evidence.claims.or_none(),
+    )
 
 
 @check("adapter.files")

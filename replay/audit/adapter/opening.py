@@ -14,6 +14,7 @@ from replay.sources.site import Fetched
 from replay.trust import Basis, basis_of_wrong_bytes
 
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 class Opener:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from replay.audit.adaptation import AdapterClaims, AdapterRecipe
+from replay.audit.adapter.products import Pair, product_norm
 from replay.bf16 import Array, sum_of_squares
 from replay.findings import Attempt, Findings, check
 from replay.folding.adapter import Factors
@@ -76,12 +77,9 @@ class Evidence:
 def update_norm(evidence: Evidence) -> float:
     """Of (alpha / rank) B A over every module, from rank-sized products."""
     recipe = evidence.recipe()
-    total = 0.0
     with np.errstate(all="ignore"):
-        for pair in evidence.factors().values():
-            a_RI, b_OR = pair.a.whole().astype(np.float64), pair.b.whole().astype(np.float64)
-            total += float(np.sum((b_OR.T @ b_OR) * (a_RI @ a_RI.T)))
-    return recipe.alpha / recipe.rank * math.sqrt(abs(total))
+        norms = [product_norm({name: Pair.read(pair)}) for name, pair in evidence.factors().items()]
+    return recipe.alpha / recipe.rank * math.hypot(*norms)
 
 
 def _cap_factor(evidence: Evidence, norm: float) -> float | None:
@@ -160,7 +158,7 @@ def check_first_update(found: Findings, evidence: Evidence, norm: Attempt[float]
         least += _squared_gradient(np.minimum(share_OR, 1) * (1 - B_ROUNDING), adam.eps)
         most += _squared_gradient(share_OR * (1 + B_ROUNDING), adam.eps)
     least, most = math.sqrt(least), math.sqrt(most)
-    stated = evidence.claims().first_gradient_norm
+    stated = next(iter(evidence.claims().gradient_norms), None)
     if stated is None or uncapped is None:
         raise CannotRunError("the gradient's norm, or the update's norm before the cap, is not stated")
     clipped = min(stated, adam.max_gradient_norm)

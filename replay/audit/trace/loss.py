@@ -84,6 +84,8 @@ def _above_one(top_K: Array | None, bottom_K: Array | None, most: float) -> Arra
 class _NoModel:
     """The `Scorer` for rows that already hold all that their loss needs."""
 
+    is_first_update = True
+
     def policy(self, rows: Sequence[TokenRow], readout: Readout, label: str) -> list[Scores]:
         raise CannotRunError("the loss needs a forward pass of its own")
 

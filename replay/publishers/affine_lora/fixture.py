@@ -50,6 +50,8 @@ class RoundCopier:
     def copy(self, folder: Path, progress: Progress) -> dict[str, Any]:
         """Write every file that the audit reads, and its weights."""
         evidence, record = self.step.evidence, self._record
+        if evidence.training and not evidence.adapter:
+            raise InputError(f"{self._options.batch}: a losing entry's batch; a fixture holds the winner's")
         needs: list[Attempt[Any]] = [
             evidence.folds,
             *(evidence.folds.or_none() or ()),
@@ -60,7 +62,7 @@ class RoundCopier:
         self.step.own_findings()
         mirror = Mirror(folder / SITE)
         with ExitStack() as stack:
-            for source in evidence.sources():
+            for source in evidence.sources(with_training=True):
                 checkpoint = source.open(stack, progress)
                 for name, target in mirror.add_checkpoint(checkpoint.id, checkpoint.files).items():
                     copy_file(checkpoint.folder / name, target)
@@ -70,7 +72,7 @@ class RoundCopier:
             write_bytes(mirror.path(params_link(record["params_hash"])), ids.canonical(params.data))
         if self._options.batch and record.winner:
             self._copies[batch_link(record.id)] = given_batch(
-                self._options.batch, record.winner.row["batch_sha256"]
+                self._options.batch, [record.winner.row["batch_sha256"]], "the winner's file"
             ).raw
         self._copies.pop(LINKS, None)
         for link, raw in self._copies.items():

@@ -18,19 +18,21 @@ from replay.models.config import Architecture, read_architecture
 from replay.progress import Progress
 from replay.publishers.affine_lora import ids, lineage, training
 from replay.publishers.affine_lora.batch import admission, rewards
-from replay.publishers.affine_lora.batch.winning import WinningBatch
+from replay.publishers.affine_lora.batch.entered import EntryBatch
 from replay.publishers.affine_lora.gate.audit import GRADES_CLAIMED, Asked, RoundFiles, judge_round
+from replay.publishers.affine_lora.gate.story import Miner
 from replay.publishers.affine_lora.publisher import RoundsPublisher
+from replay.publishers.affine_lora.replaying import training_of
 from replay.publishers.affine_lora.replies.audit import Regrading, regrade
 from replay.publishers.affine_lora.replies.graders import Grader
 from replay.publishers.affine_lora.weights import Weights
 from replay.publishers.source import SiteChoice
 from replay.report import Report
-from replay.training.plan import Plan
 from replay.trust import CannotRunError, resting_on
 from replay.wording import count
 
 _NOT_REGRADED = "the replies' grades: use `verify grades`, or --depth weights"
+_NOT_THE_WINNER = "the winner's batch, its adapter, the fold and the replies' grades: leave out --batch"
 _ALWAYS_UNCHECKED = "the seeds, that the replies came from the models named, and the losers' batches and adapters"
 _CAVEATS = {
     "documents": ("the replies' grades, the adapters and their folds: use --depth weights", _ALWAYS_UNCHECKED),
@@ -45,33 +47,36 @@ def describe_round(
     """Only the round's own file is read now."""
     files = RoundFiles(publisher, publisher.round(number), asked)
     weights = Weights(files.chain, options.given, progress)
-    batch = WinningBatch(files, weights, options.batch, progress)
-    error = batch.winner.error
-    has_winner = not (isinstance(error, CannotRunError) and error.excused)
-    if not has_winner and (options.batch or "adapter" in options.given):
-        raise InputError(f"--batch and --adapter name a winner's files, and {files.record.id} has no winner")
-    if not error and batch.winner().row.hint("lora_hash"):
-        weights.require_given_adapter(batch.winner().row["lora_hash"])
+    batch = EntryBatch(files, weights, options.batch, progress)
+    if batch.loser and not asked.miner.is_named:
+        files.asked = replace(asked, miner=Miner(batch.loser.row.hint("hotkey"), batch.loser.row.hint("uid")))
+    error = batch.entry.error
+    has_entry = not (isinstance(error, CannotRunError) and error.excused)
+    _refuse_flags_without_use(batch, options, has_entry=has_entry)
+    if not error and not batch.loser and batch.entry().row.hint("lora_hash"):
+        weights.require_given_adapter(batch.entry().row["lora_hash"])
     params = files.params.or_none()
     assumption = (params.unknown_trainer or params.unknown_rules) if params else None
+    to_replay = training_of(batch, weights, assumption)
     adapter = TrainedAdapter(
         source=Attempt(partial(_winners_adapter, batch, weights)),
-        recipe=Attempt(partial(training.recipe_of, batch)),
+        recipe=to_replay.recipe,
         claims=partial(training.claims_of, batch),
         assumption=assumption,
     )
     evidence = Adaptation(
-        adapter if has_winner else None,
+        adapter if has_entry and not batch.loser else None,
         Attempt(partial(_architecture, files, weights)),
-        Attempt(partial(_folds, files, weights)),
+        Attempt(list if batch.loser else partial(_folds, files, weights)),
+        to_replay if has_entry else None,
     )
     grader = Grader(options.settings.cpu_threads, progress)
     return PublishedStep(
-        subject=f"round {files.record.id}",
+        subject=f"{batch.whose} entry in round {files.record.id}" if batch.loser else f"round {files.record.id}",
         key=digest(files.record.data),
-        plan=Attempt(_no_plan),
+        plan=Attempt(lambda: to_replay.schedules()[0]().plan),
         evidence=evidence,
-        own_findings=partial(_own_findings, batch if has_winner else None, files, assumption, grader, options.depth),
+        own_findings=partial(_own_findings, batch if has_entry else None, files, assumption, grader, options.depth),
         store=publisher.site.store,
         with_source=publisher.with_source,
         fetched_again=(lambda: describe_round(publisher.afresh(), number, options, asked, progress))
@@ -80,12 +85,18 @@ def describe_round(
     )
 
 
-def _no_plan() -> Plan:
-    raise CannotRunError("this release cannot replay an adapter's training")
+def _refuse_flags_without_use(batch: EntryBatch, options: Options, *, has_entry: bool) -> None:
+    round_id = batch.files.record.id
+    if "adapter" in options.given and batch.loser:
+        raise InputError(f"--adapter names the winner's files, and --batch is {batch.whose}; leave one out")
+    if "adapter" in options.given and not has_entry:
+        raise InputError(f"--adapter names a winner's files, and {round_id} has no winner")
+    if options.out and not has_entry:
+        raise InputError(f"--out: {round_id} has no winner to replay; give an entry's file with --batch")
 
 
 def _own_findings(
-    batch: WinningBatch | None, files: RoundFiles, assumption: str | None, grader: Grader, depth: str
+    batch: EntryBatch | None, files: RoundFiles, assumption: str | None, grader: Grader, depth: str
 ) -> OwnFindings:
     own = judge_round(files)
     chain, record = files.chain, files.record
@@ -97,9 +108,13 @@ def _own_findings(
             rewards.check_rewards(batch, grader),
             rewards.check_recitation(batch),
         ]
+        if batch.loser and not batch.was_trained:
+            assumption = assumption or "it was never trained on"
         checks += [admission.check_hash(batch), *resting_on(assumption, rules)]
     if Attempt(lambda: record.was_run).or_none() is False:
         return replace(own, checks=checks)
+    if batch and batch.loser:
+        return replace(own, checks=checks, not_checked=(_NOT_THE_WINNER, *own.not_checked))
     if depth == "documents":
         return replace(own, checks=checks, not_checked=(_NOT_REGRADED, *own.not_checked))
     grades = regrade(files, Regrading(grader, is_main_check=False))
@@ -112,9 +127,9 @@ def _own_findings(
     )
 
 
-def _winners_adapter(batch: WinningBatch, weights: Weights) -> CheckpointSource:
+def _winners_adapter(batch: EntryBatch, weights: Weights) -> CheckpointSource:
     record, chain = batch.files.record, batch.files.chain
-    lora_hash = batch.winner().row["lora_hash"]
+    lora_hash = batch.entry().row["lora_hash"]
     listed = [adapter for step in _steps(batch.files) for adapter in step.hint("loras", [])]
     files = next((adapter.get("files") for adapter in listed if adapter.get("lora_hash") == lora_hash), None)
     try:
@@ -184,7 +199,10 @@ def round_series(choice: SiteChoice, first: str, last: str, asked: Asked, progre
 
 
 def _gaps(report: Report) -> list[str]:
+    gaps = []
     grades = report.sections.get("grades")
     if grades and not grades["regraded"]:
-        return ["no reply could be regraded, so the grades are the publisher's claim"]
-    return []
+        gaps.append("no reply could be regraded, so the grades are the publisher's claim")
+    if any(each.id == "replay.kl" and each.status == "skipped" for each in report.checks):
+        gaps.append("the winner's KL was not measured")
+    return gaps

@@ -11,8 +11,8 @@ from replay.document import Document
 from replay.errors import InputError, UnknownRecipeError
 from replay.findings import Attempt, Findings, check
 from replay.publishers.affine_lora import ids
+from replay.publishers.affine_lora.batch.entered import EntryBatch
 from replay.publishers.affine_lora.batch.rows import StageRows
-from replay.publishers.affine_lora.batch.winning import WinningBatch
 from replay.publishers.affine_lora.chain import ADAPTER_FILES
 from replay.publishers.affine_lora.record import is_number
 from replay.sources.site import Fetched
@@ -28,17 +28,17 @@ LOSS_TOLERANCE = 1e-3
 """As a share of the mean size of the advantages. In bf16 a ratio that should be 1 is still exactly 1."""
 
 
-def job_seed(batch: WinningBatch) -> int:
+def job_seed(batch: EntryBatch) -> int:
     files = batch.files
     scope = files.params()["train_seed_scope"]
     if scope not in ("round", "batch"):
         raise UnknownRecipeError(f"train_seed_scope is {brief(scope)!r}, which this release does not know")
     if not files.record["round_seed"]:
         raise CannotRunError(f"{files.record.where('round_seed')} is blank")
-    return ids.job_seed(files.record["round_seed"], batch.winner().row["batch_sha256"] if scope == "batch" else None)
+    return ids.job_seed(files.record["round_seed"], batch.entry().row["batch_sha256"] if scope == "batch" else None)
 
 
-def recipe_of(batch: WinningBatch) -> AdapterRecipe:
+def recipe_of(batch: EntryBatch) -> AdapterRecipe:
     shape, clip = batch.kept().shape, batch.files.params()["recipe.max_grad_norm"]
     runs = [
         AdamRun(AdamW(stage.settings.lora_lr, eps=stage.settings.adam_eps, max_gradient_norm=clip), stage.updates)
@@ -58,20 +58,20 @@ def _read(adapter: Checkpoint, kind: str, name: str) -> Document:
         raise CannotRunError(str(error).replace(f"{adapter.folder}/", "")) from None
 
 
-def claims_of(batch: WinningBatch, adapter: Checkpoint) -> AdapterClaims:
+def claims_of(batch: EntryBatch, adapter: Checkpoint) -> AdapterClaims:
     report = Attempt(lambda: _read(adapter, "lora-train-report", REPORT))
     checks = [_check_config(batch, adapter), _check_report(batch, report), _check_first_losses(batch, report)]
     stated = report.or_none() or Document(REPORT, {})
-    holders = (stated, batch.winner().row)
+    holders = (stated, batch.entry().row)
     norms = {each.where("step_norm"): each["step_norm"] for each in holders if each.hint("step_norm") is not None}
-    first_norm = next(iter(stated.hint("grad_norms", [])), None)
-    return AdapterClaims(
-        checks, norms, stated.hint("step_norm_before_cap"), first_norm if is_number(first_norm) else None
+    losses, gradient_norms = (
+        [value if is_number(value) else None for value in stated.hint(key, [])] for key in ("losses", "grad_norms")
     )
+    return AdapterClaims(checks, norms, stated.hint("step_norm_before_cap"), losses, gradient_norms)
 
 
 @check("adapter.config")
-def _check_config(found: Findings, batch: WinningBatch, adapter: Checkpoint) -> str:
+def _check_config(found: Findings, batch: EntryBatch, adapter: Checkpoint) -> str:
     """It names the head that the round trained on, and the batch's rank, alpha and modules."""
     if extra := sorted(adapter.files.keys() - set(ADAPTER_FILES)):
         found.note(Basis.ODDITY, f"the adapter has other files too: {join_truncated(map(brief, extra), 3)}")
@@ -92,9 +92,9 @@ def _check_config(found: Findings, batch: WinningBatch, adapter: Checkpoint) -> 
 
 
 @check("adapter.report")
-def _check_report(found: Findings, batch: WinningBatch, report: Attempt[Document]) -> str:
+def _check_report(found: Findings, batch: EntryBatch, report: Attempt[Document]) -> str:
     """Its seeds, settings and counts are those of the round and the batch."""
-    stated, entry = report(), batch.winner().row
+    stated, entry = report(), batch.entry().row
     for ours, theirs in (("step_norm", "step_norm"), ("step_norm_before_cap", "norm_before_cap")):
         if stated.hint(ours) is not None:
             found.optional(entry, theirs, stated[ours], 1e-9 * stated[ours])
@@ -127,7 +127,7 @@ def _compare_values(found: Findings, stated: Document, ours: dict[str, Any]) -> 
                 found.optional(stated, key, value)
 
 
-def _check_settings(found: Findings, batch: WinningBatch, report: Document) -> None:
+def _check_settings(found: Findings, batch: EntryBatch, report: Document) -> None:
     kept = batch.kept()
     shape = ids.without(asdict(kept.shape), "target_modules")
     shape["max_grad_norm"] = batch.files.params()["recipe.max_grad_norm"]
@@ -152,7 +152,7 @@ def _check_settings(found: Findings, batch: WinningBatch, report: Document) -> N
         _compare_values(found, theirs.part("recipe"), asdict(stage.settings))
 
 
-def _check_counts(found: Findings, stages: list[StageRows], batch: WinningBatch, report: Document) -> None:
+def _check_counts(found: Findings, stages: list[StageRows], batch: EntryBatch, report: Document) -> None:
     targets = [row.target for stage in stages for row in stage.rows]
     dropped = sum(target.is_dropped for target in targets)
     found.field(report, "rows", len(targets) - dropped)
@@ -181,7 +181,7 @@ def _check_tokens(found: Findings, stated: Document, stage: StageRows, *, is_sta
 
 
 @check("adapter.first_losses", advice=True)
-def _check_first_losses(found: Findings, batch: WinningBatch, report: Attempt[Document]) -> str:
+def _check_first_losses(found: Findings, batch: EntryBatch, report: Attempt[Document]) -> str:
     """In a stage's first update every ratio is 1, so the loss is the mean of minus the advantages.
 
     That tests our reading of the advantages and the shuffle. A row with no token in the support moves it honestly.

@@ -15,7 +15,7 @@ from replay.audit.adaptation import Fold, Head, Route
 from replay.checkpoints import sources
 from replay.checkpoints.checkpoint import SHARD_SUFFIX, Checkpoint
 from replay.checkpoints.folders import hash_files, require_folder
-from replay.checkpoints.selection import CONFIG_FILE
+from replay.checkpoints.selection import CONFIG_FILE, INDEX_FILE, visible_shards
 from replay.checkpoints.sources import CheckpointSource
 from replay.document import Document
 from replay.errors import InputError, MissingFieldError, NotFoundError, ReplayError
@@ -63,6 +63,12 @@ def _listed(linked: Document) -> list[Document]:
 
 def side_files(files: Files) -> dict[str, str]:
     return {name: sha for name, sha in files.items() if not name.endswith(SHARD_SUFFIX)}
+
+
+def _model_files(head: Head) -> dict[str, str]:
+    """Those that running it needs."""
+    side = side_files(head.files)
+    return {name: sha for name, sha in head.files.items() if name not in side or name in (CONFIG_FILE, INDEX_FILE)}
 
 
 def _links_by_hash(publisher: RoundsPublisher) -> dict[str, str]:
@@ -182,6 +188,34 @@ class Weights:
             return self.side_file(head, name)
         except ReplayError as error:
             raise CannotRunError(str(error)) from None
+
+    @cached_property
+    def _given_head(self) -> Checkpoint | None:
+        """None unless the folder has weights. It may have been given for its small files alone."""
+        folder = self._given.get("head")
+        shards = visible_shards([path.name for path in folder.iterdir()]) if folder else []
+        if folder is None or not shards:
+            return None
+        names = [*shards, *(name for name in (CONFIG_FILE, INDEX_FILE) if (folder / name).is_file())]
+        return Checkpoint(folder, hash_files(folder, names, self._progress))
+
+    def _lacking_in_given_head(self, head: Head) -> list[str]:
+        files = self._given_head.files if self._given_head else {}
+        return [name for name in _model_files(head) if files.get(name) != head.files[name]]
+
+    def given_head(self, head: Head) -> CheckpointSource | None:
+        """The user's folder, if it holds this very head."""
+        if self._given_head is None or self._lacking_in_given_head(head):
+            return None
+        return _opened(Checkpoint(self._given_head.folder, _model_files(head)))
+
+    def refuse_other_given_head(self, head: Head) -> None:
+        """For when nothing else has the head's weights."""
+        if self._given_head and (lacking := self._lacking_in_given_head(head)):
+            raise InputError(
+                f"{self._given_head.folder}: {lacking[0]} is missing, or is not that of {head.name}; "
+                "give --head the head that the round trained on"
+            )
 
     @cached_property
     def _given_adapter(self) -> Checkpoint | None:

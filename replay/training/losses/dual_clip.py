@@ -4,7 +4,7 @@ Shapes: K kept output tokens, N top logits of each.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -45,35 +45,23 @@ class DualClipLoss:
     derail: Derail | None = None
     finds_derails: bool = False
     """If not, each row is cut where it says that it derails."""
-    keeps_old_policy: bool = False
-    """The pre-pass keeps the log-probs that later ratios divide by. A single update needs none: its ratios are 1."""
 
     @property
     def readout(self) -> Readout:
         return Readout(top_k=self.support.top_k if self.support else 0)
 
     def prepare(self, rows: Sequence[Row], scorer: Scorer) -> list["DualClipObjective"]:
-        """Cut derailed rows, then score what is left under the reference and the old policy."""
+        """Cut derailed rows, then score what is left under the reference. For one update, whose ratios are 1."""
         if self.derail and self.finds_derails:
             rows = self.derail.find(rows, scorer)
         tokens = [row.tokens.cut(kept_tokens(len(row.tokens.targets), row.derail_index, self.derail)) for row in rows]
         references: Sequence[Array | None] = [None] * len(rows)
         if self.kl:
             references = [scores.logp_K for scores in scorer.reference(tokens, Readout())]
-        olds: Sequence[Array | None] = [None] * len(rows)
-        if self.keeps_old_policy:
-            scored = scorer.policy(tokens, self.readout, "Scoring the old policy")
-            olds = [self._policy_logp(each, scores) for each, scores in zip(tokens, scored, strict=True)]
         return [
-            DualClipObjective(self, each, row.advantage, reference_K, old_K)
-            for row, each, reference_K, old_K in zip(rows, tokens, references, olds, strict=True)
+            DualClipObjective(self, each, row.advantage, reference_K)
+            for row, each, reference_K in zip(rows, tokens, references, strict=True)
         ]
-
-    def _policy_logp(self, tokens: TokenRow, scores: Scores) -> Array:
-        if self.support is None:
-            return scores.logp_K
-        is_target_KN = scores.top_ids_KN == tokens.targets[:, None]
-        return np.where(is_target_KN, self.support.logq(scores.top_logits_KN), -np.inf).max(axis=1)
 
     def clipped(self, log_ratio_K: Array, advantage: float) -> tuple[Array, Array]:
         """The policy loss of each token, and its slope in the log-prob."""
@@ -110,10 +98,6 @@ class DualClipObjective:
         return self.advantage != 0 or self.reference_K is not None
 
     @property
-    def is_empty(self) -> bool:
-        return self.reference_K is None and self.old_K is not None and not np.isfinite(self.old_K).any()
-
-    @property
     def key(self) -> str:
         return objective_key((self.rule, self.advantage), self.reference_K, self.old_K)
 
@@ -130,7 +114,8 @@ class DualClipObjective:
             k3_mean = mean(k3_K)
             loss += self.rule.kl * k3_mean
             dlogp_K += k3_slope_K * (weight * self.rule.kl / len(k3_K))
-        return RowLoss(weight * loss, dlogp_K, policy.dtop_KN, k3_mean, policy.outside_tokens, policy.logq_mean)
+        is_empty = policy.is_empty and self.reference_K is None
+        return replace(policy, loss=weight * loss, dlogp_K=dlogp_K, k3_mean=k3_mean, is_empty=is_empty)
 
     def _on_vocabulary(self, scores: Scores, weight: float) -> RowLoss:
         """The policy term. Its slopes are weighted, and its loss is not yet."""
@@ -158,4 +143,5 @@ class DualClipObjective:
             dtop_KN=scale_K[:, None] * (drawn_KN - np.exp(logq_KN)),
             outside_tokens=int((~inside_K).sum()),
             logq_mean=mean(logq_KN[drawn_KN]) if inside_K.any() else None,
+            is_empty=not counted_K.any(),
         )

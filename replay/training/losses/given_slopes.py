@@ -28,8 +28,6 @@ class LinearObjective:
     tokens: TokenRow
     slope_K: Array
 
-    is_empty = False
-
     @property
     def has_gradient(self) -> bool:
         return bool(self.slope_K.any())

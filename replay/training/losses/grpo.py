@@ -109,8 +109,6 @@ class GrpoObjective:
     rule: GrpoLoss
     row: Row
 
-    is_empty = False
-
     @property
     def tokens(self) -> TokenRow:
         return self.row.tokens

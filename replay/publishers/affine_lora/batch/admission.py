@@ -1,13 +1,13 @@
-"""The rules that a batch must meet to be trained on, applied to the winner's."""
+"""The rules that a batch must meet to be trained on, applied to one entry's."""
 
 from collections import Counter
 from functools import partial
 
 from replay.findings import Findings, check
+from replay.publishers.affine_lora.batch.entered import LONE_SURROGATE, EntryBatch
 from replay.publishers.affine_lora.batch.file import RefusedBatchError
 from replay.publishers.affine_lora.batch.rows import StageRows, cost
 from replay.publishers.affine_lora.batch.settings import KeptBatch
-from replay.publishers.affine_lora.batch.winning import LONE_SURROGATE, WinningBatch
 from replay.publishers.affine_lora.params import Params
 from replay.publishers.affine_lora.replies.lenient import last_box
 from replay.trust import Basis
@@ -19,23 +19,23 @@ SHARE_ROUNDING = 1e-9
 
 
 @check("batch.hash")
-def check_hash(found: Findings, batch: WinningBatch) -> str:
-    """The batch's bytes are those that the winner's entry names."""
+def check_hash(found: Findings, batch: EntryBatch) -> str:
+    """The batch's bytes are those that its entry names."""
     error = batch.stated.error
     found.all += batch.hash_findings
     if error and not batch.size and not batch.hash_findings:
         raise error
-    return f"its {batch.size:,} bytes have the winner's hash"
+    return f"its {batch.size:,} bytes have {batch.whose} hash"
 
 
 @check("batch.admission")
-def check_admission(found: Findings, batch: WinningBatch) -> str:
-    """The winner's batch meets every rule but those on rewards, which have a check of their own."""
+def check_admission(found: Findings, batch: EntryBatch) -> str:
+    """The batch meets every rule but those on rewards, which have a check of their own."""
     try:
         stated = batch.stated()
         with found.allow_missing():
-            if batch.winner().row["hotkey"]:
-                found.equal(f"{stated.name}: hotkey", batch.winner().row["hotkey"], stated.hotkey)
+            if batch.entry().row["hotkey"]:
+                found.equal(f"{stated.name}: hotkey", batch.entry().row["hotkey"], stated.hotkey)
         kept = batch.kept()
     except RefusedBatchError as error:
         found.note(error.basis, str(error))

@@ -4,7 +4,7 @@ One fault refuses a whole file, so a winner's file that has one should never hav
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +16,7 @@ from replay.hashing import sha256
 from replay.publishers.affine_lora.publisher import RoundsPublisher, batch_link
 from replay.publishers.affine_lora.record import is_number
 from replay.trust import Basis, CannotRunError, Finding, basis_of_wrong_bytes
-from replay.wording import brief
+from replay.wording import brief, count
 
 STAGED = "affine-batch-v4"
 _TOP_KEYS = {
@@ -105,7 +105,7 @@ def published_batch(publisher: RoundsPublisher, round_id: str, sha: str, remedy:
         raise CannotRunError(str(error)) from None
     if sha256(raw) == sha:
         return BatchBytes(link, raw, [], is_right=True)
-    if original := _before_resaving(raw, link, sha):
+    if original := _before_resaving(raw, link, [sha]):
         text = f"{link} was saved again, but its content has the winner's hash"
         return BatchBytes(link, original, [Finding(Basis.ODDITY, text)], is_right=True)
     basis = basis_of_wrong_bytes(in_users_copy=not site.was_served(link, raw) and not _looks_untouched(raw, link))
@@ -113,19 +113,20 @@ def published_batch(publisher: RoundsPublisher, round_id: str, sha: str, remedy:
     return BatchBytes(link, b"", [finding], is_right=False)
 
 
-def given_batch(path: Path, sha: str) -> BatchBytes:
-    """The user's copy with another hash is their slip, and not the publisher's lie."""
+def given_batch(path: Path, hashes: Collection[str], whose: str) -> BatchBytes:
+    """The user's copy with none of these hashes is their slip, and not the publisher's lie."""
     raw = jsontext.read_file(path, jsontext.MAX_BATCH_BYTES)
-    original = raw if sha256(raw) == sha else _before_resaving(raw, str(path), sha)
+    original = raw if sha256(raw) in hashes else _before_resaving(raw, str(path), hashes)
     if original is None:
-        remedy = "give --batch the winner's file, as it was submitted"
-        raise InputError(f"{path}: SHA-256 expected {sha}, found {sha256(raw)}; {remedy}")
+        expected = next(iter(hashes)) if len(hashes) == 1 else f"that of one of {count(len(hashes), 'entry')}"
+        remedy = f"give --batch {whose}, as it was submitted"
+        raise InputError(f"{path}: SHA-256 expected {expected}, found {sha256(raw)}; {remedy}")
     return BatchBytes(str(path), original, [], is_right=True)
 
 
-def _before_resaving(raw: bytes, name: str, sha: str) -> bytes | None:
+def _before_resaving(raw: bytes, name: str, hashes: Collection[str]) -> bytes | None:
     with suppress(InputError):
-        return next((each for each in _earlier_forms(raw, name) if sha256(each) == sha), None)
+        return next((each for each in _earlier_forms(raw, name) if sha256(each) in hashes), None)
     return None
 
 

@@ -1,4 +1,4 @@
-"""What the winner's batch takes from the pool: rewards that must be the official grade, and text that it recites."""
+"""What an entry's batch takes from the pool: rewards that must be the official grade, and text that it recites."""
 
 import re
 import unicodedata
@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from replay.findings import Findings, check
 from replay.publishers import grading
 from replay.publishers.affine_lora.batch.admission import SHARE_ROUNDING
+from replay.publishers.affine_lora.batch.entered import EntryBatch
 from replay.publishers.affine_lora.batch.rows import StageRows
 from replay.publishers.affine_lora.batch.settings import KeptBatch
-from replay.publishers.affine_lora.batch.winning import WinningBatch
+from replay.publishers.affine_lora.gate.judging import RECITATION
 from replay.publishers.affine_lora.pool import Pool, Task
 from replay.publishers.affine_lora.replies.graders import NO_LIBRARY, Grader
 from replay.publishers.affine_lora.replies.lenient import Grade, Question
@@ -33,7 +34,7 @@ class _Rewarded:
 
 
 @check("batch.rewards")
-def check_rewards(found: Findings, batch: WinningBatch, grader: Grader) -> str:
+def check_rewards(found: Findings, batch: EntryBatch, grader: Grader) -> str:
     """An output for a known task has its official grade as its reward. Any other prompt may carry any reward."""
     kept, params, tasks = batch.kept(), batch.files.params(), batch.files.tasks
     known = sum(bool(tasks.matching(group.prompt)) for group in kept.groups)
@@ -144,8 +145,8 @@ def recited_share(kept: KeptBatch, tasks: Iterable[Task]) -> float:
 
 
 @check("batch.recitation")
-def check_recitation(found: Findings, batch: WinningBatch) -> str:
-    """The winner should not have been vetoed. The publisher skips this rule on any error, so it can only doubt."""
+def check_recitation(found: Findings, batch: EntryBatch) -> str:
+    """A veto fits the batch. The publisher skips this rule on any error, so it can only doubt."""
     kept, limit = batch.kept(), batch.files.params()["recite_max_share"]
     if not limit:
         raise nothing_to_check("these params have no rule against recitation")
@@ -156,6 +157,12 @@ def check_recitation(found: Findings, batch: WinningBatch) -> str:
         raise nothing_to_check("no active task's body is at hand; give them with --tasks")
     share = recited_share(kept, held)
     if share > limit:
-        found.note(Basis.UNEXPLAINED, f"{share:.1%} of {kept.name} recites active tasks, over the limit of {limit:.1%}")
+        text = f"{share:.1%} of {kept.name} recites active tasks, over the limit of {limit:.1%}"
+        if batch.loser:
+            return text
+        found.note(Basis.UNEXPLAINED, text)
     at_hand = f"{len(held):,} of {count(len(active), 'active task')}"
-    return f"{share:.1%} of it recites the {at_hand} at hand, within {limit:.1%}"
+    text = f"{share:.1%} of it recites the {at_hand} at hand, within {limit:.1%}"
+    if batch.loser and batch.loser.row.hint("reason", "").startswith(RECITATION):
+        found.note(Basis.UNEXPLAINED, f"{batch.loser.name} was vetoed for reciting the pool, but {text}")
+    return text

@@ -1,4 +1,4 @@
-"""Counting a batch's tokens as the trainer does.
+"""Tokenising a batch as the trainer does.
 
 Two things about a trainer may be only inferred: whether its prompts have a system turn, and how it splits combining
 marks. Each possibility is a `Reading`. What fails under the likeliest is tried under the others before it accuses.
@@ -11,6 +11,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import numpy as np
+
+from replay.bf16 import Array
 from replay.progress import Progress
 from replay.publishers.affine_lora.pool import SYSTEM_TEXT, problem_of
 from replay.trust import CannotRunError
@@ -18,6 +21,7 @@ from replay.wording import brief
 
 CHUNK_CHARACTERS = 2**19
 """Tokenised at once. The library keeps about a hundred bytes for each token until the chunk is done."""
+END_OF_TURN = "<|im_end|>"
 
 _MARKS_AS_LETTERS = {r"\p{L}+": r"[\p{L}\p{M}]+", r"[^\s\p{L}\p{N}]": r"[^\s\p{L}\p{M}\p{N}]"}
 """How transformers rewrites the split pattern of tokenizer.json."""
@@ -39,7 +43,7 @@ def with_marks_as_letters(raw: bytes) -> bytes:
     return raw
 
 
-class Counter:
+class Encoder:
     def __init__(self, raw: bytes, progress: Progress) -> None:
         from tokenizers import Tokenizer
 
@@ -59,6 +63,20 @@ class Counter:
             lengths += map(len, self._tokenizer.encode_batch_fast(list(map(prepare, chunk)), add_special_tokens=False))
             self._progress.advance(sum(map(len, chunk)))
         return lengths
+
+    def ids(self, texts: Sequence[str]) -> Iterator[Array]:
+        """The tokens themselves, for the texts that a model is to run."""
+        self._progress.start("Tokenising", sum(map(len, texts)))
+        for chunk in _chunks(texts):
+            for encoded in self._tokenizer.encode_batch_fast(chunk, add_special_tokens=False):
+                yield np.array(encoded.ids, np.int64)
+            self._progress.advance(sum(map(len, chunk)))
+
+    def end_of_turn(self) -> int:
+        token: int | None = self._tokenizer.token_to_id(END_OF_TURN)
+        if token is None:
+            raise CannotRunError(f"the head's tokenizer.json has no {END_OF_TURN}")
+        return token
 
 
 def _chunks(texts: Sequence[str]) -> Iterator[list[str]]:
@@ -85,6 +103,8 @@ class Reading:
     prompts: list[int]
     outputs: list[int]
     reasonings: list[int]
+    encoder: Encoder
+    has_system_turn: bool
 
 
 def readings(
@@ -96,16 +116,17 @@ def readings(
         tokenizers[", and tokenizer.json's own split pattern"] = raw
 
     @cache
-    def of_outputs(pattern: str) -> tuple[Counter, list[int], list[int]]:
-        counter = Counter(tokenizers[pattern], progress)
-        return counter, counter.lengths(outputs), counter.lengths(outputs, reasoning_of)
+    def of_outputs(pattern: str) -> tuple[Encoder, list[int], list[int]]:
+        encoder = Encoder(tokenizers[pattern], progress)
+        return encoder, encoder.lengths(outputs), encoder.lengths(outputs, reasoning_of)
 
     def reader(pattern: str, with_turn: bool) -> Callable[[], Reading]:
         @cache
         def read() -> Reading:
-            counter, output_lengths, reasonings = of_outputs(pattern)
-            lengths = counter.lengths(prompts, lambda prompt: chat_prompt(prompt, system_turn=with_turn))
-            return Reading(f"{'a' if with_turn else 'no'} system turn{pattern}", lengths, output_lengths, reasonings)
+            encoder, output_lengths, reasonings = of_outputs(pattern)
+            lengths = encoder.lengths(prompts, lambda prompt: chat_prompt(prompt, system_turn=with_turn))
+            name = f"{'a' if with_turn else 'no'} system turn{pattern}"
+            return Reading(name, lengths, output_lengths, reasonings, encoder, with_turn)
 
         return read
 

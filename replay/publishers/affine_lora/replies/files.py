@@ -31,7 +31,7 @@ class _Message(msgspec.Struct):
     content: str | None = None
 
 
-class _Row(msgspec.Struct):
+class StatedRow(msgspec.Struct):
     sample_index: int
     task_pos: int
     task_id: str
@@ -114,7 +114,7 @@ def read_replies(found: Findings, publisher: RoundsPublisher, record: Round, lin
         found.note(basis_of_wrong_bytes(in_users_copy=not raw.startswith(jsontext.GZIP_MARK)), text)
     replies = []
     try:
-        for row in _rows(raw, link, found):
+        for row in rows_of(raw, link, found):
             reply = _reply(link.rpartition(f"{record.id}/")[2], row)
             if model and row.model_version_id and row.model_version_id != model:
                 # Only meta.json says whose file this is, so its letters may be another model's true ones.
@@ -143,10 +143,10 @@ def _whose(record: Round, file: Document) -> tuple[Outcomes, str | None]:
     return outcomes, entry.figure("lora_hash")
 
 
-def _rows(raw: bytes, link: str, found: Findings) -> Iterator[_Row]:
+def rows_of(raw: bytes, link: str, found: Findings) -> Iterator[StatedRow]:
     for number, value in jsontext.parse_lines(raw, link, MAX_TEXT_BYTES):
         try:
-            yield msgspec.convert(value, _Row)
+            yield msgspec.convert(value, StatedRow)
         except msgspec.ValidationError as error:
             found.note(Basis.UNREAD, _why_malformed(value, f"{link}, line {number}", error))
 
@@ -159,7 +159,7 @@ def _why_malformed(value: Any, where: str, error: Exception) -> str:
     return f"{where}: {brief(error, 120)}"
 
 
-def _reply(file: str, row: _Row) -> Reply:
+def _reply(file: str, row: StatedRow) -> Reply:
     problem = next((message.content for message in row.prompt or () if message.role == "user"), None) or ""
     gold = None if row.gold_answer in (None, "") else str(row.gold_answer)
     # A model may end at once, which is a wrong answer. Under any other letter, blank text has been lost.
@@ -171,7 +171,7 @@ def _reply(file: str, row: _Row) -> Reply:
     )
 
 
-def _is_capped(row: _Row) -> bool | None:
+def _is_capped(row: StatedRow) -> bool | None:
     """None if the row does not say, says both, or gives a reason that we do not know."""
     if row.finish_reason == "length":
         return True

@@ -1,0 +1,106 @@
+"""An entry's KL from the head, measured again on its published replies.
+
+Rounding only ever adds to a KL, and the trainer's kernels may add more than ours. So a published figure far below
+ours can accuse, and one far above can only be doubted.
+"""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from replay.audit.adaptation import KlClaim
+from replay.findings import Findings
+from replay.trust import Basis
+from replay.wording import count
+
+AT_ONCE = 0.02
+"""A first measurement this near the published one needs no second."""
+LEAST_TOLERANCE = 1e-7
+"""For each token: what a log-softmax in fp32 can tell apart."""
+SAME_ADAPTER = 0.15
+REPLAYED_ADAPTER = 0.3
+"""The share by which the figure may differ beyond the noise, if we have the entry's own adapter and if we do not."""
+NOISE_BELOW = 1.0
+NOISE_ABOVE = 4.0
+"""How many times the gap between our two figures the published one may lie outside them."""
+UNDERSTATED = 0.5
+"""A published figure under this share of the least that we allow is false."""
+
+
+@dataclass(frozen=True)
+class Measured:
+    precision: str
+    sums: Sequence[float]
+    """One for each reply."""
+    tokens: int
+
+    @property
+    def per_token(self) -> float:
+        return math.fsum(self.sums) / self.tokens
+
+    @property
+    def per_reply(self) -> float:
+        return statistics.fmean(self.sums)
+
+    def section(self) -> dict[str, Any]:
+        """Under the names of a round's file."""
+        error = statistics.stdev(self.sums) / math.sqrt(len(self.sums)) if len(self.sums) > 1 else None
+        figures = {"kl_tok": self.per_token, "kl_seq": self.per_reply, "kl_seq_se": error}
+        return {"precision": self.precision, **figures, "kl_k": len(self.sums), "kl_tokens": self.tokens}
+
+
+def compare_kl(
+    found: Findings, claim: KlClaim, measures: Sequence[Callable[[], Measured]], *, is_own_adapter: bool
+) -> tuple[str, list[Measured]]:
+    """What was found if nothing is noted, and the measurements that it took."""
+    first, second = measures
+    ours = [first()]
+    stated = claim.per_token
+    if abs(stated - ours[0].per_token) > AT_ONCE * abs(stated) + LEAST_TOLERANCE:
+        ours.append(second())
+    low, high = min(each.per_token for each in ours), max(each.per_token for each in ours)
+    share = SAME_ADAPTER if is_own_adapter else REPLAYED_ADAPTER
+    least = (1 - share) * low - NOISE_BELOW * (high - low) - LEAST_TOLERANCE
+    most = (1 + share) * high + NOISE_ABOVE * (high - low) + LEAST_TOLERANCE
+    measured = " and ".join(f"{each.per_token:.3g} in {each.precision}" for each in ours)
+    text = (
+        f"on {count(len(claim.replies), 'reply')} the KL for each token is {measured}, and is published as {stated:.3g}"
+    )
+    crossed = _crossed_bar(claim, ours)
+    doubt = claim.doubt or (None if is_own_adapter else "our figure is of our own replay of its training")
+    if least <= stated <= most:
+        if crossed:
+            found.note(Basis.ODDITY, f"{text}; {crossed}, by less than rounding can explain")
+        return f"{text}; {_standing(claim)}", ours
+    text = f"{text}; {crossed}" if crossed else text
+    hides_a_veto = stated <= claim.ceiling < least
+    if not hides_a_veto and not stated < UNDERSTATED * least:
+        found.note(Basis.NOISE, text)
+    elif doubt:
+        found.note(Basis.INFERENCE, f"{text}, but {doubt}")
+    else:
+        found.note(Basis.RECORD, text)
+    return "", ours
+
+
+def _standing_of(claim: KlClaim, per_token: float, per_reply: float) -> str:
+    if per_token > claim.ceiling:
+        return f"over the ceiling of {claim.ceiling:g}"
+    if claim.floor and per_token < claim.floor:
+        return f"under the floor of {claim.floor:g}"
+    if claim.reply_floor and per_reply < claim.reply_floor:
+        return f"under the floor of {claim.reply_floor:g} for each reply"
+    return "within the bars"
+
+
+def _standing(claim: KlClaim) -> str:
+    return f"that is {_standing_of(claim, claim.per_token, claim.per_reply)}"
+
+
+def _crossed_bar(claim: KlClaim, ours: Sequence[Measured]) -> str | None:
+    """Set if none of our figures stands to the bars as the published one does."""
+    theirs = _standing_of(claim, claim.per_token, claim.per_reply)
+    standings = [_standing_of(claim, each.per_token, each.per_reply) for each in ours]
+    return None if theirs in standings else f"ours is {standings[-1]}, and the published one is {theirs}"

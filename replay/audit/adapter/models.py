@@ -1,0 +1,70 @@
+"""The models that a replay runs: the head that was trained on, and that head with an adapter folded in."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from replay.audit.adaptation import Route, Training, WantedHead
+from replay.audit.adapter.folds import Folding
+from replay.audit.adapter.opening import Opener
+from replay.checkpoints.checkpoint import INDEX_FILE, Checkpoint
+from replay.checkpoints.selection import CONFIG_FILE
+from replay.errors import HashMismatchError, InputError, SourceError
+from replay.findings import Attempt
+from replay.folding.adapter import InvalidFoldError, LowRank
+from replay.models.model import Model
+from replay.store.files import write_bytes
+from replay.trust import CannotRunError
+
+
+class Models:
+    """What it folds lies in the store, and lasts as long as the stack."""
+
+    def __init__(self, training: Training, opener: Opener, threads: int, stack: ExitStack) -> None:
+        self._training = training
+        self._opener = opener
+        self._threads = threads
+        self._stack = stack
+        self.head = Attempt(self._open_head)
+
+    def _open_head(self) -> Model:
+        wanted = self._training.head()
+        with _as_undecided(f"{wanted.head.name}, which the round trained on,"):
+            if not isinstance(wanted.weights, Route):
+                return Model.of(self._opener.checked(wanted.weights))
+            folder = self._stack.enter_context(wanted.store.workspace())
+            rebuilt = Folding(wanted.weights, self._opener, self._threads).rebuild([], wanted.head, folder)
+            if rebuilt.wrong_shards:
+                raise SourceError(
+                    f"folding from {wanted.weights.start.name} does not give its {rebuilt.wrong_shards[0]}"
+                )
+            return _model_of(wanted, folder, rebuilt.files.head_files)
+
+    @contextmanager
+    def candidate(self, adapter: LowRank) -> Iterator[Model]:
+        """Folded into the master and rounded, as an entry is when it answers its tasks."""
+        wanted, route = self._training.head(), self._training.route()
+        with wanted.store.workspace() as folder:
+            with _as_undecided("the folded candidate"):
+                self._opener.checked(route.master)  # No published hash will show that the store's copy is sound.
+                folding = Folding(route, self._opener, self._threads)
+                folding.require_fit([adapter])
+                folded = folding.run([adapter], list(folding.shards), exact=False, out=folder)
+                model = _model_of(wanted, folder, folded.head_files)
+            yield model
+
+
+def _model_of(wanted: WantedHead, folder: Path, shards: Mapping[str, str]) -> Model:
+    side_files = {name: sha for name, sha in wanted.head.files.items() if name in (CONFIG_FILE, INDEX_FILE)}
+    for name in side_files:
+        write_bytes(folder / name, wanted.side_file(name))
+    return Model.of(Checkpoint(folder, {**shards, **side_files}))
+
+
+@contextmanager
+def _as_undecided(what: str) -> Iterator[None]:
+    """Whose fault a bad file is, is for the fold's check to say."""
+    try:
+        yield
+    except (HashMismatchError, SourceError, InputError, InvalidFoldError) as error:
+        raise CannotRunError(f"{what} cannot be had: {error}") from None

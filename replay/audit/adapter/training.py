@@ -1,0 +1,224 @@
+"""Depth `full` of a step that trains an adapter: the first update, then the rest, the comparison and the KL."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from replay.audit.adaptation import Training
+from replay.audit.adapter import figures, saving
+from replay.audit.adapter.agreement import Agreement, compare, what_it_vouches_for
+from replay.audit.adapter.kl import Measured, compare_kl
+from replay.audit.adapter.models import Models
+from replay.audit.adapter.opening import Opener
+from replay.audit.adapter.products import Adapter, Published
+from replay.audit.adapter.retraining import Replay, Retraining, other_precision, with_seeded_start
+from replay.audit.adapter.sections import training_sections
+from replay.audit.options import Options
+from replay.engine import machine
+from replay.engine.divergence import divergences
+from replay.engine.engine import Engine
+from replay.errors import InputError
+from replay.findings import CANNOT_RUN, Attempt, Findings, check
+from replay.hashing import sha256
+from replay.models.model import Model
+from replay.store.store import Store
+from replay.trust import CannotRunError, Check, resting_on
+from replay.wording import count, sentence
+
+
+@dataclass
+class Result:
+    checks: list[Check] = field(default_factory=list)
+    summary: list[str] = field(default_factory=list)
+    sections: dict[str, Any] = field(default_factory=dict)
+    is_reproduced: bool = False
+
+
+class TrainingAudit:
+    """`published` is None for an entry whose adapter is private."""
+
+    def __init__(
+        self,
+        training: Training,
+        published: Attempt[Published] | None,
+        options: Options,
+        store: Store,
+        opener: Opener,
+        stack: ExitStack,
+    ) -> None:
+        settings = replace(options.settings, narrow_convolution=training.has_narrow_convolution)
+        machine.prototype(settings)  # A device that is not there is the user's slip, and ends the audit now.
+        self._training = training
+        self._published = published
+        self._options = options
+        self._stack = stack
+        self._progress = opener.progress
+        self._engine = Engine(settings, store, opener.progress)
+        self._models = Models(training, opener, settings.cpu_threads, stack)
+        self._claims = winner.claims if published and (winner := published.or_none()) else None
+        self._runs = Attempt(self._first_updates)
+        self._run: Retraining | None = None
+        self._agreement: Agreement | None = None
+        self._result = Result()
+
+    def judge(self) -> Result:
+        """This is what takes hours."""
+        result = self._result
+        main = self._check_training() if self._published else self._check_step_norm()
+        if self._options.out:
+            self._save()
+        if run := self._run:
+            advice = [
+                figures.check_first_update(run, self._claims),
+                figures.check_gradient_norms(run, self._claims, max(run.first.reached, 1)),
+            ]
+            result.checks += advice if self._published else []
+        kl = self._check_kl()
+        result.checks += resting_on(self._training.assumption, [main, kl])
+        result.summary += [sentence(kl.detail)] if kl.status == "pass" else []
+        if run:
+            ours = training_sections(run, self._claims, self._agreement)
+            if ours and "replay" in result.sections:
+                ours["replay"] |= result.sections["replay"]
+            result.sections |= ours
+        return result
+
+    def _first_updates(self) -> list[Retraining]:
+        """A run for each way of reading the batch, the likeliest first, or the one whose first update fits best."""
+        recipe, schedules = self._training.recipe(), self._training.schedules()
+        if not schedules[0]().plan.updates:
+            raise CannotRunError("no row of the batch carries a signal, so it has no update")
+        folder = self._stack.enter_context(self._engine.store.workspace())
+        start = with_seeded_start(self._models.head(), recipe, folder)
+        first = Retraining(self._engine, schedules[0](), start, recipe, self._stack)
+        self._announce(first)
+        runs = [first, *(Retraining(self._engine, each(), start, recipe, self._stack) for each in schedules[1:])]
+        if len(runs) > 1 and (figures.norm_gap(first.first, self._claims, 1) or 0) > figures.READ_ALIKE:
+            runs.sort(key=lambda run: figures.norm_gap(run.first, self._claims, 1) or 0)
+        return runs
+
+    def _announce(self, run: Retraining) -> None:
+        tokens = sum(own for _, own in run.plan.tokens_by_update())
+        done = run.first.course.done
+        earlier = f"; {done:,} done in an earlier run" if done else ""
+        self._progress.note(
+            f"The batch gives {count(run.plan.updates, 'update')} over {count(tokens, 'token')}{earlier}."
+        )
+        self._progress.note(figures.first_update_news(run, self._claims))
+
+    def _whole(self, run: Retraining) -> Retraining:
+        """Raises CannotRunError, once the updates asked for are done, if they are not all."""
+        self._run = run
+        wanted, total = self._options.updates, run.plan.updates
+        if wanted is not None and wanted < total:
+            run.first.history(wanted)
+            self._result.summary.append(figures.first_update_news(run, self._claims))
+            raise CannotRunError(
+                f"stopped after {wanted:,} of {total:,} updates, and only a whole replay can be compared; "
+                "leave out --updates to go on from here"
+            )
+        weights = saving.weights_file(run.first.adapter())
+        norm = run.first.norm_before_cap()
+        norms = {"norm_before_cap": norm, "step_norm": min(norm, run.recipe.norm_cap)}
+        self._result.sections["replay"] = {"checkpoint": sha256(weights), **norms}
+        return run
+
+    def _check_training(self) -> Check:
+        @check("replay.training")
+        def replayed(found: Findings) -> str:
+            assert self._published is not None
+            published = self._published()
+            for run in self._runs():
+                attempt = Findings()
+                self._agreement = None
+                self._agreement = compare(attempt, self._whole(run), published.adapter)
+                if not attempt.contradictions:
+                    break
+            assert self._agreement is not None
+            is_likeliest = run.schedule is self._training.schedules()[0]()
+            reading = "" if is_likeliest else f"with {run.schedule.reading}, "
+            found.take(attempt, reading)
+            text = f"{reading}after {count(run.plan.updates, 'update')}, {self._agreement.figures}"
+            if not found.all:
+                self._result.summary += [sentence(text), what_it_vouches_for(run, self._agreement)]
+                self._result.is_reproduced = self._result.sections["replay"]["checkpoint"] == published.weights_sha256
+            return text
+
+        return replayed()
+
+    def _check_step_norm(self) -> Check:
+        @check("replay.step_norm")
+        def replayed(found: Findings) -> str:
+            self._training.stated_norms()
+            for run in self._runs():
+                attempt = Findings()
+                text = figures.compare_step_norm(attempt, self._whole(run), self._training)
+                if not attempt.all:
+                    self._result.summary.append(sentence(text))
+                    break
+            found.take(attempt)
+            return text
+
+        return replayed()
+
+    def _save(self) -> None:
+        """An adapter that is lost or private can be replayed all the same."""
+        out = self._options.out
+        assert out is not None
+        try:
+            run = self._run or self._whole(self._runs()[0])
+            saving.save_adapter(saving.weights_file(run.first.adapter()), self._training.config(), out)
+        except CANNOT_RUN as error:
+            self._result.summary.append(f"Nothing was written to {out}: {error}.")
+        else:
+            self._result.summary.append(f"Our {run.first.precision} replay's adapter is in {out.resolve()}.")
+
+    def _check_kl(self) -> Check:
+        @check("replay.kl")
+        def measured(found: Findings) -> str:
+            claim = self._training.kl()
+            with ExitStack() as stack:
+                measures = self._of_winner(stack) if self._published else self._of_replays()
+                text, ours = compare_kl(found, claim, measures, is_own_adapter=bool(self._published))
+            self._result.sections["kl"] = {"published": claim.per_token, "measured": [each.section() for each in ours]}
+            return text
+
+        return measured()
+
+    def _of_winner(self, stack: ExitStack) -> list[Callable[[], Measured]]:
+        assert self._published is not None
+        candidate = stack.enter_context(self._models.candidate(self._published().low_rank))
+        engines = self._engine, self._engine.in_precision(other_precision(self._engine.settings.precision))
+        return [partial(self._measure, engine, candidate) for engine in engines]
+
+    def _of_replays(self) -> list[Callable[[], Measured]]:
+        """Each replay's adapter is measured in its own precision."""
+        run = self._run
+        if run is None or run.first.reached < run.plan.updates:
+            raise CannotRunError("the entry's adapter is private, and only a whole replay can stand in for it")
+
+        def measure(replay: Replay) -> Measured:
+            with self._folded(replay.adapter(), run.recipe.alpha / run.recipe.rank) as candidate:
+                return self._measure(replay.engine, candidate)
+
+        return [lambda: measure(run.first), lambda: measure(run.second())]
+
+    @contextmanager
+    def _folded(self, adapter: Adapter, scale: float) -> Iterator[Model]:
+        with (
+            self._engine.store.workspace() as folder,
+            self._models.candidate(saving.foldable(adapter, scale, folder)) as model,
+        ):
+            yield model
+
+    def _measure(self, engine: Engine, candidate: Model) -> Measured:
+        replies, head = self._training.kl().replies, self._models.head()
+        if any(reply.tokens.max() >= head.layout.architecture.vocabulary for reply in replies):
+            raise CannotRunError("a reply has a token that is outside the head's vocabulary")
+        try:
+            sums = divergences(engine, candidate, head, replies)
+        except InputError:
+            raise CannotRunError("the head or the folded candidate gives logits that are not finite") from None
+        return Measured(engine.settings.precision, sums, sum(len(reply.targets) for reply in replies))
