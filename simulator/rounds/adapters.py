@@ -5,10 +5,12 @@ from pathlib import Path
 
 from safetensors.torch import save
 
+from simulator.rounds.arithmetic import Arithmetic
 from simulator.rounds.conduct import Lie
 from simulator.rounds.filesets import FileSet
 from simulator.rounds.jobs import Job
-from simulator.rounds.training import Factors, Trained, step_norm, train
+from simulator.rounds.network import Factors
+from simulator.rounds.training import Trained, step_norm, train
 from simulator.wire import Json, compact
 
 DEFAULT_EPS = 1e-8
@@ -93,11 +95,11 @@ def _config(job: Job, base_hash: str) -> Json:
     }
 
 
-def make_adapter(head_folder: Path, base_hash: str, job: Job, lie: Lie) -> Adapter:
+def make_adapter(head_folder: Path, base_hash: str, job: Job, arithmetic: Arithmetic, lie: Lie) -> Adapter:
     """Train and pack. Whatever the lie does to training, the report is the honest run's, with the true norms."""
-    honest = train(head_folder, base_hash, job)
+    honest = train(head_folder, base_hash, job, arithmetic)
     job_run = lie.job(job)
-    trained = train(head_folder, base_hash, job_run)
+    trained = train(head_folder, base_hash, job_run, arithmetic)
     factors = lie.factors(trained.factors, job)
     norm = trained.norm_before_cap
     if factors is not trained.factors:

@@ -3,10 +3,12 @@
 import json
 import random
 
+from simulator.rounds.ids import generator
 from simulator.rounds.params import LINEAR_ATTENTION_TARGETS, SYSTEM_TEXT
 from simulator.rounds.plans import Plan
 from simulator.rounds.pool import Pool, Task
 from simulator.rounds.texts import capped_output, finished_output, wrong_answer
+from simulator.rounds.weights import Weights
 from simulator.wire import Json
 
 TRAIN: dict[str, Json] = {
@@ -34,14 +36,31 @@ def _own_group(rng: random.Random) -> Json:
     return {"prompt": f"Name a number near {rng.randint(1, 99)}.", "rollouts": rollouts}
 
 
+def own_groups(count: int, seed: int = 0, size: int = 2) -> list[Json]:
+    """Groups on distinct prompts from outside the pool, with rewards of 0 and 1 by turns and made-up outputs."""
+    rng = generator(seed, "own groups")
+    groups = []
+    for number in rng.sample(range(10_000), count):
+        outputs = [finished_output(str(rng.randint(1, 999)), rng) for _ in range(size)]
+        rollouts = [{"output": output, "reward": float(index % 2)} for index, output in enumerate(outputs)]
+        groups.append({"prompt": f"Name a number under {number}.", "rollouts": rollouts})
+    return groups
+
+
 def _sft_row(task: Task, rng: random.Random) -> Json:
     return {"prompt": task.problem, "output": finished_output(task.answer, rng)}
 
 
-def make_batch(plan: Plan, params: Json, pool: Pool, hotkey: str, hybrid: bool, rng: random.Random) -> Json:
+def supplied_batch(plan: Plan, content: Json, hotkey: str) -> Json:
+    batch_format = "v4" if "stages" in content else plan.batch_format
+    batch = {"version": f"affine-batch-{batch_format}", "hotkey": hotkey} | content
+    return batch | {"train": content.get("train", {}) | plan.train} if plan.train else batch
+
+
+def make_batch(plan: Plan, params: Json, pool: Pool, hotkey: str, head: Weights, rng: random.Random) -> Json:
     """A few groups: on active tasks, on a retired one without signal, and on a prompt of the miner's own.
 
-    `hybrid` says that the model has linear attention, which a v4 batch then trains.
+    A v4 batch also trains the head's linear attention, if it has any.
     """
     active = rng.sample([task for task in pool.active if task.answer.isdigit()], 4)
     retired = rng.choice([task for task in pool.retired if task.answer.isdigit()])
@@ -53,10 +72,12 @@ def make_batch(plan: Plan, params: Json, pool: Pool, hotkey: str, hybrid: bool, 
     if plan.batch_format != "v1":
         batch["train"] = TRAIN[plan.batch_format] | plan.train
     if plan.batch_format == "v3":
-        first["rollouts"].append({"output": capped_output(params["max_output_tokens"], rng), "reward": 0.0})
+        capped = capped_output(params["max_output_tokens"], rng, head.tokenizer)
+        first["rollouts"].append({"output": capped, "reward": 0.0})
         return batch | {"groups": [first, silent, second]}
     if plan.batch_format != "v4":
         return batch | {"groups": [first, silent, second, _own_group(rng)]}
+    hybrid = any(".linear_attn." in name for name in head.tensors)
     targets = ["down_proj", "v_proj", *(reversed(LINEAR_ATTENTION_TARGETS) if hybrid else ())]
     batch["train"].setdefault("target_modules", targets)
     warm_up = {"train": STAGE_TRAIN[0] | plan.stage_train[0], "sft": [_sft_row(task, rng) for task in active[2:]]}

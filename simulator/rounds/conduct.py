@@ -7,7 +7,7 @@ from torch import Tensor
 from simulator.rounds.draws import Draw
 from simulator.rounds.jobs import Job
 from simulator.rounds.judging import Verdict
-from simulator.rounds.training import Factors
+from simulator.rounds.network import Factors
 from simulator.wire import Json
 
 
@@ -65,6 +65,10 @@ class Lie:
 
     def report(self, report: Json) -> Json:
         return report
+
+    def kl(self, figures: Json) -> Json:
+        """Only measured figures come here."""
+        return figures
 
     def master(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         return tensors

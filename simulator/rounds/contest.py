@@ -4,9 +4,9 @@ from pathlib import Path
 
 from simulator.rounds import judging
 from simulator.rounds.adapters import Adapter, make_adapter
-from simulator.rounds.conduct import HONEST
+from simulator.rounds.conduct import HONEST, Lie
+from simulator.rounds.divergence import kl_fate, measure_kl
 from simulator.rounds.ids import closing_time, generator, opening_time
-from simulator.rounds.jobs import job_seed, read_job
 from simulator.rounds.opening import Opening
 from simulator.rounds.outcomes import Box
 from simulator.rounds.replies import Replies, ReplyFile
@@ -14,6 +14,7 @@ from simulator.wire import Json, hashed
 
 BOX_ID = "box-0"
 KL_RULES = ("min_kl_seq", "min_kl_tok", "max_kl_tok")
+KL_FATES = ("kl_floor", "kl_ceiling")
 JUDGED_STATUSES = ("lost", "duplicate", "null_update")
 
 
@@ -61,9 +62,13 @@ def failed_box_record(opening: Opening) -> Json:
 
 
 class Contest:
-    """`winner` and `installed` are queue positions, or None. They differ only in a lie, and only they are trained."""
+    """`winner` and `installed` are queue positions, or None. They differ only in a lie.
 
-    def __init__(self, opening: Opening, head_folder: Path) -> None:
+    They are trained, and so is each loser that the plan marks. With `measures_kl`, the KL of all those is measured.
+    """
+
+    def __init__(self, opening: Opening, head_folder: Path, measures_kl: bool) -> None:
+        self._head_folder = head_folder
         self._opening = opening
         draw = opening.draw
         rng = generator(opening.seed, "outcomes")
@@ -75,20 +80,54 @@ class Contest:
         statuses = [verdict.status for verdict in self.verdicts]
         self.winner = statuses.index("winner") if "winner" in statuses else None
         self.installed = None if self.winner is None else opening.lie.installed(self.winner, self.verdicts)
-        trained = {self.winner, self.installed}
-        self.adapters = {position: self._train(position, head_folder) for position in trained if position is not None}
+        self.adapters = {
+            position: self._train(position)
+            for position, entrant in enumerate(opening.plan.entrants)
+            if entrant.trained or position in (self.winner, self.installed)
+        }
         tasks = [opening.pool.tasks[task_id] for task_id in draw.task_ids]
-        self._replies = Replies(opening.params, opening.seed, tasks, draw.anchors)
-        self._measures_kl = any(opening.params.get(rule) for rule in KL_RULES)
+        self._replies = Replies(opening.params, opening.seed, tasks, draw.anchors, opening.head.weights.tokenizer)
+        self._has_kl_rule = any(opening.params.get(rule) for rule in KL_RULES)
+        self._measured_kl = {}
+        if measures_kl and self._has_kl_rule:
+            self._measured_kl = {position: self._measure_kl(position) for position in self.adapters}
 
-    def _train(self, position: int, head_folder: Path) -> Adapter:
+    def _lie_about(self, position: int) -> Lie:
+        if position in (self.winner, self.installed):
+            return self._opening.lie
+        return self._opening.plan.entrants[position].lie or HONEST
+
+    def _train(self, position: int) -> Adapter:
         opening = self._opening
-        entry = opening.entries[position]
-        seed = job_seed(opening.params, opening.seed, entry.listing["batch_sha256"])
-        job = read_job(entry.batch, opening.params["recipe"], seed)
+        if not self.verdicts[position].outcomes:
+            raise ValueError(f"entry {position} is never evaluated, so it cannot be trained")
+        job = opening.job(position)
         if opening.lie is HONEST and 0 < opening.params["max_train_token_steps"] < job.cost():
             raise ValueError(f"the planned batch costs {job.cost()}: raise max_train_token_steps")
-        return make_adapter(head_folder, opening.head.weights.base.id, job, opening.lie)
+        base_hash = opening.head.weights.base.id
+        return make_adapter(self._head_folder, base_hash, job, opening.plan.arithmetic, self._lie_about(position))
+
+    def _measure_kl(self, position: int) -> Json:
+        """The figures to publish. Raises ValueError if the rules would give them another fate than the plan does."""
+        opening = self._opening
+        outcomes = self.verdicts[position].outcomes
+        exchanges = self._replies.kl_exchanges(self._lora_hash(position), outcomes, self._reply_rows(position))
+        adapter = self.adapters[position]
+        measured = measure_kl(self._head_folder, opening.head.weights, adapter, exchanges, opening.plan.arithmetic)
+        figures = self._lie_about(position).kl(measured)
+        planned = opening.plan.entrants[position].fate
+        if kl_fate(opening.params, figures) != (planned if planned in KL_FATES else None):
+            limits = {rule: opening.params.get(rule) for rule in KL_RULES}
+            raise ValueError(
+                f"entry {position} of {opening.round_id} has kl_tok {figures['kl_tok']:.3g} and kl_seq "
+                f"{figures['kl_seq']:.3g}, which under {limits} does not fit its fate `{planned}`: "
+                "change those params or its learning rate"
+            )
+        return figures
+
+    def _reply_rows(self, position: int) -> list[Json]:
+        rows = self._replies.rows(self._lora_hash(position), self.verdicts[position].outcomes)
+        return self._opening.lie.winner_replies(rows, self._opening.draw) if position == self.winner else rows
 
     def _lora_hash(self, position: int) -> str:
         if position in self.adapters:
@@ -99,8 +138,10 @@ class Contest:
         return self._opening.entries[position].identity() | {"lora_hash": self._lora_hash(position)}
 
     def _kl(self, position: int) -> Json:
-        if not self._measures_kl:
+        if not self._has_kl_rule:
             return {}
+        if position in self._measured_kl:
+            return self._measured_kl[position]
         outcomes = self.verdicts[position].outcomes
         return self._replies.kl_figures(self._lora_hash(position), outcomes, self._evidence[position].kl_tok)
 
@@ -139,7 +180,7 @@ class Contest:
             "null_pass_rate": self._pass_rate(head),
             "null_cap_rate": float(judging.letter_rate(head, positions, "C")),
         }
-        if self._measures_kl:
+        if self._has_kl_rule:
             against_itself = self._replies.kl_figures(self._opening.head.id, head, 0.0)
             figures |= {f"null_{key}": value for key, value in against_itself.items()}
         return figures
@@ -167,10 +208,9 @@ class Contest:
     def reply_files(self) -> list[ReplyFile]:
         opening = self._opening
         files = [ReplyFile("head", "head", self._replies.rows(opening.head.id, self.head_outcomes), {})]
-        for position, verdict in enumerate(self.verdicts):
-            rows = self._replies.rows(self._lora_hash(position), verdict.outcomes)
+        for position in range(len(self.verdicts)):
+            rows = self._reply_rows(position)
             if position == self.winner:
-                rows = opening.lie.winner_replies(rows, opening.draw)
                 files.insert(1, ReplyFile("winner", "winner", rows, {}))
             if rows:
                 files.append(ReplyFile("entry", f"entries/{position}", rows, self._owner(position)))

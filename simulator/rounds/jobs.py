@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from simulator.rounds.ids import hash_number
@@ -43,28 +43,34 @@ class Objective:
 
 @dataclass(frozen=True)
 class Row:
-    """An SFT row has no advantage. A `muted` row keeps its place and gives no gradient, which is a lie."""
+    """An SFT row has no advantage or reward. A `muted` row keeps its place and gives no gradient, which is a lie."""
 
     prompt: tuple[int, ...]
     target: tuple[int, ...]
     advantage: float | None
     capped: bool
     truncated: bool
+    reward: float | None = None
     muted: bool = False
 
 
 @dataclass(frozen=True)
 class Stage:
+    """The last `hidden` rows are in no batch file and are dealt apart from the shuffle, which is a lie."""
+
     seed: int
     settings: Settings
     rows: tuple[Row, ...]
+    hidden: int = 0
+
+    def hidden_rows(self) -> list[int]:
+        return list(range(len(self.rows) - self.hidden, len(self.rows)))
 
     def active_rows(self) -> list[int]:
         """Longest first, ties in row order."""
         sft_counts = self.settings.sft_weight > 0
-        active = [
-            index for index, row in enumerate(self.rows) if (sft_counts if row.advantage is None else row.advantage)
-        ]
+        listed = self.rows[: len(self.rows) - self.hidden]
+        active = [index for index, row in enumerate(listed) if (sft_counts if row.advantage is None else row.advantage)]
         return self._longest_first(active)
 
     def _longest_first(self, indices: list[int]) -> list[int]:
@@ -76,8 +82,9 @@ class Stage:
         for _ in range(self.settings.steps):
             deck = self.active_rows()
             rng.shuffle(deck)
-            for hand in range(min(self.settings.minibatches, len(deck))):
-                yield self._longest_first(deck[hand :: self.settings.minibatches])
+            hands = min(self.settings.minibatches, len(deck))
+            for hand in range(hands):
+                yield self._longest_first(deck[hand::hands] + self.hidden_rows()[hand::hands])
 
 
 @dataclass(frozen=True)
@@ -127,15 +134,16 @@ def prompt_text(prompt: str) -> str:
     return f"<|im_start|>system\n{SYSTEM_TEXT}<|im_end|><|im_start|>user\n{problem}<|im_end|><|im_start|>assistant\n"
 
 
-def _row(recipe: Json, prompt: str, output: str, advantage: float | None) -> Row:
-    prompt_ids = encode(prompt_text(prompt))
-    output_ids = encode(output)
+def _row(recipe: Json, prompt: str, output: str, tokenizer: Any) -> Row:
+    """As an SFT row."""
+    prompt_ids = encode(prompt_text(prompt), tokenizer)
+    output_ids = encode(output, tokenizer)
     room = min(recipe["train_max_output_tokens"], recipe["train_max_context_tokens"] - len(prompt_ids))
     if room < 1:
         raise ValueError("the recipe leaves no room for an output, and dropped rows are not simulated")
     if len(output_ids) < room:
-        return Row(prompt_ids, output_ids + encode(END_OF_TURN), advantage, capped=False, truncated=False)
-    return Row(prompt_ids, output_ids[:room], advantage, capped=True, truncated=len(output_ids) > room)
+        return Row(prompt_ids, output_ids + encode(END_OF_TURN, tokenizer), None, capped=False, truncated=False)
+    return Row(prompt_ids, output_ids[:room], None, capped=True, truncated=len(output_ids) > room)
 
 
 def _typed_fields(kind: Any, values: Json) -> Json:
@@ -144,24 +152,27 @@ def _typed_fields(kind: Any, values: Json) -> Json:
     return {name: cast(values[name]) for name, cast in casts.items()}
 
 
-def _stage(values: Json, content: Json, seed: int) -> Stage:
+def _stage(values: Json, content: Json, seed: int, tokenizer: Any) -> Stage:
     settings = Settings(**_typed_fields(Settings, values | content.get("train", {})))
     rows = []
     for group in content.get("groups", []):
         rewards = [rollout["reward"] for rollout in group["rollouts"]]
         for rollout, advantage in zip(group["rollouts"], advantages(rewards, settings.group_size), strict=True):
-            rows.append(_row(values, group["prompt"], rollout["output"], advantage))
-    rows += [_row(values, item["prompt"], item["output"], None) for item in content.get("sft", [])]
+            row = _row(values, group["prompt"], rollout["output"], tokenizer)
+            rows.append(replace(row, advantage=advantage, reward=rollout["reward"]))
+    rows += [_row(values, item["prompt"], item["output"], tokenizer) for item in content.get("sft", [])]
     return Stage(seed, settings, tuple(rows))
 
 
-def read_job(batch: Json, recipe: Json, seed: int) -> Job:
+def read_job(batch: Json, recipe: Json, seed: int, tokenizer: Any = None) -> Job:
     values = ABSENT_SETTINGS | recipe | batch.get("train", {})
     staged = "stages" in batch
     if staged:
-        stages = [_stage(values, content, stage_seed(seed, index)) for index, content in enumerate(batch["stages"])]
+        stages = [
+            _stage(values, content, stage_seed(seed, index), tokenizer) for index, content in enumerate(batch["stages"])
+        ]
     else:
-        stages = [_stage(values, batch, seed)]
+        stages = [_stage(values, batch, seed, tokenizer)]
     cap = values.get("global_norm_cap")
     return Job(
         seed=seed,

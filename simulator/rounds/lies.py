@@ -12,8 +12,9 @@ from simulator.rounds.draws import Draw
 from simulator.rounds.ids import generator
 from simulator.rounds.jobs import Job, Stage, read_job
 from simulator.rounds.judging import Verdict
+from simulator.rounds.network import Factors
 from simulator.rounds.texts import encode, finished_output, wrong_answer
-from simulator.rounds.training import Factors
+from simulator.rounds.training_lies import RowDropped
 from simulator.wire import Json, hashed
 
 EDITED_TENSOR = "layers.1.mlp.down_proj.weight"
@@ -164,15 +165,6 @@ class WrongRank(Lie):
 
     def job(self, job: Job) -> Job:
         return replace(job, rank=2 * job.rank)
-
-
-class RowDropped(Lie):
-    """Row 1, counting from 0 in file order, gives no gradient."""
-
-    def job(self, job: Job) -> Job:
-        stage = job.stages[0]
-        first, second, *rest = stage.rows
-        return _with_first_stage(job, replace(stage, rows=(first, replace(second, muted=True), *rest)))
 
 
 class OtherBatch(Lie):

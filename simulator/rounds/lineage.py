@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from simulator.rounds.adapters import Adapter
 from simulator.rounds.conduct import Lie
 from simulator.rounds.ids import GENESIS, GENESIS_TIME
-from simulator.rounds.weights import KERNEL, MASTER_PART_BYTES, Weights, fold
+from simulator.rounds.weights import KERNEL, Weights, fold
 from simulator.wire import Json, named
 
 FOLD_DELAY_S = 150
@@ -138,7 +138,7 @@ class Lineage:
 
     def chain(self) -> Json:
         """head_chain.json."""
-        recipe = {"master_dtype": "float32", "master_part_bytes": MASTER_PART_BYTES}
+        recipe = {"master_dtype": "float32", "master_part_bytes": self.genesis.weights.part_bytes}
         return self._chain_of(self.steps) | {"genesis": self.genesis.ids(checkpoint=True), "recipe": recipe}
 
     def chain_tail(self) -> Json:

@@ -1,11 +1,12 @@
 """What is fixed when a round opens: its seed, its entries and its draw."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from simulator.rounds import draws
-from simulator.rounds.batches import batch_bytes, make_batch
+from simulator.rounds.batches import batch_bytes, make_batch, supplied_batch
 from simulator.rounds.conduct import HONEST
 from simulator.rounds.ids import generator, hotkey_of, opening_time, round_name
+from simulator.rounds.jobs import Job, job_seed, read_job
 from simulator.rounds.lineage import Head
 from simulator.rounds.params import params_hash, recipe_id
 from simulator.rounds.plans import Plan
@@ -54,12 +55,18 @@ class Opening:
         chosen = self.lie.anchors(chosen, draws.ranked(self.seed, "anchor", list(candidates)))
         return draws.arrange(self.seed, weights, {task_id: candidates[task_id] for task_id in chosen})
 
+    def _batch(self, position: int, hotkey: str, entropy: str) -> Json:
+        entrant = self.plan.entrants[position]
+        plan = replace(self.plan, train=self.plan.train | entrant.train)
+        if entrant.fate == "wins" and plan.batch is not None:
+            return supplied_batch(plan, plan.batch, hotkey)
+        rng = generator(entropy, "batch", position)
+        return make_batch(plan, self.params, self.pool, hotkey, self.head.weights, rng)
+
     def _entry(self, position: int, entropy: str) -> Entry:
         entrant = self.plan.entrants[position]
         uid = 100 + 10 * self.number + position if entrant.uid is None else entrant.uid
-        hybrid = any(".linear_attn." in name for name in self.head.weights.tensors)
-        rng = generator(entropy, "batch", 0 if entrant.fate == "duplicate" else position)
-        batch = make_batch(self.plan, self.params, self.pool, hotkey_of(uid), hybrid, rng)
+        batch = self._batch(0 if entrant.fate == "duplicate" else position, hotkey_of(uid), entropy)
         if entrant.fate == "wins":
             batch = self.lie.batch(batch, self.params)
         listing = {
@@ -70,6 +77,15 @@ class Opening:
             "batch_sha256": hashed(batch_bytes(batch)),
         }
         return Entry(listing, batch)
+
+    def position_of(self, uid: int) -> int:
+        return [entry.listing["uid"] for entry in self.entries].index(uid)
+
+    def job(self, position: int) -> Job:
+        """What an honest trainer makes of that entry's batch."""
+        entry = self.entries[position]
+        seed = job_seed(self.params, self.seed, entry.listing["batch_sha256"])
+        return read_job(entry.batch, self.params["recipe"], seed, self.head.weights.tokenizer)
 
     def head_chances(self) -> list[float]:
         """The head's pass chance on each drawn task."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from simulator.rounds.arithmetic import FP32, Arithmetic
 from simulator.rounds.conduct import Lie
 from simulator.wire import Json
 
@@ -29,10 +30,16 @@ class Entrant:
 
     A `runner_up` is eligible. An entry with a veto or `errors` has a higher delta than the winner, and would win but
     for that. One with `cap_rate` clears the bar. A `duplicate` copies the round's first entry.
+
+    `train` overlays the plan's for this entry's batch. A loser that is `trained` is really trained, as a winner always
+    is. The plan's lie does not touch it; its own `lie` may touch its training and its KL.
     """
 
     fate: Fate
     uid: int | None = None
+    train: Json = field(default_factory=dict)
+    trained: bool = False
+    lie: Lie | None = None
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,8 @@ class Plan:
     `retest` is the fate of the previous round's winner, if one is pending; a failed or stopped round decides none.
     `train` overlays the settings that `batches` has for the format, and `stage_train` those of a v4 batch's two stages.
     `old_shape` leaves out what early round files lack, and `stacked_manifest` publishes the winner's stacked head.
+    `batch` is the winner's batch in place of a made-up one: its `groups` or `stages`, and any `train` for the plan's to
+    overlay. The version and hotkey are added, and `stages` make it v4. `arithmetic` is that of training and of KL.
     """
 
     entrants: tuple[Entrant, ...]
@@ -54,6 +63,8 @@ class Plan:
     old_shape: bool = False
     replies: bool = True
     stacked_manifest: bool = False
+    batch: Json | None = None
+    arithmetic: Arithmetic = FP32
     lie: Lie | None = None
 
 

@@ -6,12 +6,15 @@ import random
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
+from simulator.rounds.divergence import Exchange
 from simulator.rounds.ids import generator, hash_number
+from simulator.rounds.jobs import prompt_text
 from simulator.rounds.judging import NOT_RUN
 from simulator.rounds.params import SYSTEM_TEXT
 from simulator.rounds.pool import Task
-from simulator.rounds.texts import capped_output, encode, finished_output, wrong_answer
+from simulator.rounds.texts import END_OF_TURN, capped_output, encode, finished_output, wrong_answer
 from simulator.wire import Json, compact, hashed, write
 
 UNANSWERED_CHANCE = 0.2
@@ -40,6 +43,7 @@ class Replies:
     seed: str
     tasks: list[Task]
     anchors: dict[str, float]
+    tokenizer: Any
 
     def _reply(self, model_id: str, sample: int, position: int, letter: str) -> Json:
         rng = generator(self.seed, model_id, sample, position)
@@ -53,10 +57,10 @@ class Replies:
         tokens = 0
         if letter == "C":
             tokens = self.params["max_output_tokens"]
-            text, finish_reason = capped_output(tokens, rng), "length"
+            text, finish_reason = capped_output(tokens, rng, self.tokenizer), "length"
         elif letter != "E":
             text, finish_reason = finished_output(answer, rng), "stop"
-            tokens = len(encode(text)) + 1
+            tokens = len(encode(text, self.tokenizer)) + 1
         return {
             "completion_text": text,
             "extracted_answer": None if answer is None else f"\\boxed{{{answer}}}",
@@ -84,11 +88,27 @@ class Replies:
                 rows.append(row | {"anchor": True} if task.id in self.anchors else row)
         return rows
 
+    def _kl_positions(self, model_id: str, outcomes: list[str]) -> list[int]:
+        return kl_positions(self.seed, model_id, outcomes[0], self.params.get("kl_rollouts", 128))
+
+    def kl_exchanges(self, model_id: str, outcomes: list[str], rows: list[Json]) -> tuple[Exchange, ...]:
+        """The tokens on which KL is measured, from those of the model's published rows that the rules pick."""
+        first_samples = {row["task_pos"]: row for row in rows if row["sample_index"] == 0}
+        exchanges = []
+        for position in self._kl_positions(model_id, outcomes):
+            row = first_samples[position]
+            reply = encode(row["completion_text"], self.tokenizer)
+            if row["outcome"] != "C":
+                reply += encode(END_OF_TURN, self.tokenizer)
+            prompt = encode(prompt_text(self.tasks[position].problem), self.tokenizer)
+            exchanges.append((prompt, reply[: self.params.get("kl_max_tokens") or None]))
+        return tuple(exchanges)
+
     def kl_figures(self, model_id: str, outcomes: list[str], per_token: float) -> Json:
         """The counts are those of the replies that the rules pick; the divergence itself is given."""
         limit = self.params.get("kl_max_tokens", 0)
         lengths = []
-        for position in kl_positions(self.seed, model_id, outcomes[0], self.params.get("kl_rollouts", 128)):
+        for position in self._kl_positions(model_id, outcomes):
             length = self._reply(model_id, 0, position, outcomes[0][position])["output_tokens"]
             lengths.append(min(length, limit) if limit else length)
         per_reply = per_token * sum(lengths) / len(lengths)

@@ -8,6 +8,7 @@ from simulator.rounds.conduct import Lie
 from simulator.rounds.confirming import Pending, retest
 from simulator.rounds.contest import Contest, failed_box_record
 from simulator.rounds.ids import closing_time, opening_time, round_name
+from simulator.rounds.jobs import Job, Row, read_job
 from simulator.rounds.ledger import Ledger, Win
 from simulator.rounds.lineage import Head, Lineage
 from simulator.rounds.opening import ABILITY, Opening
@@ -16,7 +17,7 @@ from simulator.rounds.plans import Plan
 from simulator.rounds.pool import PoolShape, make_pool
 from simulator.rounds.replies import write_replies
 from simulator.rounds.site import mining_state, write_links, write_state
-from simulator.rounds.weights import genesis_weights
+from simulator.rounds.weights import checkpoint_weights, genesis_weights
 from simulator.wire import Json, compact, hashed, write
 
 # A winner is stacked this long before its round closes.
@@ -28,6 +29,8 @@ class Run:
     """`site` is what an auditor may read. `rounds` has the content of each round.json, oldest first.
 
     `params` overlays the defaults as `change_params` does. No round is open unless `open_round` was the last call.
+    `genesis` is a bf16 checkpoint with a tokenizer.json, to start from in place of a tiny random model of the `family`.
+    With `measures_kl`, the KL figures of really trained entries are measured and not made up.
     """
 
     def __init__(
@@ -40,6 +43,8 @@ class Run:
         checkpoint_every: int = 10,
         latex: bool = False,
         pool_shape: PoolShape = PoolShape(),
+        genesis: Path | None = None,
+        measures_kl: bool = False,
     ) -> None:
         self.site = folder / "site"
         self.params = changed(default_params(), params or {})
@@ -49,7 +54,9 @@ class Run:
         self._seed = seed
         self._store = folder / "store"
         self._public = self.site / "public"
-        self._lineage = Lineage(genesis_weights(family), checkpoint_every)
+        self._measures_kl = measures_kl
+        self._lineage = Lineage(checkpoint_weights(genesis) if genesis else genesis_weights(family), checkpoint_every)
+        self._closed: dict[str, Opening] = {}
         self._ledger = Ledger()
         self._pending: Pending | None = None
         self._open_round: Json | None = None
@@ -77,6 +84,23 @@ class Run:
         """The adapter of the round's winner, whether or not it entered the head."""
         return self._store / "loras" / round_id
 
+    def batch_file(self, round_id: str, uid: int) -> Path:
+        """The batch of any entry of a closed round, as its miner keeps it. Only a winner's is on the site."""
+        opening = self._closed[round_id]
+        path = self._store / "batches" / round_id / f"{uid}.json"
+        write(path, batch_bytes(opening.entries[opening.position_of(uid)].batch))
+        return path
+
+    def job(self, round_id: str, uid: int) -> Job:
+        """What an honest trainer makes of that batch."""
+        opening = self._closed[round_id]
+        return opening.job(opening.position_of(uid))
+
+    def rows_of(self, groups: list[Json]) -> tuple[Row, ...]:
+        """The groups as the trainer reads them, for a lie that trains on rows of its own."""
+        job = read_job({"groups": groups}, self.params["recipe"], 0, self._lineage.head.weights.tokenizer)
+        return job.stages[0].rows
+
     def open_round(self, plan: Plan) -> None:
         """Show the next round as open. `publish` closes it."""
         self._open_round = self._open(plan).record()
@@ -85,7 +109,8 @@ class Run:
     def publish(self, plan: Plan) -> Json:
         """Close the next round as planned and rewrite the site. Returns its round.json."""
         opening = self._open(plan)
-        contest = None if plan.failed_box else Contest(opening, self._store / "bases" / opening.head.weights.base.id)
+        head_folder = self._store / "bases" / opening.head.weights.base.id
+        contest = None if plan.failed_box else Contest(opening, head_folder, self._measures_kl)
         record = contest.record() if contest else failed_box_record(opening)
         if self._pending:
             record |= retest(self._pending, opening, contest)
@@ -102,6 +127,7 @@ class Run:
             self._reply_metas.append(write_replies(self.site, record, contest.reply_files()))
         write(self._public / "rounds" / opening.round_id / "round.json", compact(record))
         self.rounds.append(record)
+        self._closed[opening.round_id] = opening
         self._open_round = None
         self._rewrite()
         return record

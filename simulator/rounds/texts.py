@@ -1,8 +1,10 @@
-"""Made-up model output, and the byte tokenizer that counts it."""
+"""Made-up model output, and the tokenizer that counts it: a head's own, or by default the byte tokenizer."""
 
 import random
 from functools import cache
 from typing import Any
+
+from tokenizers import Tokenizer
 
 from simulator.models import byte_tokenizer
 
@@ -11,12 +13,22 @@ END_OF_TURN = "<|im_end|>"
 
 
 @cache
-def _tokenizer() -> Any:
+def _byte_tokenizer() -> Any:
     return byte_tokenizer()
 
 
-def encode(text: str) -> tuple[int, ...]:
-    return tuple(_tokenizer().encode(text, add_special_tokens=False).ids)
+@cache
+def read_tokenizer(content: bytes) -> Any:
+    """`content` is a tokenizer.json."""
+    return Tokenizer.from_buffer(content)
+
+
+def _encoding(text: str, tokenizer: Any) -> Any:
+    return (tokenizer or _byte_tokenizer()).encode(text, add_special_tokens=False)
+
+
+def encode(text: str, tokenizer: Any = None) -> tuple[int, ...]:
+    return tuple(_encoding(text, tokenizer).ids)
 
 
 def wrong_answer(answer: str, rng: random.Random) -> str:
@@ -26,12 +38,16 @@ def wrong_answer(answer: str, rng: random.Random) -> str:
 
 
 def finished_output(answer: str | None, rng: random.Random) -> str:
-    """At least 16 tokens of reasoning, then the boxed answer, if there is one."""
+    """At least 16 bytes of reasoning, then the boxed answer, if there is one."""
     reasoning = " ".join(rng.choices(MUSINGS, k=rng.randint(6, 9)))
     ending = "No idea." if answer is None else f"\\boxed{{{answer}}}"
     return f"<think>{reasoning}</think>\n\n{ending}"
 
 
-def capped_output(tokens: int, rng: random.Random) -> str:
+def capped_output(tokens: int, rng: random.Random, tokenizer: Any = None) -> str:
     """Reasoning that is cut off after exactly this many tokens."""
-    return "<think>" + " ".join(rng.choices(MUSINGS, k=tokens))[: tokens - 1]
+    text = "<think>" + " ".join(rng.choices(MUSINGS, k=tokens))
+    _, end = _encoding(text, tokenizer).token_to_chars(tokens - 1)
+    if len(encode(text[:end], tokenizer)) != tokens:
+        raise ValueError(f"this tokenizer does not read the first {tokens} tokens of a text as {tokens} tokens")
+    return text[:end]

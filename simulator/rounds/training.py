@@ -1,26 +1,19 @@
-"""LoRA training in fp32, on transformers' own model.
+"""LoRA training, on transformers' model and peft's layers.
 
-Shapes: T target tokens, V vocabulary, R rank, I and O a module's inputs and outputs.
+Shapes: T target tokens, V vocabulary, K the top of it, R rank, I and O a module's inputs and outputs.
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from simulator.models import load_with_transformers
-from simulator.rounds.jobs import Job, Objective, Row, Stage
-
-# For each module, named as in the checkpoint: A [R, I] and B [O, R].
-Factors = dict[str, tuple[Tensor, Tensor]]
-# The same sums as transformers' 64, in about half the time on rows this short.
-DELTA_RULE_CHUNK = 16
+from simulator.rounds.arithmetic import FP32, Arithmetic
+from simulator.rounds.ids import generator
+from simulator.rounds.jobs import Job, Objective, Stage
+from simulator.rounds.network import Factors, Network, network_of
 
 
 @dataclass(frozen=True)
@@ -40,50 +33,7 @@ class Trained:
     norm_before_cap: float
 
 
-_models: dict[str, tuple[Any, dict[str, Any]]] = {}
-_trained: dict[tuple[str, Job], Trained] = {}
-
-
-def _load(folder: Path) -> tuple[Any, dict[str, Any]]:
-    """The frozen model, and its text modules by their names in the checkpoint, in transformers' order."""
-    model, parameters = load_with_transformers(folder, torch.float32)
-    model.requires_grad_(False)
-    names = {id(parameter): name.removesuffix(".weight") for name, parameter in parameters.items()}
-    linears = {}
-    for module in model.modules():
-        if isinstance(module, torch.nn.Linear) and id(module.weight) in names:
-            linears[names[id(module.weight)]] = module
-        elif hasattr(module, "chunk_gated_delta_rule"):
-            module.chunk_gated_delta_rule = partial(module.chunk_gated_delta_rule, chunk_size=DELTA_RULE_CHUNK)
-    return model, linears
-
-
-def _seeded_start(linears: dict[str, Any], job: Job) -> Factors:
-    rng = torch.Generator().manual_seed(job.seed)
-    factors = {}
-    for name, linear in linears.items():
-        if name.rpartition(".")[2] in job.targets:
-            bound = 1 / math.sqrt(linear.in_features)
-            a_RI = (torch.rand(job.rank, linear.in_features, generator=rng) * 2 - 1) * bound
-            b_OR = torch.zeros(linear.out_features, job.rank)
-            factors[name] = (a_RI.requires_grad_(), b_OR.requires_grad_())
-    return factors
-
-
-@contextmanager
-def _attached(linears: dict[str, Any], factors: Factors, scale: float) -> Iterator[None]:
-    def add_adapter(a_RI: Tensor, b_OR: Tensor, _: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-        return output + (inputs[0] @ a_RI.T @ b_OR.T) * scale
-
-    with ExitStack() as hooks:
-        for name, pair in factors.items():
-            hooks.enter_context(linears[name].register_forward_hook(partial(add_adapter, *pair)))
-        yield
-
-
-def _logits(model: Any, row: Row) -> Tensor:
-    tokens = torch.tensor([row.prompt + row.target[:-1]])
-    return model(input_ids=tokens, use_cache=False, logits_to_keep=len(row.target)).logits[0]
+_trained: dict[tuple[str, Job, Arithmetic], Trained] = {}
 
 
 def _log_p(logits_TV: Tensor, targets_T: Tensor) -> Tensor:
@@ -92,13 +42,13 @@ def _log_p(logits_TV: Tensor, targets_T: Tensor) -> Tensor:
 
 def support_log_q(logits_TV: Tensor, targets_T: Tensor, rules: Objective, temperature: float) -> tuple[Tensor, Tensor]:
     """Each target's log probability within the sampling support, and whether it is in the support."""
-    scaled_TV = logits_TV / temperature
-    top, indices = scaled_TV.detach().topk(min(rules.support_top_k, scaled_TV.shape[1]))
-    chances = top.softmax(-1)
-    kept = chances.cumsum(-1) - chances < rules.support_top_p
-    kept_TV = torch.zeros_like(scaled_TV, dtype=torch.bool).scatter(1, indices, kept)
-    log_total_T = scaled_TV.masked_fill(~kept_TV, -math.inf).logsumexp(-1)
-    return scaled_TV.gather(1, targets_T[:, None])[:, 0] - log_total_T, kept_TV.gather(1, targets_T[:, None])[:, 0]
+    top_TK, tokens_TK = logits_TV.topk(min(rules.support_top_k, logits_TV.shape[1]))
+    scaled_TK = top_TK / temperature
+    chances_TK = scaled_TK.detach().softmax(-1)
+    kept_TK = chances_TK.cumsum(-1) - chances_TK < rules.support_top_p
+    log_total_T = scaled_TK.masked_fill(~kept_TK, -math.inf).logsumexp(-1)
+    log_q_T = logits_TV.gather(1, targets_T[:, None])[:, 0] / temperature - log_total_T
+    return log_q_T, (kept_TK & (tokens_TK == targets_T[:, None])).any(-1)
 
 
 def derail_length(log_p: list[float], rules: Objective) -> int:
@@ -118,21 +68,22 @@ def surrogate(ratio_T: Tensor, advantage: float, rules: Objective) -> Tensor:
 class _StageTrainer:
     """One stage: its pre-pass, then its updates with a fresh Adam."""
 
-    def __init__(self, model: Any, factors: Factors, stage: Stage, rules: Objective) -> None:
-        self._model = model
+    def __init__(self, network: Network, factors: Factors, stage: Stage, rules: Objective) -> None:
+        self._network = network
+        self._noise_rng = torch.Generator().manual_seed(generator(stage.seed, "noise").getrandbits(63))
         self._stage = stage
         self._rules = rules
         self._weights = [factor for pair in factors.values() for factor in pair]
         self._adam = torch.optim.Adam(self._weights, lr=stage.settings.lora_lr, eps=stage.settings.adam_eps)
         self._old: dict[int, tuple[Tensor, Tensor]] = {}
-        self.tokens = {index: self._pre_pass(index) for index in stage.active_rows()}
+        self.tokens = {index: self._pre_pass(index) for index in stage.active_rows() + stage.hidden_rows()}
 
     @torch.no_grad()
     def _pre_pass(self, index: int) -> int:
         row = self._stage.rows[index]
         if row.advantage is None:
             return len(row.target)
-        logits_TV = _logits(self._model, row)
+        logits_TV = self._network.logits(row.prompt, row.target)
         targets_T = torch.tensor(row.target)
         old_T, mask_T = support_log_q(logits_TV, targets_T, self._rules, self._stage.settings.sample_temperature)
         if row.capped and row.advantage < 0:
@@ -143,7 +94,7 @@ class _StageTrainer:
     def _row_loss(self, index: int) -> Tensor:
         row = self._stage.rows[index]
         settings = self._stage.settings
-        logits_TV = _logits(self._model, row)
+        logits_TV = self._network.logits(row.prompt, row.target)
         targets_T = torch.tensor(row.target)
         if row.advantage is None:
             return -settings.sft_weight * _log_p(logits_TV, targets_T).mean()
@@ -152,20 +103,35 @@ class _StageTrainer:
         ratio = (log_q_T - old_T)[mask_T & supported_T].exp()
         return surrogate(ratio, row.advantage, self._rules).sum() / self.tokens[index]
 
-    def update(self, hand: list[int]) -> Update:
+    def _add_noise(self, strength: float) -> None:
+        for weight in self._weights:
+            assert weight.grad is not None
+            size = weight.grad.square().mean().sqrt()
+            weight.grad += strength * size * torch.randn(weight.shape, generator=self._noise_rng)
+
+    def backward(self, hand: list[int]) -> float | None:
+        """Leave the rows' gradient on the factors and return their loss, or None if no row has a token to train."""
         rows = self._stage.rows
         live = [index for index in hand if self.tokens[index] and not rows[index].muted]
         if not live:
-            return Update(0.0, 0.0, 0)
+            return None
         self._adam.zero_grad()
         total = 0.0
         for index in live:
             loss = self._row_loss(index) / len(hand)
             loss.backward()
             total += loss.item()
+        if strength := self._network.arithmetic.gradient_noise:
+            self._add_noise(strength)
+        return total
+
+    def update(self, hand: list[int]) -> Update:
+        loss = self.backward(hand)
+        if loss is None:
+            return Update(0.0, 0.0, 0)
         norm = torch.nn.utils.clip_grad_norm_(self._weights, self._rules.max_grad_norm)
         self._adam.step()
-        return Update(total, norm.item(), sum(self.tokens[index] for index in hand))
+        return Update(loss, norm.item(), sum(self.tokens[index] for index in hand))
 
 
 def step_norm(factors: Factors, scale: float) -> float:
@@ -174,14 +140,13 @@ def step_norm(factors: Factors, scale: float) -> float:
     return scale * math.sqrt(sum(squares))
 
 
-def _train(model: Any, linears: dict[str, Any], job: Job) -> Trained:
-    factors = _seeded_start(linears, job)
+def _train(network: Network, job: Job) -> Trained:
     scale = job.alpha / job.rank
     updates = []
     tokens = []
-    with _attached(linears, factors, scale), torch.enable_grad():
+    with network.adapted(job) as factors, torch.enable_grad():
         for stage in job.stages:
-            trainer = _StageTrainer(model, factors, stage, job.objective)
+            trainer = _StageTrainer(network, factors, stage, job.objective)
             updates.append([trainer.update(hand) for hand in stage.updates()])
             tokens.append(sum(trainer.tokens.values()))
     factors = {name: (a_RI.detach(), b_OR.detach()) for name, (a_RI, b_OR) in factors.items()}
@@ -191,10 +156,18 @@ def _train(model: Any, linears: dict[str, Any], job: Job) -> Trained:
     return Trained(factors, updates, tokens, norm)
 
 
-def train(head_folder: Path, base_hash: str, job: Job) -> Trained:
+def train(head_folder: Path, base_hash: str, job: Job, arithmetic: Arithmetic = FP32) -> Trained:
     """Run the job on the head. The result is kept for the process, so callers must not change its tensors."""
-    if base_hash not in _models:
-        _models[base_hash] = _load(head_folder)
-    if (base_hash, job) not in _trained:
-        _trained[base_hash, job] = _train(*_models[base_hash], job)
-    return _trained[base_hash, job]
+    key = (base_hash, job, arithmetic)
+    if key not in _trained:
+        _trained[key] = _train(network_of(head_folder, base_hash, arithmetic), job)
+    return _trained[key]
+
+
+def first_gradient(network: Network, job: Job) -> Tensor:
+    """The gradient of the job's first update, over every B, as one vector. That of each A is zero."""
+    stage = job.stages[0]
+    first = replace(stage, rows=tuple(stage.rows[index] for index in next(stage.updates())), hidden=0)
+    with network.adapted(job) as factors, torch.enable_grad():
+        _StageTrainer(network, factors, first, job.objective).backward(first.active_rows())
+    return torch.cat([b_OR.grad.flatten() for _, b_OR in factors.values() if b_OR.grad is not None])

@@ -1,26 +1,32 @@
-"""The tiny model's bf16 head and fp32 master, and the fold that moves both."""
+"""A model's bf16 head and fp32 master, and the fold that moves both."""
 
 import json
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from safetensors.torch import load_file, save
+from safetensors.torch import load, load_file, save
 from torch import Tensor
 
 from simulator.models import make_checkpoint
 from simulator.rounds.adapters import Adapter
 from simulator.rounds.conduct import Lie
 from simulator.rounds.filesets import FileSet
+from simulator.rounds.texts import read_tokenizer
 from simulator.wire import compact
 
 Float32s = NDArray[np.float32]
 KERNEL = "fixed-order-v1"
-MASTER_PART_BYTES = 60_000
+TINY_PART_BYTES = 60_000
+LIVE_PART_BYTES = 4 * 2**30
+# A product of more values than this is left to torch, if some of its rows come out exact.
+LARGEST_EXACT_PRODUCT = 2**16
+CHECKED_ROWS = 4
 SHARDS = ("model-00001-of-00002", "model-00002-of-00002")
 METADATA = {"format": "pt"}
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -39,6 +45,11 @@ class Weights:
     shards: dict[str, list[str]]
     base: FileSet
     master: FileSet
+    part_bytes: int
+
+    @property
+    def tokenizer(self) -> Any:
+        return read_tokenizer(self.base.contents["tokenizer.json"])
 
 
 def has_linear_attention(family: str) -> bool:
@@ -54,18 +65,25 @@ def _shard_files(
     }
 
 
-def _master_files(tensors: dict[str, Tensor], shards: dict[str, list[str]]) -> FileSet:
+def _master_files(tensors: dict[str, Tensor], shards: dict[str, list[str]], part_bytes: int) -> FileSet:
     contents = {}
     for shard, names in shards.items():
         parts: list[dict[str, Tensor]] = [{}]
         for name in sorted(names):
             filled = sum(tensor.nbytes for tensor in parts[-1].values())
-            if filled and filled + tensors[name].nbytes > MASTER_PART_BYTES:
+            if filled and filled + tensors[name].nbytes > part_bytes:
                 parts.append({})
             parts[-1][name] = tensors[name]
         for index, part in enumerate(parts):
             contents[f"{shard}.part{index:02d}.safetensors"] = save(part, METADATA)
     return FileSet(contents)
+
+
+def _genesis(
+    head: dict[str, Tensor], shards: dict[str, list[str]], contents: dict[str, bytes], part_bytes: int
+) -> Weights:
+    master = {name: tensor.float() for name, tensor in head.items()}
+    return Weights(master, shards, FileSet(contents), _master_files(master, shards, part_bytes), part_bytes)
 
 
 @cache
@@ -86,8 +104,21 @@ def genesis_weights(family: str) -> Weights:
     contents["model.safetensors.index.json"] = json.dumps(index, indent=2).encode()
     contents["chat_template.jinja"] = CHAT_TEMPLATE.encode()
     contents["tokenizer_config.json"] = compact({"tokenizer_class": "Qwen2Tokenizer"})
-    master = {name: tensor.float() for name, tensor in head.items()}
-    return Weights(master, shards, FileSet(contents | _shard_files(head, shards, None)), _master_files(master, shards))
+    return _genesis(head, shards, contents | _shard_files(head, shards, None), TINY_PART_BYTES)
+
+
+def checkpoint_weights(folder: Path) -> Weights:
+    """Every file of a bf16 checkpoint, as it stands."""
+    contents = {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+    head = {}
+    shards = {}
+    for path in sorted(folder.glob("*.safetensors")):
+        tensors = load(contents[path.name])
+        shards[path.stem] = sorted(tensors)
+        head |= tensors
+    if "tokenizer.json" not in contents or {tensor.dtype for tensor in head.values()} != {torch.bfloat16}:
+        raise ValueError(f"{folder} is no genesis: that needs a tokenizer.json, and safetensors that are all bf16")
+    return _genesis(head, shards, contents, LIVE_PART_BYTES)
 
 
 def fma(left: Float32s, right: Float32s, addend: Float32s) -> Float32s:
@@ -113,14 +144,32 @@ def fixed_order_product(b_OR: Float32s, a_RI: Float32s) -> Float32s:
     return product_OI
 
 
+def _product(b_OR: Tensor, a_RI: Tensor) -> Tensor:
+    """The fixed-order product. torch's multiply-add is several times as fast, and fused on most processors."""
+    if len(b_OR) * a_RI.shape[1] > LARGEST_EXACT_PRODUCT:
+        product_OI = torch.zeros(len(b_OR), a_RI.shape[1])
+        for k in range(len(a_RI)):
+            product_OI.addcmul_(b_OR[:, k, None], a_RI[None, k])
+        rows = torch.linspace(0, len(b_OR) - 1, CHECKED_ROWS).long()
+        if np.array_equal(product_OI[rows].numpy(), fixed_order_product(b_OR[rows].numpy(), a_RI.numpy())):
+            return product_OI
+    return torch.from_numpy(fixed_order_product(b_OR.numpy(), a_RI.numpy()))
+
+
+def folded_modules(parent: Weights, adapter: Adapter) -> dict[str, Tensor]:
+    """The master's new weight for each module of the adapter."""
+    scale = torch.tensor(adapter.alpha / adapter.rank, dtype=torch.float32)
+    return {
+        module: parent.tensors[f"{module}.weight"] + scale * _product(b_OR, a_RI)
+        for module, (a_RI, b_OR) in adapter.factors.items()
+    }
+
+
 def fold(parent: Weights, adapter: Adapter, lie: Lie) -> Weights:
     """Add the adapter to the master, and round that to make the head."""
-    master = dict(parent.tensors)
-    scale = np.float32(adapter.alpha / adapter.rank)
-    for module, (a_RI, b_OR) in adapter.factors.items():
-        change_OI = scale * fixed_order_product(b_OR.numpy(), a_RI.numpy())
-        master[f"{module}.weight"] = master[f"{module}.weight"] + torch.from_numpy(change_OI)
-    master = lie.master(master)
+    changed = {f"{module}.weight": weight for module, weight in folded_modules(parent, adapter).items()}
+    master = lie.master(parent.tensors | changed)
     head = lie.head({name: tensor.bfloat16() for name, tensor in master.items()})
     contents = lie.head_files(parent.base.contents | _shard_files(head, parent.shards, METADATA))
-    return Weights(master, parent.shards, FileSet(contents), _master_files(master, parent.shards))
+    master_files = _master_files(master, parent.shards, parent.part_bytes)
+    return replace(parent, tensors=master, base=FileSet(contents), master=master_files)
