@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
+from replay.rendering import curves
+from replay.rendering.training import training_view
 from replay.rendering.views import badge, grids, headline, label, ranked
 from replay.report import Report
 from replay.wording import printable
@@ -90,7 +93,8 @@ def _entries_chart(gate: dict[str, Any]) -> dict[str, Any] | None:
     return {"marks": marks, "ticks": ticks, "zero": x(0), "height": ROW_HEIGHT * len(entries)}
 
 
-def render_page(report: Report) -> str:
+@cache
+def _template() -> Template:
     pages = Environment(
         loader=PackageLoader("replay.rendering", "."),
         autoescape=True,
@@ -99,8 +103,12 @@ def render_page(report: Report) -> str:
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
+    return pages.get_template("page.html")
+
+
+def render_page(report: Report) -> str:
     sections, gate = report.sections, report.sections.get("gate") or {}
-    return pages.get_template("page.html").render(
+    return _template().render(
         report=report,
         headline=headline(report),
         badge=badge(report),
@@ -111,6 +119,8 @@ def render_page(report: Report) -> str:
         gate=gate,
         gate_chart=_gate_chart(gate),
         entries=_entries_chart(gate),
+        training=training_view(sections.get("training")),
+        frame=curves,
         width=WIDTH,
         height=HEIGHT,
     )
