@@ -49,7 +49,7 @@ def record_round(folder: Path) -> None:
         if len(run.rounds) == 2:
             sites.append(shutil.copytree(run.site, folder / "two rounds"))
 
-    histories.plain(folder / "rounds", after_round=keep_second)
+    histories.plain(folder / "rounds", after_round=keep_second, measures_kl=True)
     copier = Rounds().copier(SiteChoice(sites[0]), "1", Options(), Request(), Progress())
     record(copier, read_fixture, Options(), target, Progress())
     shutil.copytree(sites[0] / "public", target / "site/public", dirs_exist_ok=True)

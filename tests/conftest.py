@@ -151,7 +151,7 @@ def rounds_run(tmp_path_factory):
     """Six closed rounds and an open one. r000001, r000003 and r000004 have winners; r000003's fails its retest."""
     from simulator.rounds import histories
 
-    return histories.plain(tmp_path_factory.mktemp("rounds"))
+    return histories.plain(tmp_path_factory.mktemp("rounds"), measures_kl=True)
 
 
 @pytest.fixture

@@ -1,8 +1,10 @@
 """Plans of many updates against a plain loop in torch, transformers and peft."""
 
+import shutil
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import suppress
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 import pytest
@@ -12,17 +14,20 @@ from safetensors.torch import save_file
 
 from replay.checkpoints.folders import open_folder
 from replay.checkpoints.tensors import StoredTensor
-from replay.engine import tiles
+from replay.engine import divergence, tiles
+from replay.engine.course import Course
 from replay.engine.engine import Engine
-from replay.engine.run import Run, Start
 from replay.engine.settings import Settings
 from replay.errors import InputError
+from replay.models import linear_attention
 from replay.models.model import Model
 from replay.progress import Progress
 from replay.store.store import Store
+from replay.training.derail import Derail
 from replay.training.losses.dual_clip import DualClipLoss, DualClipObjective, Support
+from replay.training.losses.support_and_sft import SupportAndSft
 from replay.training.optimizers.adamw import AdamW
-from replay.training.plan import Lora, Plan, Stage, Weights
+from replay.training.plan import Lora, Plan, Stage
 from replay.training.rows import Readout, Row, Scores
 from simulator.models import load_with_transformers, make_checkpoint
 from tests.test_models import SMALL_TILES, random_row
@@ -30,7 +35,8 @@ from tests.test_models import SMALL_TILES, random_row
 TARGETS = ["q_proj", "o_proj", "up_proj", "down_proj", "in_proj_qkv", "out_proj"]
 MINIBATCHES = [[(0, 0.5), (1, 0.5)], [(3, 0.5), (2, 0.5)], [(1, 0.5), (2, 0.5)], [(0, 0.5), (3, 0.5)]]
 ROWS = [Row(random_row(length, 3), advantage) for length, advantage in ((20, 1.0), (140, -1.0), (33, -0.5), (9, 2.0))]
-PPO = DualClipLoss(clip_ratio=0.2, dual_clip=1.25, keeps_old_policy=True)
+MIXED = [ROWS[0], replace(ROWS[1], capped=True), ROWS[2], replace(ROWS[3], is_imitated=True)]
+PPO = SupportAndSft(0.2, 1.25, Support(0.9, top_k=250, top_p=0.97), Derail(window=32, threshold=-3, tail=40), 0.5)
 ADAM = AdamW(lr=1e-2, eps=1e-4, weight_decay=0.1, max_gradient_norm=0.5)
 
 
@@ -53,9 +59,16 @@ def plain_training(model, parameters, stages):
         optimizer = torch.optim.AdamW(parameters, adam.lr, eps=adam.eps, weight_decay=adam.weight_decay)
         with torch.no_grad():
             olds = [policy_logp(model, row, support) for row in stage.rows]
+            for row, old in zip(stage.rows, olds, strict=True):
+                if row.capped:
+                    assert policy_logp(model, row, None)[:32].mean() < -3
+                    old[32 + 40 :] = -torch.inf
         for minibatch in stage.minibatches:
             total = 0
             for number, weight in minibatch:
+                if stage.rows[number].is_imitated:
+                    total = total - weight * stage.loss.sft_weight * policy_logp(model, stage.rows[number], None).mean()
+                    continue
                 advantage, old = stage.rows[number].advantage, olds[number]
                 logp = policy_logp(model, stage.rows[number], support)
                 counts = old.isfinite() & logp.isfinite()
@@ -75,12 +88,15 @@ def plain_training(model, parameters, stages):
     return losses, stopped
 
 
-def replayed(plan, model, settings=Settings(tiling=SMALL_TILES)):
-    with ExitStack() as stack:
-        losses = []
-        for update in Run(Engine(settings, Store(), Progress()), plan, Start(model)).updates(stack):
-            losses.append(update.scored.objective_loss)
-        return losses, {name: update.step.result(name, 0, each.size)[0] for name, each in update.step.weights.items()}
+def replayed(plan, model, settings=Settings(tiling=SMALL_TILES), *, stop=None, progress=Progress()):
+    with Course.opened(Engine(settings, Store(), progress), plan, model, {}) as course:
+        course.run_to(stop or plan.updates)
+        return course.point.history.losses, {name: each.values() for name, each in course.point.weights.items()}
+
+
+def assert_same_bytes(first, second):
+    assert list(first[0]) == list(second[0])
+    assert all(np.array_equal(values, second[1][name]) for name, values in first[1].items())
 
 
 def assert_same_training(found, model, parameters, stages):
@@ -94,11 +110,11 @@ def assert_same_training(found, model, parameters, stages):
     return stopped
 
 
-def adapted(tmp_path, seed=0):
+def adapted(tmp_path, seed=0, targets=TARGETS, tied=False):
     """One adapter on one base, in peft and in our engine."""
-    folder = make_checkpoint(tmp_path / "base", "qwen3_5_text", initializer_range=0.1)
+    folder = make_checkpoint(tmp_path / "base", "qwen3_5_text", tied=tied, initializer_range=0.1)
     torch.manual_seed(seed)
-    model = get_peft_model(load_with_transformers(folder, torch.float32)[0], LoraConfig(r=4, target_modules=TARGETS))
+    model = get_peft_model(load_with_transformers(folder, torch.float32)[0], LoraConfig(r=4, target_modules=targets))
     factors = {
         name.removeprefix("base_model.model.").replace(".default", ""): each
         for name, each in model.named_parameters()
@@ -114,13 +130,14 @@ def adapted(tmp_path, seed=0):
     return model, factors, base.with_adapter(open_folder(adapter, Progress()).tensors, scales)
 
 
-@pytest.mark.parametrize("support", [None, Support(temperature=0.9, top_k=250, top_p=0.97)])
-def test_lora_over_two_stages_of_clipped_updates(tmp_path, support):
-    theirs, factors, model = adapted(tmp_path)
-    stage = Stage(ROWS, replace(PPO, support=support), ADAM, MINIBATCHES)
+@pytest.mark.parametrize("targets", [TARGETS, ["down_proj"], ["v_proj"]], ids=" ".join)
+def test_lora_over_two_stages_of_clipped_updates(tmp_path, targets):
+    """The backward pass ends in the first mixer, in the first MLP, or above the first layer."""
+    theirs, factors, model = adapted(tmp_path, targets=targets)
+    stage = Stage(MIXED, PPO, ADAM, MINIBATCHES)
     stages = [stage, replace(stage, optimizer=replace(ADAM, lr=3e-3), minibatches=MINIBATCHES[:2])]
     stopped = assert_same_training(replayed(Plan(Lora(), stages), model), theirs, factors, stages)
-    assert min(stopped[side] for side in ("low", "high", "dual")) > 0
+    assert min(stopped[side] for side in ("low", "high", "dual")) > 0 or targets != TARGETS
 
 
 @pytest.mark.parametrize("advantage", [1.5, -0.7, 0.0])
@@ -144,70 +161,142 @@ def test_the_clip_and_the_dual_clip_at_every_ratio(advantage):
     np.testing.assert_allclose(found.dlogp_K, logp.grad.numpy(), rtol=1e-12)
 
 
-@pytest.mark.parametrize("has_master", [True, False])
-def test_whole_weights_train_through_their_master_or_their_own_type(tmp_path, has_master):
-    folder = make_checkpoint(tmp_path / "model", "llama", tied=True, initializer_range=0.1)
-    theirs, parameters = load_with_transformers(folder, torch.float32)
-    frozen = frozenset(name for name in parameters if "layers.0." in name)
-    trained = {name: each for name, each in parameters.items() if name not in frozen}
-    adam = replace(ADAM, lr=2e-5)
-    plan = Plan(Weights(frozen, has_master), [Stage(ROWS, replace(PPO, keeps_old_policy=False), adam, MINIBATCHES)])
-    _, found = replayed(plan, Model.of(open_folder(folder, Progress())))
-    masters = {name: each.detach().clone() for name, each in trained.items()}
-    optimizer = torch.optim.AdamW(masters.values(), adam.lr, eps=adam.eps, weight_decay=adam.weight_decay)
-    for minibatch in MINIBATCHES:
-        theirs.zero_grad()
-        for name, master in masters.items():
-            trained[name].data.copy_(master.bfloat16())
-            if not has_master:
-                master.copy_(master.bfloat16())
-        sum(
-            -weight * ROWS[row].advantage * policy_logp(theirs, ROWS[row], None).mean() for row, weight in minibatch
-        ).backward()
-        for name, master in masters.items():
-            master.grad = trained[name].grad
-        torch.nn.utils.clip_grad_norm_(masters.values(), adam.max_gradient_norm)
-        optimizer.step()
-    assert found.keys() == masters.keys()
-    for name, master in masters.items():
-        assert np.median(np.abs(found[name] - master.numpy().ravel())) < 0.01 * adam.lr, name
-
-
 def test_an_update_in_which_no_token_counts_does_not_advance_the_optimizer(tmp_path):
     model = adapted(tmp_path)[2]
     loss = replace(PPO, support=Support(temperature=1, top_k=40, top_p=0.9))
-    unlikely = (Row(random_row(1 + length, 1 + length), 1.0) for length in range(50))
-    engine = Engine(Settings(), Store(), Progress())
-    scorer = Run(engine, Plan(Lora(), []), Start(model))
-    rows = [ROWS[1], next(row for row in unlikely if loss.prepare([row], scorer)[0].is_empty)]
+    short = [Row(random_row(1 + length, 1 + length), 1.0) for length in range(8)]
+    scores = Engine(Settings(), Store(), Progress()).score(model, [row.tokens for row in short], loss.readout, "")
+    unlikely = next(row for row, each in zip(short, scores, strict=True) if row.tokens.targets not in each.top_ids_KN)
     with_empty, without = (
-        replayed(Plan(Lora(), [Stage(rows, loss, ADAM, [[(row, 1.0)] for row in order])]), model)
+        replayed(Plan(Lora(), [Stage([ROWS[1], unlikely], loss, ADAM, [[(row, 1.0)] for row in order])]), model)
         for order in ([0, 1, 0, 1], [0, 0])
     )
-    assert with_empty[0] == [without[0][0], 0, without[0][1], 0]
-    assert all(np.array_equal(values, without[1][name]) for name, values in with_empty[1].items())
+    assert_same_bytes(with_empty, ([without[0][0], 0, without[0][1], 0], without[1]))
+    # A first update learns that it is empty only from its own forward pass. A decay would show that Adam had moved.
+    _, after = replayed(Plan(Lora(), [Stage([unlikely], loss, ADAM, [[(0, 1.0)]])]), model)
+    assert all(np.array_equal(values, model.tensors[name].values()) for name, values in after.items())
 
 
-def test_frozen_weights_are_read_once_and_get_no_gradient(tmp_path, monkeypatch):
-    model = adapted(tmp_path)[2]
+@pytest.mark.parametrize("tied", [False, True])
+def test_frozen_weights_are_read_once_and_get_no_gradient(tmp_path, monkeypatch, tied):
+    model = adapted(tmp_path, tied=tied)[2]
     reads, summed = Counter(), set()
     bits, add = StoredTensor.bits, tiles.Accumulator.add
     monkeypatch.setattr(StoredTensor, "bits", lambda self, *span: reads.update([(self, span)]) or bits(self, *span))
+    monkeypatch.delattr(StoredTensor, "row_bits")
     monkeypatch.setattr(tiles.Accumulator, "add", lambda self, name, *rest: summed.add(name) or add(self, name, *rest))
-    replayed(Plan(Lora(), [Stage(ROWS, PPO, ADAM, MINIBATCHES)] * 2), model)
+    plan = Plan(Lora(), [Stage(ROWS, PPO, ADAM, MINIBATCHES[:2])] * 2)
+    engine = Engine(Settings(), Store(), Progress())
+    for each in (engine, engine.in_precision("bf16")):
+        with Course.opened(each, plan, model, {}) as course:
+            course.run_to(plan.updates)
     assert {times for (tensor, _), times in reads.items() if "lora" not in tensor.name} == {1}
     assert summed
     assert all("lora" in name for name in summed)
 
 
-def test_threads_and_memory_change_no_byte_of_a_long_plan(tmp_path, store_root):
+TWO_STAGES = Plan(Lora(), [Stage(MIXED, PPO, ADAM, MINIBATCHES[:3]), Stage(ROWS, PPO, ADAM, MINIBATCHES[:3])])
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_threads_memory_and_interruptions_change_no_byte(tmp_path, monkeypatch, precision):
     model = adapted(tmp_path)[2]
-    plan = Plan(Lora(), [Stage(ROWS, PPO, ADAM, MINIBATCHES)])
-    roomy = replayed(plan, model, Settings(threads=1))
-    tight = replayed(plan, model, Settings(threads=3, max_memory=10**6))
-    assert roomy[0] == tight[0]
-    assert all(np.array_equal(values, tight[1][name]) for name, values in roomy[1].items())
-    assert [*(store_root / "scratch").iterdir(), *(store_root / "checkouts").iterdir()] == []
+    roomy = replayed(TWO_STAGES, model, Settings(precision, threads=1))
+
+    class Interrupting(Progress):
+        """It lets each run go a little further than the last."""
+
+        calls, allowed = count(), 0
+
+        def advance(self, amount):
+            if next(self.calls) >= self.allowed:
+                raise KeyboardInterrupt
+
+    monkeypatch.setenv("REPLAY_CACHE", str(tmp_path / "another store"))
+    tight = Settings(precision, threads=3, max_memory=10**6)
+    for stops in count():
+        Interrupting.calls, Interrupting.allowed = count(), 3 + 7 * stops
+        with suppress(KeyboardInterrupt):
+            assert_same_bytes(replayed(TWO_STAGES, model, tight, progress=Interrupting()), roomy)
+            break
+    assert stops > 2
+
+
+@pytest.mark.parametrize("damaged", ["5/weights", "5/exp_avg_sq", "5/point", "3/weights", "scores-1/*"])
+def test_a_damaged_resume_point_is_passed_over(tmp_path, store_root, damaged):
+    model = adapted(tmp_path)[2]
+    plan = Plan(
+        Lora(),
+        [
+            replace(stage, rows=[replace(row, tokens=row.tokens.cut(6)) for row in stage.rows])
+            for stage in TWO_STAGES.stages
+        ],
+    )
+    replayed(plan, model, stop=5)
+    (folder,) = (store_root / "replays").iterdir()
+    copy = shutil.copytree(folder, tmp_path / "stopped")
+    whole = replayed(plan, model)
+    assert sorted(path.name for path in folder.iterdir()) == ["6"]
+    shutil.rmtree(folder)
+    copy.rename(folder)
+    files = list(folder.glob(damaged))
+    assert files
+    for file in files:
+        file.write_bytes(file.read_bytes()[:-5] + b"12345")
+    assert_same_bytes(replayed(plan, model), whole)
+
+
+def test_the_time_left_is_that_of_all_the_updates_that_are_left(tmp_path):
+    model = adapted(tmp_path)[2]
+    replayed(TWO_STAGES, model, stop=2)
+    starts, amounts = [], []
+    progress = Progress()
+    progress.start, progress.advance = lambda *work: starts.append(work), amounts.append
+    replayed(TWO_STAGES, model, progress=progress)
+    assert starts == [("Replaying 4 updates in fp32", pytest.approx(sum(amounts)))]
+    assert max(amounts) < sum(amounts) / 10
+
+
+def test_a_trainer_whose_convolution_is_narrow_is_followed_there(tmp_path):
+    """In bf16 alone, and with the very bits of torch's own bf16 convolution and SiLU."""
+    torch.manual_seed(0)
+    x, kernel, dy = (torch.randn(*shape).bfloat16() for shape in ((50, 16), (16, 1, 4), (50, 16)))
+    x.requires_grad_()
+    y = torch.nn.functional.silu(torch.nn.functional.conv1d(x.T[None], kernel, padding=3, groups=16)[0, :, :50]).T
+    y.backward(dy)
+
+    def agreement(is_narrow):
+        use = tiles.BlockInUse(None, True, is_narrow, None, None, {"linear_attn.conv1d.weight": kernel.float()})
+        (tile,) = tiles.tiles_of(0, random_row(51, 1).cut(50), 512, trains=True)
+        ours, back = linear_attention._convolve(tiles.TileContext(use, tile), x.detach().float())
+        return min((ours == y).float().mean(), (back(dy.float()) == x.grad).float().mean())
+
+    assert agreement(True) > 0.98
+    assert agreement(False) < 0.9
+    model = adapted(tmp_path)[2]
+    plan = Plan(Lora(), [Stage(ROWS, PPO, ADAM, [[(0, 1.0)]])])
+    for precision, differs in (("bf16", True), ("fp32", False)):
+        first, second = (replayed(plan, model, Settings(precision, narrow_convolution=on))[1] for on in (True, False))
+        assert any(not np.array_equal(values, second[name]) for name, values in first.items()) == differs
+
+
+def test_the_kl_is_transformers_over_every_slice_tile_and_wave(tmp_path, monkeypatch):
+    theirs, _, model = adapted(tmp_path)
+    monkeypatch.setattr(divergence, "ON_DISK_TOKENS", 170)
+    monkeypatch.setattr(divergence, "IN_MEMORY_TOKENS", 30)
+    expected = []
+    for row in ROWS:
+        tokens = torch.from_numpy(row.tokens.tokens)[None, :-1]
+        with torch.no_grad():
+            new = theirs(tokens).logits[0, 2:].log_softmax(-1)
+            with theirs.disable_adapter():
+                expected.append(float((new.exp() * (new - theirs(tokens).logits[0, 2:].log_softmax(-1))).sum()))
+    rows = [row.tokens for row in ROWS]
+    found = [
+        divergence.divergences(Engine(settings, Store(), Progress()), model, model.without_adapter(), rows)
+        for settings in (Settings(threads=1, tiling=SMALL_TILES), Settings(threads=3, tiling=SMALL_TILES))
+    ]
+    assert found[0] == found[1] == pytest.approx(expected, rel=1e-4)
 
 
 def test_cached_scores_are_never_another_adapters(tmp_path):

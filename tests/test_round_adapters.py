@@ -399,13 +399,6 @@ def test_an_adapter_that_is_gone_can_be_given(cli, tmp_path):
     cli("round", 1, "--source", run.site, "--adapter", mine).assert_refused("adapter id expected")
 
 
-def test_depth_full_is_inconclusive_and_says_why(rounds_run):
-    report = audit(rounds_run.site, 1, "full")
-    assert_check(report, "replay.training", "unread", "cannot replay", "--depth weights")
-    assert (report.verdict, undecided(report)) == ("inconclusive", {"replay.training"})
-    assert audit(rounds_run.site, 2, "full").verdict == "consistent"
-
-
 def test_depth_documents_never_imports_torch(rounds_run):
     script = (
         "import sys, replay; report = replay.audit_round(4, sys.argv[1], depth='documents'); "

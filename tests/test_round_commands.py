@@ -34,6 +34,12 @@ def test_the_api_gives_the_commands_report(cli, rounds_site):
         (["round", 99], ["r000001 to r000006"]),
         (["round", "5..2"], ["backwards"]),
         (["round", "1..2", "--uid", 3], ["for one round"]),
+        (["round", "1..2", "--out", "unused"], ["for one round"]),
+        (["round", 1, "--updates", 0], ["--updates", "from 1 up"]),
+        (["round", 1, "--updates", 1, "--depth", "weights"], ["--updates", "depth full"]),
+        (["round", 1, "--updates", 1, "--out", "unused"], ["leave out --updates"]),
+        (["round", 2, "--out", "unused"], ["no winner"]),
+        (["round", 1, "--device", "cuda:99"], ["sees no cuda:99"]),
         (["round", 1, "--block-hash", "0x12"], ["--block-hash", "64 hex"]),
         (["round", 2, "--adapter", "."], ["no winner"]),
         (["round", 1, "--adapter", "."], ["adapter_config.json is missing"]),
@@ -270,6 +276,8 @@ def test_a_round_whose_weights_are_gone_is_no_fixture(cli, rounds_site, tmp_path
 SHARED_VERDICTS = {
     None: {},
     "fold-edited": {5: "mismatch"},
+    "row-dropped": {2: "mismatch"},
+    "other-batch": {4: "mismatch"},
     "draw-rigged": {4: "mismatch"},
     "wrong-winner": {4: "mismatch"},
     "reply-misgraded": {5: "mismatch"},
@@ -302,8 +310,12 @@ def test_the_shared_site_gets_its_verdicts(cli, serve, tmp_path, monkeypatch, ov
         assert cli("archive", "--source", source, "--export", tmp_path / "export").code == 0
         monkeypatch.setenv("REPLAY_CACHE", str(tmp_path / "another store"))
         source = tmp_path / "export"
-    rounds = cli("round", "..", "--depth", "weights", "--source", source, "--json").report["rounds"]
+    rounds = cli("round", "..", "--source", source, "--json").report["rounds"]
     found = {each["round"]: each["verdict"] for each in rounds}
     found["ledger"] = cli("verify", "ledger", "--source", source, "--json").report["verdict"]
     expected = dict.fromkeys([*range(2, 8), "ledger"], "consistent") | {1: "inconclusive"}
     assert found == expected | SHARED_VERDICTS[overlay]
+    if overlay == "row-dropped":
+        assert [each["row"] for each in cli("round", 2, "--source", source, "--json").report["suspects"]] == [9]
+    if overlay is None:
+        assert cli("round", 2, "--source", source, "--json").report["weights"]["update_cosine"] >= 0.9999

@@ -42,7 +42,13 @@ _CHECKS_OF = {
 """Prefixes of check ids. Any other check belongs to the first stage."""
 
 ADAPTER_STAGES = ("gate", "lineage", "batch", "adapter", "fold")
-_ADAPTER_CHECKS_OF = {"lineage": ("head.",), "batch": ("batch.",), "adapter": ("adapter.",), "fold": ("fold.",)}
+_ADAPTER_CHECKS_OF = {
+    "lineage": ("head.",),
+    "batch": ("batch.",),
+    "adapter": ("adapter.",),
+    "fold": ("fold.",),
+    "training": ("replay.",),
+}
 
 Reader = Callable[[Path, Mapping[str, Any], Options, Store], PublishedStep[AnyEvidence]]
 """A publisher's reading of a fixture, from its folder and its fixture.json."""
@@ -105,8 +111,9 @@ def find_fixtures(paths: Iterable[Path]) -> list[Path]:
 def audit_fixture(folder: Path, read: Reader, settings: Settings, progress: Progress) -> tuple[Report, AnyEvidence]:
     """In a store of its own, so that no cached score can stand in for the code under test."""
     stated = read_fixture(folder)
-    # An adapter's training cannot be replayed yet, so a fixture that holds one goes as deep as its fold.
-    options = Options("full" if stated["version"] == VERSIONS[0] else "weights", seed=0, settings=settings)
+    # A round's fixture that pins no training may lack the weights for it.
+    stops_at_fold = stated["version"] != VERSIONS[0] and stated["expected"] and "training" not in stated["expected"]
+    options = Options("weights" if stops_at_fold else "full", seed=0, settings=settings)
     with Store().workspace() as cache:
         step = read(folder, stated, options, Store(cache))
         return audit_step(step, options, progress), step.evidence
@@ -180,7 +187,19 @@ def _adapter_stages(report: Report) -> dict[str, Any]:
     stages["fold"] = {
         "heads": [{key: fold[key] for key in ("files", "master_files")} for fold in report.sections["folds"]]
     }
+    if report.sections["depth"] == "full":
+        stages["training"] = _training_stage(report.sections)
     return _with_troubles(stages, report, _ADAPTER_CHECKS_OF)
+
+
+def _training_stage(sections: Mapping[str, Any]) -> dict[str, Any]:
+    """Of the fp64 replay alone. Losses are left out, since they nearly cancel."""
+    stage = {"norm_before_cap": sections.get("replay", {}).get("norm_before_cap")}
+    if "training" in sections:
+        stage["gradient_norms"] = sections["training"]["replays"][0]["gradient_norms"]
+    if "kl" in sections:
+        stage["kl_tok"] = sections["kl"]["measured"][0]["kl_tok"]
+    return stage
 
 
 def _stages(report: Report, outcome: Outcome) -> dict[str, Any]:

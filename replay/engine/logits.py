@@ -5,6 +5,7 @@ Shapes: K scored tokens of a tile, D hidden, V rows of a slice, N top logits.
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from replay.bf16 import Array
 from replay.engine.blocks import MATRIX
@@ -58,6 +59,8 @@ class TileLogits:
         """This slice's share of the gradient of x."""
         matrix_VD = ctx.weight(MATRIX)
         kept = self._kept.pop(first_id, None)
+        if not dlogp_K.any() and not ctx.trains(MATRIX):
+            return self._from_top_alone(ctx, first_id, matrix_VD, dtop_KN)
         weights_KV, peak_K1 = kept or _exponentials(self._logits(ctx, x_KD))
         dlogp_K1 = torch.from_numpy(dlogp_K).to(x_KD.device)[:, None]
         dlogits_KV = weights_KV.mul_((peak_K1 - self._log_total_K1).exp_().mul_(-dlogp_K1))
@@ -67,6 +70,20 @@ class TileLogits:
         dx_KD = ctx.round(self._tempered(dlogits_KV)) @ matrix_VD
         ctx.add_product(MATRIX, dlogits_KV, x_KD)
         return dx_KD
+
+    def _from_top_alone(self, ctx: Context, first_id: int, matrix_VD: Tensor, dtop_KN: Array) -> Tensor:
+        """A loss on the support has slopes in a few logits of each token, so only those rows of the matrix are read."""
+        columns_KN = self._top_ids_KN - first_id
+        slopes_KN = ctx.round(self._tempered(torch.tensor(dtop_KN, device=matrix_VD.device)))
+        is_needed_KN = (columns_KN >= 0) & (columns_KN < len(matrix_VD)) & (slopes_KN != 0)
+        counts_K = is_needed_KN.sum(1)
+        return embedding_bag(
+            columns_KN[is_needed_KN],
+            matrix_VD,
+            offsets=counts_K.cumsum(0) - counts_K,
+            mode="sum",
+            per_sample_weights=slopes_KN[is_needed_KN].to(matrix_VD.dtype),
+        )
 
 
 def _columns(ids: Tensor, first_id: int, logits_KV: Tensor) -> tuple[Tensor, Tensor]:

@@ -22,7 +22,7 @@ from replay.engine.team import Team
 from replay.engine.tiles import BlockInUse, Tile, TileContext, backward_order
 from replay.engine.workers import Workers
 from replay.models.costs import kept_values, layer_flops
-from replay.models.layers import decoder_layer
+from replay.models.layers import MLP_PREFIXES, decoder_layer
 from replay.models.model import Model
 from replay.models.ops import Pullback, rms_norm
 from replay.progress import Progress
@@ -64,6 +64,7 @@ class Stream:
         self._pullbacks: dict[tuple[int, Tile], Pullback] = {}
         self._logits: dict[Tile, TileLogits] = {}
         self._keep_bytes = plan.keep_bytes
+        self._idle_mixers = _idle_mixers(blocks)
         resident = [block for block in owned if block.key in plan.resident_weights]
         loaded.keep_only({self._loader.key(piece) for block in resident for piece in block.pieces})
 
@@ -182,12 +183,16 @@ class Stream:
             x_TD = _looked_up(slices, tile.inputs) if slices else self._loader.embeddings(tile.inputs)
             self._stash.put(("x", 0, tile), x_TD)
 
+    def _layer(self, layer: int, use: BlockInUse, tile: Tile, x_TD: Tensor) -> tuple[Tensor, Pullback]:
+        ctx = TileContext(use, tile)
+        return decoder_layer(ctx, self._architecture, layer, x_TD, stops_at_mlp=layer < self._idle_mixers)
+
     def _layer_forward(self, layer: int, tiles: Sequence[Tile]) -> None:
         kept = self._admit(tiles, kept_values(self._architecture, layer))
 
         def run(tile: Tile) -> None:
             take = self._stash.get if tile.trains and tile not in kept else self._stash.pop
-            y_TD, back = decoder_layer(TileContext(use, tile), self._architecture, layer, take(("x", layer, tile)))
+            y_TD, back = self._layer(layer, use, tile, take(("x", layer, tile)))
             if tile in kept:
                 self._pullbacks[layer, tile] = back
             self._stash.put(("x", layer + 1, tile), y_TD)
@@ -200,9 +205,7 @@ class Stream:
     def _tile_backward(self, layer: int, use: BlockInUse, tile: Tile) -> None:
         back = self._pullbacks.pop((layer, tile), None)
         if back is None:
-            _, back = decoder_layer(
-                TileContext(use, tile), self._architecture, layer, self._stash.pop(("x", layer, tile))
-            )
+            _, back = self._layer(layer, use, tile, self._stash.pop(("x", layer, tile)))
         self._stash.put(("dx", tile), back(self._stash.pop(("dx", tile))))
         self._progress.advance(2 * self._flops(layer, tile))
 
@@ -280,6 +283,16 @@ class Stream:
                 values.index_add_(0, target, self._stash.get(("dx", tile))[source])
 
         TileContext(use, tile).accumulate(MATRIX, add)
+
+
+def _idle_mixers(blocks: Blocks) -> int:
+    """How many of the first layers have nothing that trains in their mixer, or below it."""
+    if any(block.trained for block in blocks.embedding):
+        return 0
+    for layer, block in enumerate(blocks.layers):
+        if block.trained:
+            return layer + all(piece.name.startswith(MLP_PREFIXES) for piece in block.trained)
+    return len(blocks.layers)
 
 
 def _looked_up(slices: Sequence[Tensor], ids: Array) -> Tensor:

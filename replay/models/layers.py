@@ -10,12 +10,18 @@ from replay.models.linear_attention import linear_attention
 from replay.models.ops import Context, Pullback, mlp, rms_norm
 
 Branch = Callable[[Tensor], tuple[Tensor, Pullback]]
+MLP_PREFIXES = ("mlp.", "post_attention_layernorm.")
 
 
-def decoder_layer(ctx: Context, model: Architecture, layer: int, x_TD: Tensor) -> tuple[Tensor, Pullback]:
+def decoder_layer(
+    ctx: Context, model: Architecture, layer: int, x_TD: Tensor, *, stops_at_mlp: bool = False
+) -> tuple[Tensor, Pullback]:
+    """With `stops_at_mlp`, nothing in the mixer or below it trains. The pullback then leaves the mixer out."""
     mixer = linear_attention if model.is_linear[layer] else attention
     x_TD, back_mixer = _residual(ctx, model, "input_layernorm.weight", lambda x: mixer(ctx, model, x), x_TD)
     x_TD, back_mlp = _residual(ctx, model, "post_attention_layernorm.weight", lambda x: mlp(ctx, x), x_TD)
+    if stops_at_mlp:
+        return x_TD, back_mlp
     return x_TD, lambda dy_TD: back_mixer(back_mlp(dy_TD))
 
 

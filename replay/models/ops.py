@@ -8,6 +8,7 @@ Shapes: T tokens of the tile, D hidden, F the MLP's width, I and O a projection'
 R an adapter's rank.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -73,10 +74,21 @@ def linear(ctx: Context, name: str, x_TI: Tensor) -> Tensor:
     if ctx.has(f"{name}.bias"):
         y_TO += ctx.weight(f"{name}.bias")
     scale = ctx.adapter_scale(name)
-    if scale is not None:
+    if scale is not None and ctx.rounds:
         adapted_TO = ctx.round(_down(ctx, name, x_TI) @ ctx.weight(f"{name}.{UP}").T)
-        ctx.round(y_TO).add_(ctx.round(adapted_TO.mul_(scale)))
+        ctx.round(y_TO).add_(_scaled(ctx, adapted_TO, scale))
+    elif scale is not None:
+        y_TO.addmm_(_down(ctx, name, x_TI), ctx.weight(f"{name}.{UP}").T, alpha=scale)
     return ctx.round(y_TO)
+
+
+def _scaled(ctx: Context, values: Tensor, scale: float) -> Tensor:
+    """Of bf16 values. A power of two, which the usual scale is, leaves nothing to round."""
+    return values * scale if _is_power_of_two(scale) else ctx.round(values * scale)
+
+
+def _is_power_of_two(number: float) -> bool:
+    return math.frexp(number)[0] == 0.5
 
 
 def _down(ctx: Context, name: str, x_TI: Tensor) -> Tensor:
@@ -94,9 +106,12 @@ def linear_back(ctx: Context, names: Sequence[str], x_TI: Tensor, gradients: Seq
             ctx.add_gradient(f"{name}.bias", dy_TO.sum(0))
         scale = ctx.adapter_scale(name)
         if scale is not None:
-            dadapted_TO = ctx.round(dy_TO * scale)
-            ddown_TR = ctx.round(dadapted_TO @ ctx.weight(f"{name}.{UP}"))
-            ctx.add_product(f"{name}.{UP}", dadapted_TO, _down(ctx, name, x_TI))
+            dadapted_TO = dy_TO
+            if ctx.rounds and not _is_power_of_two(scale):
+                # Otherwise it makes no difference to scale the rank-sized factors instead.
+                dadapted_TO, scale = _scaled(ctx, dy_TO, scale), 1.0
+            ddown_TR = ctx.round(dadapted_TO @ ctx.weight(f"{name}.{UP}")).mul_(scale)
+            ctx.add_product(f"{name}.{UP}", dadapted_TO, _down(ctx, name, x_TI).mul_(scale))
             ctx.add_product(f"{name}.{DOWN}", ddown_TR, x_TI)
             ctx.round(dx_TI).addmm_(ddown_TR, ctx.weight(f"{name}.{DOWN}"))
     assert dx_TI is not None
@@ -118,7 +133,8 @@ def rms_norm(ctx: Context, name: str, x: Tensor, eps: float, zero_centred: bool)
 
     def back(dy: Tensor) -> Tensor:
         product = (dy * unit).reshape(-1, width)
-        ctx.add_gradient(name, product.sum(0))
+        if ctx.trains(name):
+            ctx.add_gradient(name, product.sum(0))
         along = (product @ gain).view(inverse.shape)
         return ctx.round(dy.mul_(gain).addcmul_(unit, along, value=-1 / width).mul_(inverse))
 

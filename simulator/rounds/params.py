@@ -85,7 +85,7 @@ JUDGING: Json = {
     "min_cover": 0.95,
     "anchor_n": 12,
     "anchor_min_scored": 8,
-    "min_kl_tok": 1e-5,
+    "min_kl_tok": 1e-8,
     "max_kl_tok": 0.25,
     "kl_rollouts": 4,
     "kl_max_tokens": 64,

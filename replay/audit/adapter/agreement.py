@@ -165,7 +165,7 @@ def what_it_vouches_for(run: Retraining, agreement: Agreement) -> str:
     """The limit of a pass, for the user who will quote it."""
     updates = count(run.plan.updates, "update")
     if agreement.found.worst_row <= edits.NEAR_EXACT_ROW:
-        return f"The agreement is near exact, so after {updates} it vouches for every row that moved the adapter by 1%."
+        return "The agreement is near exact, so it vouches for each row whose effect on the adapter is over 1%."
     assert agreement.noise is not None
     room = f"a change of under about {WITHIN_NOISE * agreement.noise.whole.distance:.0%} of B·A could hide in the noise"
     if dropped.can_name_rows(run.plan):

@@ -4,12 +4,14 @@ A noisy trainer is further from us everywhere, or in whole layers. An edit is fa
 rest as near as ever. Shapes: O a module's outputs.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 
 from replay.audit.adapter.products import Comparison, Gap, ratio
 from replay.bf16 import Array
+from replay.training.lora import layer_of
 from replay.wording import count, join_truncated
 
 STRAY_ROW = 2.0
@@ -27,6 +29,8 @@ NEARLY_EVERY_ROW = 0.9
 UNRELATED = 0.2
 AGREEING = 0.9
 """Cosines: a tensor under the first, while our two replays are above the second, is not ours at all."""
+BEHIND_CONVOLUTION = ".in_proj_qkv."
+"""The one module of its layer whose gradient comes through the noisiest kernels."""
 
 
 @dataclass(frozen=True)
@@ -43,12 +47,11 @@ class Stray:
 def find_strays(found: Comparison, noise: Comparison) -> list[Stray]:
     """`found` is the published adapter against our nearer replay, and `noise` is between our two."""
     unrelated = [
-        _unrelated(name, gap, noise.modules[name])
-        for name, gap in found.modules.items()
-        if gap.cosine < UNRELATED and noise.modules[name].cosine > AGREEING
+        name for name, gap in found.modules.items() if gap.cosine < UNRELATED and noise.modules[name].cosine > AGREEING
     ]
     if unrelated:
-        return unrelated if 2 * len(unrelated) < len(found.modules) else []
+        is_few = 2 * len(unrelated) < len(found.modules)
+        return [_unrelated(name, found, noise, unrelated) for name in unrelated if is_few]
     outliers = {name: _outliers(gap) for name, gap in found.modules.items()}
     excess = ratio(found.without(outliers).distance, noise.whole.distance)
     usual = noise.worst_row * max(1.0, excess)
@@ -73,6 +76,11 @@ def _outliers(gap: Gap) -> Array:
     return np.flatnonzero(errors_O > max(LEAST_ROW_ERROR, OVER_MEDIAN_ROW * float(np.median(errors_O))))
 
 
-def _unrelated(name: str, gap: Gap, noise: Gap) -> Stray:
-    text = f"{name}: B·A has cosine {gap.cosine:.2f} with our replay, where our two replays have {noise.cosine:.3f}"
-    return Stray(name, np.arange(len(gap.ours_O)), True, text)
+def _unrelated(name: str, found: Comparison, noise: Comparison, unrelated: Collection[str]) -> Stray:
+    """Noise in a backward pass spoils all that lies below it, so something there must have been spared."""
+    gap, ours = found.modules[name], noise.modules[name].cosine
+    spared = [other for other in found.modules if other not in unrelated and layer_of(other) <= layer_of(name)]
+    if BEHIND_CONVOLUTION in name:
+        spared = [other for other in spared if layer_of(other) < layer_of(name)]
+    text = f"{name}: B·A has cosine {gap.cosine:.2f} with our replay, where our two replays have {ours:.3f}"
+    return Stray(name, np.arange(len(gap.ours_O)), bool(spared), text)

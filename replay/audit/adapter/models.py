@@ -41,15 +41,18 @@ class Models:
             return _model_of(wanted, folder, rebuilt.files.head_files)
 
     @contextmanager
-    def candidate(self, adapter: LowRank) -> Iterator[Model]:
-        """Folded into the master and rounded, as an entry is when it answers its tasks."""
+    def candidate(self, adapter: LowRank, *, exact: bool) -> Iterator[Model]:
+        """Folded into the master and rounded, as an entry is when it answers its tasks.
+
+        The fast product may differ in a last bit, which matters only where every processor must give one figure.
+        """
         wanted, route = self._training.head(), self._training.route()
         with wanted.store.workspace() as folder:
             with _as_undecided("the folded candidate"):
                 self._opener.checked(route.master)  # No published hash will show that the store's copy is sound.
                 folding = Folding(route, self._opener, self._threads)
                 folding.require_fit([adapter])
-                folded = folding.run([adapter], list(folding.shards), exact=False, out=folder)
+                folded = folding.run([adapter], list(folding.shards), exact=exact, out=folder)
                 model = _model_of(wanted, folder, folded.head_files)
             yield model
 

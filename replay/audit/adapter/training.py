@@ -1,7 +1,7 @@
 """Depth `full` of a step that trains an adapter: the first update, then the rest, the comparison and the KL."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -21,6 +21,7 @@ from replay.engine.divergence import divergences
 from replay.engine.engine import Engine
 from replay.errors import InputError
 from replay.findings import CANNOT_RUN, Attempt, Findings, check
+from replay.folding.adapter import LowRank
 from replay.hashing import sha256
 from replay.models.model import Model
 from replay.store.store import Store
@@ -189,7 +190,7 @@ class TrainingAudit:
 
     def _of_winner(self, stack: ExitStack) -> list[Callable[[], Measured]]:
         assert self._published is not None
-        candidate = stack.enter_context(self._models.candidate(self._published().low_rank))
+        candidate = stack.enter_context(self._candidate(self._published().low_rank))
         engines = self._engine, self._engine.in_precision(other_precision(self._engine.settings.precision))
         return [partial(self._measure, engine, candidate) for engine in engines]
 
@@ -205,11 +206,14 @@ class TrainingAudit:
 
         return [lambda: measure(run.first), lambda: measure(run.second())]
 
+    def _candidate(self, adapter: LowRank) -> AbstractContextManager[Model]:
+        return self._models.candidate(adapter, exact=self._engine.settings.precision == "fp64")
+
     @contextmanager
     def _folded(self, adapter: Adapter, scale: float) -> Iterator[Model]:
         with (
             self._engine.store.workspace() as folder,
-            self._models.candidate(saving.foldable(adapter, scale, folder)) as model,
+            self._candidate(saving.foldable(adapter, scale, folder)) as model,
         ):
             yield model
 
