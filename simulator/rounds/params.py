@@ -156,6 +156,15 @@ OPERATIONS: Json = {
     "weights_cadence_s": 3600,
     "weights_rate_limit_blocks": 100,
 }
+# Overlays: the live sampling support, admission that lets a large batch through, and no KL rule.
+LIVE_SUPPORT: Json = {"support_top_k": 20, "support_top_p": 0.95}
+ROOMY_ADMISSION: Json = {
+    "max_batch_bytes": 2**29,
+    "max_prompts": 20_000,
+    "max_rollouts": 20_000,
+    "max_train_token_steps": 22_130_000,
+}
+NO_KL_RULE: Json = {"min_kl_tok": None, "max_kl_tok": None}
 
 
 def default_params() -> Json:

@@ -110,7 +110,7 @@ def genesis_weights(family: str) -> Weights:
 def checkpoint_weights(folder: Path) -> Weights:
     """Every file of a bf16 checkpoint, as it stands."""
     contents = {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
-    head = {}
+    head: dict[str, Tensor] = {}
     shards = {}
     for path in sorted(folder.glob("*.safetensors")):
         tensors = load(contents[path.name])
