@@ -17,12 +17,18 @@ FILES = ("config.json", "generation_config.json", "tokenizer.json", "model.safet
 TOPICS = ("triangles", "prime numbers", "fractions", "rivers", "chess", "bread", "planets", "bicycles", "music", "owls")
 
 
-def start(folder: Path) -> Publisher:
-    """The head is the model itself, and the KL reference the same with 1% of noise."""
+def download(head: Path) -> Path:
+    """Copy the model's files to a new folder."""
     cached = Path(snapshot_download(REPOSITORY, allow_patterns=list(FILES)))
-    (head := folder / "head").mkdir(parents=True)
+    head.mkdir(parents=True)
     for name in FILES:
         shutil.copyfile(cached / name, head / name)
+    return head
+
+
+def start(folder: Path) -> Publisher:
+    """The head is the model itself, and the KL reference the same with 1% of noise."""
+    head = download(folder / "head")
     rng = torch.Generator().manual_seed(0)
     tensors = optimizer.read_tensors(head).items()
     drifted = {name: (w * (1 + 0.01 * torch.randn(w.shape, generator=rng))).bfloat16() for name, w in tensors}
