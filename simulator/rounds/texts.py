@@ -47,6 +47,9 @@ def finished_output(answer: str | None, rng: random.Random) -> str:
 def capped_output(tokens: int, rng: random.Random, tokenizer: Any = None) -> str:
     """Reasoning that is cut off after exactly this many tokens."""
     text = "<think>" + " ".join(rng.choices(MUSINGS, k=tokens))
+    a_byte_each = text[: len("<think>") + tokens - 1]
+    if len(encode(a_byte_each, tokenizer)) == tokens:
+        return a_byte_each
     _, end = _encoding(text, tokenizer).token_to_chars(tokens - 1)
     if len(encode(text[:end], tokenizer)) != tokens:
         raise ValueError(f"this tokenizer does not read the first {tokens} tokens of a text as {tokens} tokens")
