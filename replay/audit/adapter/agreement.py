@@ -15,6 +15,8 @@ from replay.training.rows import Row
 from replay.trust import Basis
 from replay.wording import count, join_truncated
 
+NEAR_EXACT = 0.01
+"""Under this d no noise need be measured, unless a row of the batch or of B·A stands out. bf16's n is larger."""
 WITHIN_NOISE = 2.5
 """The most that d / n may be for a pass."""
 MOST_NOISE = 0.35
@@ -44,12 +46,17 @@ class Agreement:
     edited: list[str] = field(default_factory=list)
 
     @property
+    def is_near_exact(self) -> bool:
+        """Adam's first step is nearly a sign, so even fp32 runs differ by a flipped value in a few rows."""
+        return self.found.whole.distance <= NEAR_EXACT and self.found.worst_row <= edits.LEAST_ROW_ERROR
+
+    @property
     def figures(self) -> str:
         whole = self.found.whole
         digits = 6 if whole.cosine > 0.9995 else 3
         text = f"B·A has cosine {whole.cosine:.{digits}f} with our {self.nearer.precision} replay"
         if self.noise is None:
-            return f"{text}, and every row of it is within {edits.NEAR_EXACT_ROW:.0%}"
+            return f"{text} and is {whole.distance:.2%} from it"
         noise = self.noise.whole.distance
         return f"{text} and is {whole.distance:.1%} from it, where our two replays are {noise:.1%} apart"
 
@@ -57,7 +64,7 @@ class Agreement:
 def compare(found: Findings, run: Retraining, published: Adapter) -> Agreement:
     """The second replay is run only if the first is not near exact, and a third only to confirm a dropped row."""
     agreement = Agreement(run.first, Comparison.of(published, run.first.adapter()))
-    if agreement.found.worst_row <= edits.NEAR_EXACT_ROW:
+    if agreement.is_near_exact and not run.suspects(run.first, published):
         return agreement
     second = Comparison.of(published, run.second().adapter())
     best_cosine = max(agreement.found.whole.cosine, second.whole.cosine)
@@ -65,15 +72,13 @@ def compare(found: Findings, run: Retraining, published: Adapter) -> Agreement:
         agreement = Agreement(run.second(), second)
     wide, narrow = sorted(run.replays, key=lambda replay: replay.precision == "bf16")
     agreement.noise = noise = Comparison.of(narrow.adapter(), wide.adapter())
-    if agreement.found.worst_row <= edits.NEAR_EXACT_ROW:
-        return agreement
     if best_cosine < edits.UNRELATED and noise.whole.cosine > edits.AGREEING and _no_layer_agrees(agreement.found):
         found.note(Basis.RECORD, f"the adapter was not trained on this batch: {agreement.figures}")
         return agreement
     _look_for_dropped_rows(found, run, published, agreement, noise)
     if not found.contradictions:
         _look_for_edits(found, agreement, noise)
-    if not found.contradictions:
+    if not found.contradictions and not agreement.is_near_exact:
         _hold_against_noise(found, agreement, noise)
     return agreement
 
@@ -164,9 +169,8 @@ def _hold_against_noise(found: Findings, agreement: Agreement, noise: Comparison
 def what_it_vouches_for(run: Retraining, agreement: Agreement) -> str:
     """The limit of a pass, for the user who will quote it."""
     updates = count(run.plan.updates, "update")
-    if agreement.found.worst_row <= edits.NEAR_EXACT_ROW:
-        return "The agreement is near exact, so it vouches for each row whose effect on the adapter is over 1%."
-    assert agreement.noise is not None
+    if agreement.noise is None or agreement.is_near_exact:
+        return f"The agreement is near exact, so it vouches for each row whose effect on B·A is over {NEAR_EXACT:.0%}."
     room = f"a change of under about {WITHIN_NOISE * agreement.noise.whole.distance:.0%} of B·A could hide in the noise"
     if dropped.can_name_rows(run.plan):
         return f"After {updates}, each row was tested for being dropped, and none stood out; {room}."

@@ -73,7 +73,7 @@ def compare_kl(
     if least <= stated <= most:
         if crossed:
             found.note(Basis.ODDITY, f"{text}; {crossed}, by less than rounding can explain")
-        return f"{text}; {_standing(claim)}", ours
+        return f"{text}; {_standing(claim, ours)}", ours
     text = f"{text}; {crossed}" if crossed else text
     hides_a_veto = stated <= claim.ceiling < least
     if not hides_a_veto and not stated < UNDERSTATED * least:
@@ -95,8 +95,12 @@ def _standing_of(claim: KlClaim, per_token: float, per_reply: float) -> str:
     return "within the bars"
 
 
-def _standing(claim: KlClaim) -> str:
-    return f"that is {_standing_of(claim, claim.per_token, claim.per_reply)}"
+def _standing(claim: KlClaim, ours: Sequence[Measured]) -> str:
+    theirs = _standing_of(claim, claim.per_token, claim.per_reply)
+    for each in ours:
+        if (standing := _standing_of(claim, each.per_token, each.per_reply)) != theirs:
+            return f"that is {theirs}, though in {each.precision} it is {standing}"
+    return f"that is {theirs}"
 
 
 def _crossed_bar(claim: KlClaim, ours: Sequence[Measured]) -> str | None:
