@@ -9,7 +9,7 @@ from replay.report import Report
 from replay.trust import Check
 
 MEANINGS = {
-    "exact": "Nothing failed, and the checkpoint is the same, bit for bit.",
+    "exact": "Nothing failed, and the weights are the same, bit for bit.",
     "consistent": "Every check that could apply ran, and none failed.",
     "mismatch": "What was published or recorded contradicts itself or our recomputation.",
     "inconclusive": "Nothing failed, but the main check could not run or could not decide.",
