@@ -13,6 +13,20 @@ from tests.helpers import ROOT, load, python
 
 SOURCES = ("replay", "schemas", "fixtures", "pyproject.toml", "README.md", "LICENSE", ".gitignore", ".gitattributes")
 PASSES = {"honest": True, "master": True, "free-file": True, "rollout-dropped": False, "round": True}
+RUN_EACH = """
+import json, runpy, sys
+
+program, commands = sys.argv[1:]
+codes = []
+for command in json.loads(commands):
+    sys.argv = [program, *map(str, command)]
+    try:
+        runpy.run_path(program, run_name="__main__")
+    except SystemExit as stop:
+        codes.append(stop.code)
+print("exit codes:", codes)
+"""
+"""Runs an installed program several times in one process, which imports torch once."""
 
 
 @pytest.fixture
@@ -56,21 +70,24 @@ def test_an_unconstrained_install_audits_every_shipped_fixture(fresh_environment
         command = [fresh_environment / "bin" / program, *map(str, arguments)]
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=300)
 
-    (shipped,) = fresh_environment.glob("lib/*/site-packages/replay/data/fixtures")
+    (package,) = fresh_environment.glob("lib/*/site-packages/replay")
+    templates = {file.name for file in (ROOT / "replay/rendering").glob("*.html")}
+    assert {file.name for file in package.glob("rendering/*.html")} == templates
+    shipped = package / "data/fixtures"
     fixtures = {file.parent.name: load(file) for file in shipped.glob("*/fixture.json")}
     assert fixtures.keys() == PASSES.keys()
+    commands = []
     for name, fixture in fixtures.items():
         if "round" in fixture:
             step = ("round", fixture["round"], "--depth", "weights")
         else:
             step = ("turn", fixture["epoch"], "--seed", 0)
-        ran = run("replay", *step, "--source", shipped / name / "site")
-        assert ran.returncode == (0 if PASSES[name] else 1), ran.stdout + ran.stderr
-    ran = run("replay", "fixture", "check", shipped)
-    assert ran.returncode == 0, ran.stdout + ran.stderr
+        commands.append((*step, "--source", shipped / name / "site"))
+    commands += [("fixture", "check", shipped), ("step", shipped / "trl")]
+    ran = run("python", "-c", RUN_EACH, fresh_environment / "bin/replay", json.dumps(commands, default=str))
+    codes = [0 if PASSES[name] else 1 for name in fixtures] + [0, 0]
+    assert ran.stdout.endswith(f"exit codes: {codes}\n"), ran.stdout + ran.stderr
     assert run("python", "-c", "import trl").returncode == 1
-    ran = run("replay", "step", shipped / "trl")
-    assert ran.returncode == 0, ran.stdout + ran.stderr
     assert "gate-reveal" in run("verify", "--help").stdout
 
 
@@ -80,7 +97,8 @@ def test_the_demo_runs_from_a_git_install(project, tmp_path):
         subprocess.run(["git", *words.split()], cwd=project, check=True)
     package = f"git+{project.as_uri()}"
     target = tmp_path / "installed"
-    ran = python("-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation", "--target", target, package)
+    flags = ("--no-index", "--no-deps", "--no-build-isolation", "--no-compile")
+    ran = python("-m", "pip", "install", *flags, "--target", target, package)
     assert ran.returncode == 0, ran.stderr
     assert {path.name for path in target.iterdir() if "dist-info" not in path.name} == {"replay", "bin"}
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(target)}}
