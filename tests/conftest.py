@@ -5,17 +5,24 @@ import shutil
 from dataclasses import dataclass, replace
 from functools import cache
 
+import psutil
 import pytest
 import typer
 from hypothesis import HealthCheck, settings
 
+from replay import schema
 from replay.commands.main import replay_app, run
 from replay.schema import validate
 from tests.server import Server
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# At the default of 700, importing torch and transformers walks their objects many times over.
+gc.set_threshold(50_000)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+
+NARROW = {"hidden_size": 32, "intermediate_size": 64, "head_dim": 8}
+"""The sizes of the models that TRL trains."""
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -23,6 +30,49 @@ def frozen_imports():
     """accelerate collects garbage in every run, and walking all of torch and transformers takes half a second."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_waiting_for_the_disk():
+    """fsync only matters in a power cut, and is a fifth of an archive's time. Child processes still call it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: None)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def one_core(request, monkeypatch):
+    """Audits default to one thread here. On tiny tensors, starting threads costs more than the work that they share."""
+    if not request.node.get_closest_marker("all_cores"):
+        monkeypatch.setattr(psutil, "cpu_count", lambda logical=True: 1)
+
+
+class RememberingValidator:
+    """Sweeps alter one file of a site and audit it again, so most documents were found valid before."""
+
+    def __init__(self, validator):
+        self.schema = validator.schema
+        self._validator = validator
+        self._valid = set()
+
+    def iter_errors(self, data):
+        key = repr(data)
+        if key in self._valid:
+            return
+        is_valid = True
+        for error in self._validator.iter_errors(data):
+            is_valid = False
+            yield error
+        if is_valid:
+            self._valid.add(key)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def valid_documents_are_validated_once():
+    build = schema._validator
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(schema, "_validator", cache(lambda kind, part: RememberingValidator(build(kind, part))))
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -112,9 +162,17 @@ def run_of_every_era(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def trl_model(tmp_path_factory):
+    """One layer, since training and auditing cost by the layer, and few of TRL's options touch the model."""
     from simulator.grpo import make_model
 
-    return make_model(tmp_path_factory.mktemp("trl") / "model")
+    return make_model(tmp_path_factory.mktemp("trl") / "model", num_hidden_layers=1, **NARROW)
+
+
+@pytest.fixture(scope="session")
+def two_layer_model(tmp_path_factory):
+    from simulator.grpo import make_model
+
+    return make_model(tmp_path_factory.mktemp("trl") / "model", **NARROW)
 
 
 @pytest.fixture

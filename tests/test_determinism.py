@@ -26,6 +26,7 @@ TINY = narrowed(synthetic.NINE_B, 64, 4, 9000) | {
 }
 TINY |= {"num_attention_heads": 2, "linear_num_value_heads": 2}
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+pytestmark = pytest.mark.all_cores
 
 
 @pytest.fixture(scope="module")

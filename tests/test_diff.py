@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from replay.checkpoints.tensors import read_tensors
 
 EMBEDDING, OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
+pytestmark = pytest.mark.all_cores
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from simulator.models import make_checkpoint
 from tests.test_models import ours, random_row
 
 BACKENDS = (torch.backends, torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)
+pytestmark = pytest.mark.all_cores
 
 
 def precisions():

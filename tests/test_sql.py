@@ -13,6 +13,7 @@ BIRD = SHARED / "bird"
 PREDICTED = ["SELECT name FROM pet WHERE kind LIKE 'CAT'", "SELECT 4", "SELECT nome FROM pet", "SELECT kind FROM pet"]
 CORRECT = [1, 0, 0, 1]
 ENDLESS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n)"
+pytestmark = pytest.mark.all_cores
 
 
 def packed(sqls, first=10):

@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 import replay
+from simulator import grpo
 from simulator.grpo import GrpoRun
 from simulator.grpo_runs import BUGS, FINER
 from tests.helpers import ROOT, edit, python, troubles
@@ -20,6 +21,11 @@ FINERS_PINS = (
     "tokenizers==0.22.2",
     "datasets==5.0.1",
 )
+
+
+@pytest.fixture(scope="module")
+def old_step(two_layer_model, tmp_path_factory):
+    return grpo.record(two_layer_model, tmp_path_factory.mktemp("old") / "record", GrpoRun({"max_steps": 1})) / "1"
 
 
 def first_difference(report):
@@ -55,9 +61,8 @@ def test_the_same_run_is_the_same_and_a_doubled_epsilon_is_not(cli, record, tmp_
         ({}, BUGS["one tensor gets no gradient"].plant, "gradient", "v_proj"),
     ],
 )
-def test_the_first_stage_that_differs_is_named(record, settings, plant, stage, words):
-    old = record({"max_steps": 1}, name="old")
-    report = replay.audit_step(record(settings | {"max_steps": 1}, plant) / "1", old / "1")
+def test_the_first_stage_that_differs_is_named(record, two_layer_model, old_step, settings, plant, stage, words):
+    report = replay.audit_step(record(settings | {"max_steps": 1}, plant, model=two_layer_model) / "1", old_step)
     assert (report.exit_code, first_difference(report)) == (1, stage)
     assert words in " ".join(report.summary)
 

@@ -18,6 +18,23 @@ from simulator.grpo_runs import BUGS, FP32, HONEST, KL, MOVING, OFF_POLICY, alte
 from tests.helpers import edit, failed, step_checks, troubles, undecided
 
 FULLY_JUDGED = {"advantages": "pass", "loss": "pass", "gradient": "pass", "optimizer": "pass", "continuity": "pass"}
+ONE_STEP = {"max_steps": 1}
+ON_TWO_LAYERS = {"defaults", "FINER-SQL's settings", "LoRA with KL", "one tensor gets no gradient"}
+SEEN_LATER = {
+    "never sampling again",
+    "beta halved",
+    "KL left out, with no reference scored",
+    "KL left out of the loss alone",
+    "the reference follows the policy",
+    "epsilon_high ignored",
+    "old log-probs dropped",
+    "KL detached",
+    "gradient never cleared",
+    "the schedule never advances",
+    "moments reset after each step",
+    "a weight edited between steps",
+}
+"""The bugs that need a second step to show. The others must be named from the first."""
 
 
 def assert_passes(folder, **options):
@@ -35,8 +52,8 @@ def details(step, status="fail"):
 
 
 @pytest.mark.parametrize("name", HONEST)
-def test_an_honest_run_passes_every_stage(record, name):
-    report = assert_passes(record(HONEST[name]))
+def test_an_honest_run_passes_every_stage(record, trl_model, two_layer_model, name):
+    report = assert_passes(record(HONEST[name], model=two_layer_model if name in ON_TWO_LAYERS else trl_model))
     first, *later = (step["step"]["stages"] for step in report.sections["steps"])
     assert first == FULLY_JUDGED | {"continuity": "skipped"}
     assert later == [FULLY_JUDGED] * len(later)
@@ -57,9 +74,11 @@ def test_other_models(record, tmp_path, family, overrides, lora):
 
 
 @pytest.mark.parametrize("name", BUGS)
-def test_a_planted_bug_is_a_mismatch_at_its_stage(record, name):
+def test_a_planted_bug_is_a_mismatch_at_its_stage(record, trl_model, two_layer_model, name):
     bug = BUGS[name]
-    report = replay.audit_step(record(bug.settings, bug.plant))
+    settings = bug.settings if name in SEEN_LATER else bug.settings | ONE_STEP
+    model = two_layer_model if name in ON_TWO_LAYERS else trl_model
+    report = replay.audit_step(record(settings, bug.plant, model=model))
     step = first_mismatch(report)
     assert (report.exit_code, step["step"]["first_wrong_stage"]) == (1, bug.stage)
     assert bug.words in details(step)
@@ -183,8 +202,8 @@ def uses(optimizer_class):
     ],
 )
 def test_each_check_can_fail(record, settings, plant, check_id, words):
-    steps = [1] if words == "nan" else None
-    report = replay.audit_step(record(settings | {"max_steps": 1 if steps else 2}, plant, steps))
+    steps = 2 if check_id.startswith("continuity.") else 1
+    report = replay.audit_step(record(settings | {"max_steps": steps}, plant))
     assert any(check["id"] == check_id and words in check["detail"] for _, check in troubles(report)), troubles(report)
     assert report.verdict == "mismatch"
 
@@ -215,15 +234,14 @@ def freezes_a_layer(trainer):
     ],
     ids=["more logging", "freezing midway", "far from the reference"],
 )
-def test_harmless_additions_are_not_accused(record, settings, plant):
-    assert_passes(record(settings, plant))
+def test_harmless_additions_are_not_accused(record, two_layer_model, settings, plant):
+    assert_passes(record(settings, plant, model=two_layer_model))
 
 
 def test_padding_that_transformers_lets_into_linear_attention_is_named_and_not_accused(record, tmp_path):
     model = grpo.make_model(tmp_path / "model", "qwen3_5_text")
-    report = replay.audit_step(
-        record({"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}, model=model)
-    )
+    settings = ONE_STEP | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
+    report = replay.audit_step(record(settings, model=model))
     assert report.verdict == "inconclusive"
     assert all("per_device_train_batch_size=1" in check["detail"] for _, check in troubles(report))
 
@@ -319,11 +337,11 @@ def test_skipping_the_optimizer_on_an_empty_step_is_no_accusation(record):
     assert any("skipping the optimizer" in check["detail"] for _, check in troubles(report))
 
 
-def test_frozen_layers_and_a_model_that_is_in_no_checkpoint(trl_model, tmp_path):
-    model = transformers.AutoModelForCausalLM.from_pretrained(trl_model, dtype=torch.float32)
+def test_frozen_layers_and_a_model_that_is_in_no_checkpoint(two_layer_model, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(two_layer_model, dtype=torch.float32)
     model.model.layers[0].requires_grad_(False)
     model.model.layers[0].mlp.up_proj.weight.data.mul_(1.1)
-    trainer = grpo.make_trainer(trl_model, tmp_path, GrpoRun(FP32 | KL), model=model)
+    trainer = grpo.make_trainer(two_layer_model, tmp_path, GrpoRun(FP32 | KL), model=model)
     replay.record_trl(trainer, tmp_path / "record")
     trainer.train()
     tensors = assert_passes(shutil.move(tmp_path / "record", tmp_path / "moved")).sections["steps"][0]["gradient"][
@@ -359,7 +377,7 @@ def test_a_subclass_that_reorders_its_rows_loses_only_the_first_stage(trl_model,
 def test_shallow_depths_run_no_model_and_say_so(record):
     folder = record(KL, BUGS["KL left out of the loss alone"].plant)
     assert failed(replay.audit_step(folder / "2", depth="documents")) == {"loss.value"}
-    folder = record(KL, name="honest")
+    folder = record(KL | ONE_STEP, name="honest")
     report = replay.audit_step(folder / "1", depth="weights")
     assert (report.exit_code, "the model was not run" in report.scope) == (0, True)
     assert report.sections["step"]["stages"]["gradient"] == "partial"

@@ -21,6 +21,7 @@ from simulator.publisher import LIVELY, start
 from tests.helpers import checkpoint, edit, failed, load, other_hex, plus, republish, times, turn_file, undecided
 
 SGD = "training.optimizer.sgd."
+pytestmark = pytest.mark.all_cores
 
 
 def audit(site, epoch, **options):
