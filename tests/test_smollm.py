@@ -7,6 +7,8 @@ from simulator import smollm
 from simulator.optimizer import length
 from simulator.trainer import Rules
 
+pytestmark = pytest.mark.all_cores
+
 
 def test_a_turn_that_transformers_trained_on_smollm2_is_replayed(tmp_path):
     try:
