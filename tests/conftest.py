@@ -21,9 +21,6 @@ gc.set_threshold(50_000)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 
-NARROW = {"hidden_size": 32, "intermediate_size": 64, "head_dim": 8}
-"""The sizes of the models that TRL trains."""
-
 
 @pytest.fixture(autouse=True, scope="module")
 def frozen_imports():
@@ -165,14 +162,16 @@ def trl_model(tmp_path_factory):
     """One layer, since training and auditing cost by the layer, and few of TRL's options touch the model."""
     from simulator.grpo import make_model
 
-    return make_model(tmp_path_factory.mktemp("trl") / "model", num_hidden_layers=1, **NARROW)
+    shape = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 64, "head_dim": 8}
+    return make_model(tmp_path_factory.mktemp("trl") / "model", **shape)
 
 
 @pytest.fixture(scope="session")
 def two_layer_model(tmp_path_factory):
+    """It is also wider, and so leaves its KL reference faster."""
     from simulator.grpo import make_model
 
-    return make_model(tmp_path_factory.mktemp("trl") / "model", **NARROW)
+    return make_model(tmp_path_factory.mktemp("trl") / "model")
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from tests.helpers import edit, failed, step_checks, troubles, undecided
 
 FULLY_JUDGED = {"advantages": "pass", "loss": "pass", "gradient": "pass", "optimizer": "pass", "continuity": "pass"}
 ONE_STEP = {"max_steps": 1}
-ON_TWO_LAYERS = {"defaults", "FINER-SQL's settings", "LoRA with KL", "one tensor gets no gradient"}
+ON_TWO_LAYERS = {"defaults", "FINER-SQL's settings", "LoRA with KL"}
 SEEN_LATER = {
     "never sampling again",
     "beta halved",
@@ -77,8 +77,8 @@ def test_other_models(record, tmp_path, family, overrides, lora):
 def test_a_planted_bug_is_a_mismatch_at_its_stage(record, trl_model, two_layer_model, name):
     bug = BUGS[name]
     settings = bug.settings if name in SEEN_LATER else bug.settings | ONE_STEP
-    model = two_layer_model if name in ON_TWO_LAYERS else trl_model
-    report = replay.audit_step(record(settings, bug.plant, model=model))
+    needs_two_layers = "beta" in settings or name == "one tensor gets no gradient"
+    report = replay.audit_step(record(settings, bug.plant, model=two_layer_model if needs_two_layers else trl_model))
     step = first_mismatch(report)
     assert (report.exit_code, step["step"]["first_wrong_stage"]) == (1, bug.stage)
     assert bug.words in details(step)
@@ -106,9 +106,10 @@ def test_without_the_trainers_logprobs_the_loss_is_judged_within_noise(record, s
 
 
 @pytest.mark.parametrize("name", ["bnpo in place of dapo", "KL left out, with no reference scored", "no temperature"])
-def test_and_large_bugs_are_still_caught_without_them(record, name):
+def test_and_large_bugs_are_still_caught_without_them(record, two_layer_model, name):
     bug = BUGS[name]
-    folder = record(bug.settings | {"learning_rate": 3e-3}, lambda each: [bug.plant(each), hides_its_logprobs(each)])
+    settings = bug.settings | {"learning_rate": 3e-3}
+    folder = record(settings, lambda each: [bug.plant(each), hides_its_logprobs(each)], model=two_layer_model)
     assert replay.audit_step(folder).verdict == "mismatch"
 
 
@@ -374,8 +375,8 @@ def test_a_subclass_that_reorders_its_rows_loses_only_the_first_stage(trl_model,
     assert (report.verdict, undecided(report)) == ("inconclusive", {"advantages.values"})
 
 
-def test_shallow_depths_run_no_model_and_say_so(record):
-    folder = record(KL, BUGS["KL left out of the loss alone"].plant)
+def test_shallow_depths_run_no_model_and_say_so(record, two_layer_model):
+    folder = record(KL, BUGS["KL left out of the loss alone"].plant, model=two_layer_model)
     assert failed(replay.audit_step(folder / "2", depth="documents")) == {"loss.value"}
     folder = record(KL | ONE_STEP, name="honest")
     report = replay.audit_step(folder / "1", depth="weights")

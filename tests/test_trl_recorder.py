@@ -53,9 +53,8 @@ def test_recording_does_not_change_the_run(trainer_of, tmp_path, run):
     assert vars(watched).keys() == vars(plain).keys()
 
 
-def test_it_says_what_it_will_cost_and_writes_only_the_chosen_steps(tmp_path, capsys):
-    model = grpo.make_model(tmp_path / "model")  # Large enough for its weights to be nearly all of a record.
-    trainer = grpo.make_trainer(model, tmp_path / "output", GrpoRun({"max_steps": 5, "num_iterations": 2}))
+def test_it_says_what_it_will_cost_and_writes_only_the_chosen_steps(two_layer_model, tmp_path, capsys):
+    trainer = grpo.make_trainer(two_layer_model, tmp_path / "output", GrpoRun({"max_steps": 5, "num_iterations": 2}))
     replay.record_trl(trainer, tmp_path / "record", steps=[2, 4, 5, 9])
     said = float(capsys.readouterr().err.partition("too: ")[2].partition(" MB for 3 steps")[0]) * 1e6
     trainer.train()
