@@ -64,12 +64,15 @@ class RememberingValidator:
             self._valid.add(key)
 
 
-@pytest.fixture(autouse=True, scope="session")
-def valid_documents_are_validated_once():
-    build = schema._validator
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(schema, "_validator", cache(lambda kind, part: RememberingValidator(build(kind, part))))
-        yield
+@cache
+def remembering_validator(kind, part, build=schema._validator):
+    return RememberingValidator(build(kind, part))
+
+
+@pytest.fixture(autouse=True)
+def valid_documents_are_validated_once(request, monkeypatch):
+    if not request.node.get_closest_marker("measures_work"):
+        monkeypatch.setattr(schema, "_validator", remembering_validator)
 
 
 @pytest.fixture(autouse=True)

@@ -139,6 +139,7 @@ def test_what_is_deleted_or_unexplained_buys_no_pass(ledger, site, file, path, v
     assert ledger().check(check_id)["undecided"]
 
 
+@pytest.mark.measures_work
 def test_ten_times_the_rows_take_ten_times_the_calls(tmp_path):
     def calls(turns):
         write_long_history(site := tmp_path / str(turns), turns)
