@@ -5,15 +5,19 @@ import shutil
 from dataclasses import dataclass, replace
 from functools import cache
 
+import psutil
 import pytest
 import typer
 from hypothesis import HealthCheck, settings
 
+from replay import schema
 from replay.commands.main import replay_app, run
 from replay.schema import validate
 from tests.server import Server
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# At the default of 700, importing torch and transformers walks their objects many times over.
+gc.set_threshold(50_000)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 
@@ -23,6 +27,52 @@ def frozen_imports():
     """accelerate collects garbage in every run, and walking all of torch and transformers takes half a second."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_waiting_for_the_disk():
+    """fsync only matters in a power cut, and is a fifth of an archive's time. Child processes still call it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: None)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def one_core(request, monkeypatch):
+    """Audits default to one thread here. On tiny tensors, starting threads costs more than the work that they share."""
+    if not request.node.get_closest_marker("all_cores"):
+        monkeypatch.setattr(psutil, "cpu_count", lambda logical=True: 1)
+
+
+class RememberingValidator:
+    """Sweeps alter one file of a site and audit it again, so most documents were found valid before."""
+
+    def __init__(self, validator):
+        self.schema = validator.schema
+        self._validator = validator
+        self._valid = set()
+
+    def iter_errors(self, data):
+        key = repr(data)
+        if key in self._valid:
+            return
+        is_valid = True
+        for error in self._validator.iter_errors(data):
+            is_valid = False
+            yield error
+        if is_valid:
+            self._valid.add(key)
+
+
+@cache
+def remembering_validator(kind, part, build=schema._validator):
+    return RememberingValidator(build(kind, part))
+
+
+@pytest.fixture(autouse=True)
+def valid_documents_are_validated_once(request, monkeypatch):
+    if not request.node.get_closest_marker("measures_work"):
+        monkeypatch.setattr(schema, "_validator", remembering_validator)
 
 
 @pytest.fixture(autouse=True)
@@ -112,6 +162,16 @@ def run_of_every_era(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def trl_model(tmp_path_factory):
+    """One layer, since training and auditing cost by the layer, and few of TRL's options touch the model."""
+    from simulator.grpo import make_model
+
+    shape = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 64, "head_dim": 8}
+    return make_model(tmp_path_factory.mktemp("trl") / "model", **shape)
+
+
+@pytest.fixture(scope="session")
+def two_layer_model(tmp_path_factory):
+    """It is also wider, and so leaves its KL reference faster."""
     from simulator.grpo import make_model
 
     return make_model(tmp_path_factory.mktemp("trl") / "model")
