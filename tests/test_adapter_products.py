@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from replay.audit.adapter.agreement import compare
+from replay.audit.adapter.dropped import Search
 from replay.audit.adapter.products import Comparison, Pair
 from replay.findings import Findings
 from replay.trust import conclude
@@ -37,9 +38,9 @@ def noisy(seed, amount, names=NAMES, base=OURS, rows=slice(None)):
 
 def judged(published, noise):
     rounded = noise if isinstance(noise, dict) else noisy(1, noise)
-    first = SimpleNamespace(precision="fp32", adapter=lambda: OURS)
-    second = SimpleNamespace(precision="bf16", adapter=lambda: rounded)
-    run = SimpleNamespace(first=first, second=lambda: second, replays=[first, second], suspects=lambda *_: [])
+    first = SimpleNamespace(precision="fp32", adapter=lambda: OURS, swing=lambda: 0)
+    second = SimpleNamespace(precision="bf16", adapter=lambda: rounded, swing=lambda: 0)
+    run = SimpleNamespace(first=first, second=lambda: second, replays=[first, second], search=lambda *_: Search())
     found = Findings()
     compare(found, run, published)
     return conclude("replay.training", found.all, "")

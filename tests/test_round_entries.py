@@ -12,7 +12,7 @@ from replay.trust import Basis
 from simulator.rounds.plans import Entrant, Plan
 from simulator.rounds.run import Run
 from simulator.rounds.training_lies import KlMisreported, LrScaled
-from tests.helpers import failed, undecided
+from tests.helpers import edit, failed, undecided
 from tests.round_batches import REPLIES, assert_check, audit, one_round, read_rows, republish_rows
 from tests.round_edits import assert_renders, edit_round
 
@@ -121,7 +121,8 @@ def test_a_loser_checks_their_own_entry(contest, tmp_path, number, uid):
 def test_a_losers_false_figure_is_doubted_since_its_adapter_is_private(contest, uid, check_id, words):
     report = full(contest.site, batch=contest.batch_file(R1, uid))
     assert_check(report, check_id, "doubt", words)
-    assert report.verdict == "inconclusive"
+    assert (report.verdict, "adapter is private" in report.check(check_id).detail) == ("inconclusive", True)
+    assert ("the veto on this entry decided" in report.scope) == (uid == 112)
 
 
 def test_an_entry_that_was_never_trained_is_not_replayed_and_a_deleted_norm_buys_no_pass(contest, tmp_path):
@@ -142,9 +143,37 @@ def test_a_veto_for_recitation_that_the_batch_does_not_bear_out_is_doubted(tmp_p
 
 def test_a_file_of_no_entry_is_the_users_slip(cli, contest, tmp_path):
     command = ("round", 1, "--source", contest.site, "--batch")
-    cli(*command, contest.batch_file("r000002", 120)).assert_refused("one of 5 entries", "as it was submitted")
+    cli(*command, contest.batch_file("r000002", 120)).assert_refused("SHA-256 expected", "as it was submitted")
     mine = contest.batch_file(R1, 111)
     cli(*command, mine, "--adapter", contest.adapter_folder(R1)).assert_refused("UID 111's")
     cli("fixture", "record", 1, tmp_path / "fixture", "--source", contest.site, "--batch", mine).assert_refused(
         "losing"
     )
+    cli(*command, mine, "--uid", 112).assert_refused("not that of UID 112")
+    (tmp_path / "cut.json").write_bytes(mine.read_bytes()[:-9])
+    cli(*command, tmp_path / "cut.json").assert_refused("cut.json", "JSON")
+
+
+def test_a_list_that_denies_the_winners_replies_does_not_excuse_its_kl(contest, tmp_path):
+    site = shutil.copytree(contest.site, tmp_path / "site")
+    edit(site / REPLIES / "meta.json", "files", lambda files: [each | {"rows": 0} for each in files])
+    assert_check(full(site), "replay.kl", "pass")
+    edit(site / REPLIES / "meta.json", "files", lambda files: files[:1])
+    assert_check(full(site), "replay.kl", "unread", "lists no reply of the winner's")
+
+
+def test_a_kl_for_each_reply_must_be_ours_too():
+    claim = KlClaim([None], per_token=0.01, per_reply=50, floor=0, reply_floor=5, ceiling=0.25, doubt=None)
+    compare_kl(found := Findings(), claim, [lambda: Measured("fp32", [0.5], 50)] * 2, is_own_adapter=True)
+    assert [each.basis for each in found.all] == [Basis.NOISE]
+
+
+def test_a_norm_that_is_only_the_cap_tests_nothing(tmp_path):
+    run = Run(tmp_path, family="llama")
+    run.publish(Plan((Entrant("weak", trained=True),), train={"global_norm_cap": 0.01}, replies=False))
+    mine = run.batch_file(R1, 110)
+    assert_check(full(run.site, batch=mine), "replay.step_norm", "pass")
+    edit_round(run.site, 1, {"entries.0.step_norm": 0.005})
+    assert_check(full(run.site, batch=mine), "replay.step_norm", "doubt", "should be 0.01")
+    edit_round(run.site, 1, {"entries.0.step_norm": 0.01, "entries.0.norm_before_cap": None})
+    assert_check(full(run.site, batch=mine), "replay.step_norm", "unread", "own cap")

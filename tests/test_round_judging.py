@@ -428,7 +428,7 @@ def test_a_retest_that_could_not_run_is_no_lie(tmp_path, how):
         (1, "UID 110 lost", "vetoed for failing easy tasks"),
         (1, "If 3 entries", "a bar of 1.5 would crown one about 19%"),
         (2, "Nobody won", ""),
-        (2, "UID 121 was left out", "under the floor of 1e-08, which nobody else can check"),
+        (2, "UID 121 was left out", "under the floor of 1e-08, which only its miner can check"),
         (2, "UID 122 lost", "hit the token cap"),
         (2, "Retest: UID 111", "is confirmed"),
         (3, "UID 130 lost", "it was eligible, but UID 132 gained"),

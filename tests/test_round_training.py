@@ -14,12 +14,13 @@ from replay.publishers.affine_lora.params import Params
 from replay.store.store import Store
 from simulator.models import load_with_transformers
 from simulator.rounds import histories
-from simulator.rounds.arithmetic import BF16, Arithmetic
+from simulator.rounds.arithmetic import BF16, OTHER_BF16, Arithmetic
 from simulator.rounds.batches import own_groups
 from simulator.rounds.run import Run
 from simulator.rounds.training_lies import BOverwritten, LrScaled, OtherRows, RowDropped
 from tests.helpers import failed, undecided
 from tests.round_batches import WON, assert_check, audit, lie_with, one_round
+from tests.round_batches import standing as standing_of
 from tests.round_edits import assert_renders
 
 R1 = "r000001"
@@ -56,7 +57,7 @@ def on_other_rows(folder, **options):
 def test_an_fp32_trainer_is_replayed_almost_exactly(rounds_run, tmp_path, number):
     report = full(rounds_run.site, number, out=tmp_path / "out")
     assert report.verdict == "consistent"
-    assert_check(report, "replay.kl", "pass", "within the bars")
+    assert_check(report, "replay.kl", "pass", "clear of the KL's floor")
     published = rounds_run.adapter_folder(f"r00000{number}")
     ours, theirs = products(tmp_path / "out"), products(published)
     assert (ours - theirs).norm() < 0.01 * theirs.norm()
@@ -102,12 +103,15 @@ def test_a_bf16_trainer_is_within_our_own_noise(tmp_path, precision):
     training = report.sections["training"]
     assert (report.verdict, training["replays"][0]["precision"]) == ("consistent", precision)
     assert 0 < training["distance"] < 2.5 * training["noise"]
-    assert any("each row was tested" in line for line in report.summary)
+    assert any("singly, and found none dropped" in line for line in report.summary)
 
 
-def test_beyond_eight_updates_a_pass_does_not_vouch_for_single_rows(tmp_path):
+def test_beyond_eight_updates_a_pass_does_not_vouch_for_single_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(agreement, "NEAR_EXACT", 0)
     train = {"lora_lr": 5e-4, "minibatches": 2, "steps": 5}
-    run = one_round(tmp_path, options=LLAMA, arithmetic=BF16, batch={"groups": own_groups(1, seed=0)}, train=train)
+    run = one_round(
+        tmp_path, options=LLAMA, arithmetic=OTHER_BF16, batch={"groups": own_groups(1, seed=0)}, train=train
+    )
     report = full(run.site)
     assert (report.verdict, any("not for single rows" in line for line in report.summary)) == ("consistent", True)
 
@@ -193,6 +197,60 @@ def test_the_other_reading_is_tried_before_an_accusation_even_if_no_norm_points_
     for name in ("UNRELATED_LAYER", "edits.UNRELATED"):
         monkeypatch.setattr(f"replay.audit.adapter.agreement.{name}", 0.99)
     assert_check(full(run.site), "replay.training", "pass", "with a system turn")
+
+
+def test_a_reading_that_fits_worse_excuses_nothing(tmp_path):
+    options = LLAMA | {"params": {"recipe": {"code_digest": "22b2d191" + "0" * 56}}}
+    report = full(one_round(tmp_path, options=options, lie=RowDropped(R1, 1)).site)
+    assert (report.verdict, report.sections["training"]["reading"]) == ("mismatch", "a system turn")
+    assert [each["row"] for each in report.sections["suspects"]] == [1]
+
+
+def test_readings_that_give_the_same_tokens_are_replayed_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(Params, "system_turns", (True, True))
+    assert_check(full(on_other_rows(tmp_path).site), "replay.training", "fail", "not trained on this batch")
+
+
+def test_a_second_audit_of_one_batch_says_that_it_waits(cli, tmp_path, monkeypatch):
+    run, lock = one_round(tmp_path, options=LLAMA), Store.lock
+
+    def taken(store, name, *, wait=True):
+        if not wait and len(name) == 64:
+            raise TimeoutError
+        return lock(store, name, wait=wait)
+
+    monkeypatch.setattr(Store, "lock", taken)
+    ran = cli("round", 1, "--source", run.site)
+    assert (ran.code, "waiting for it" in ran.err) == (0, True)
+
+
+@pytest.mark.parametrize(("their_support", "standing"), [(1, "pass"), (20, "doubt")])
+def test_a_batch_that_gives_us_no_gradient_accuses_nobody(tmp_path, their_support, standing):
+    """A token at the edge of the support may count for the trainer alone, and is then the whole adapter."""
+    wider = lie_with(job=lambda job: replace(job, objective=replace(job.objective, support_top_k=their_support)))
+    report = full(one_round(tmp_path, options=LLAMA | {"params": {"recipe": {"support_top_k": 1}}}, lie=wider).site)
+    assert_check(report, "replay.training", standing, "leaves B·A at 0")
+    assert any("no gradient" in line for line in report.summary) == (standing == "pass")
+    assert_renders(report)
+
+
+def test_a_row_whose_derail_cut_is_unsure_is_never_accused(tmp_path):
+    """A random model's log-probs lie near minus log 272, so this threshold is within rounding of every window."""
+
+    def outcome(threshold):
+        options = LLAMA | {"params": {"recipe": {"derail_threshold": threshold, "derail_tail": 0}}}
+        train = {"minibatches": 1, "steps": 1}
+        run = one_round(
+            tmp_path / str(threshold), options=options, lie=RowDropped(R1, 2), batch_format="v3", train=train
+        )
+        return standing_of(full(run.site).check("replay.training"))
+
+    assert (outcome(-3.0), outcome(-5.5)) == ("fail", "doubt")
+
+
+def test_a_range_says_which_rounds_were_replayed(cli, rounds_run):
+    rounds = cli("round", "1..2", "--source", rounds_run.site, "--json").report["rounds"]
+    assert [each["note"].startswith("training replayed: cosine 1.000") for each in rounds] == [True, False]
 
 
 def test_gradient_norms_that_are_not_ours_only_warn(tmp_path):

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from replay.audit.adapter.kl import Measured
+from replay.engine.divergence import TileDivergence
 from replay.models.config import read_architecture
 from replay.models.layout import MULTIMODAL_PREFIX, Layout
 from replay.publishers.affine_lora.batch.rewards import words
@@ -21,8 +24,12 @@ from replay.publishers.affine_lora.replies.audit import _grade_of
 from replay.publishers.affine_lora.replies.files import Reply
 from replay.publishers.affine_lora.replies.lenient import Question
 from replay.schema import faults_of
+from replay.training.derail import Derail
 from replay.training.lora import adapted_weights, dealt_passes, seeded_start
+from replay.training.losses.dual_clip import Support
+from replay.training.losses.support_and_sft import SupportAndSft
 from replay.training.optimizers.adamw import AdamW, furthest_move
+from replay.training.rows import Row, Scores, TokenRow
 from simulator.rounds import jobs
 from simulator.rounds.params import SYSTEM_TEXT
 from tests.helpers import SHARED, load, needs_shared
@@ -238,3 +245,38 @@ def test_the_vectors_of_an_adapters_files_fit_the_schemas():
         ("train_report_v3", "train_report_v4"), "lora-train-report"
     )
     assert [faults_of(kind, json.loads(files[name]), name) for name, kind in kinds.items()] == [{}, {}, {}]
+
+
+@needs_shared
+def test_the_vectors_of_the_objective():
+    stated = vectors("objective")
+    support = Support(stated["sample_temperature"], stated["support_top_k"], stated["support_top_p"])
+    loss = SupportAndSft(0.2, 3.0, support, Derail(32, -3.0, 64), stated["sft_weight"])
+    tokens = TokenRow.of(np.array([0]), np.array(stated["targets"]))
+
+    def scores(logits):
+        logits = torch.tensor(logits, dtype=torch.float64)
+        logp = logits.log_softmax(1)[range(len(logits)), stated["targets"]]
+        return Scores(logp.numpy(), *(each.numpy() for each in logits.topk(support.top_k)))
+
+    scorer = SimpleNamespace(is_first_update=False, policy=lambda rows, *_: [scores(stated["old_logits"])] * len(rows))
+    now = scores(stated["logits"])
+    for case in stated["cases"]:
+        row = Row(tokens, case.get("advantage") or 0.0, is_imitated=case["kind"] == "sft")
+        found = loss.prepare([row], scorer)[0](now, 1 / stated["rows_in_update"])
+        softmax = torch.tensor(stated["logits"], dtype=torch.float64).softmax(1).numpy()
+        gradient = found.dlogp_K[:, None] * (np.eye(softmax.shape[1])[stated["targets"]] - softmax)
+        np.add.at(gradient, (np.arange(len(gradient))[:, None], now.top_ids_KN), found.dtop_KN)
+        assert found.loss == pytest.approx(case["loss"], rel=1e-6)
+        np.testing.assert_allclose(gradient, case["gradient"], atol=1e-7)
+
+
+@needs_shared
+def test_the_vectors_of_the_kl():
+    new, old = (torch.tensor(vectors("objective")[key]).float() for key in ("logits", "old_logits"))
+    tiles = [TileDivergence(new[rows], old[rows], rounds=False) for rows in (slice(3), slice(3, None))]
+    for tile in tiles:
+        for vocabulary in torch.eye(new.shape[1]).split(2):
+            tile.add([vocabulary, vocabulary])
+    found = Measured("fp32", [tile.total() for tile in tiles], len(new)).section()
+    assert all(found[key] == pytest.approx(value, rel=1e-6) for key, value in vectors("kl").items() if key != "inputs")

@@ -107,7 +107,7 @@ def duration(seconds: float) -> str:
     """A time as a person would say it."""
     if seconds >= 2 * DAY_SECONDS:
         return f"{seconds / DAY_SECONDS:,.1f} days"
-    return f"{seconds:.0f} s" if seconds < 90 else f"{timedelta(seconds=round(seconds))} (h:mm:ss)"
+    return f"{max(seconds, 1):.0f} s" if seconds < 90 else f"{timedelta(seconds=round(seconds))} (h:mm:ss)"
 
 
 def _time(cost: Cost) -> str:

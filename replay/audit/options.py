@@ -52,7 +52,7 @@ class Options:
 def require_empty(out: Path) -> None:
     """Refuse a folder that holds files. The draft that a stopped run left does not count."""
     if out.exists() and (not out.is_dir() or any(each.name != DRAFT for each in out.iterdir())):
-        raise InputError(f"{out}: already holds files; give --out a new or empty folder")
+        raise InputError(f"{out}: already holds files, or is one; give --out a new or empty folder")
 
 
 def given_places(**places: str | os.PathLike[str] | None) -> dict[str, str]:

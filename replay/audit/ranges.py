@@ -60,6 +60,8 @@ class Series:
     """By depth: what no step's audit checks."""
     gaps: Callable[[Report], Sequence[str]] = lambda _: ()
     """What one step's audit was excused from, though the range's reader would take it as checked."""
+    remark: Callable[[Report], str] = lambda _: ""
+    """What to note beside a step that passed."""
 
 
 def require_no_single_files(options: Options) -> None:
@@ -144,7 +146,7 @@ def _audit_one(series: Series, number: int, options: Options, require: Sequence[
         "verdict": WITHHELD if is_withheld else report.verdict.value,
         "exit_code": 0 if is_withheld else report.exit_code,
         "decision": gate.get("published_decision") or gate.get("decision"),
-        "note": f"{faults[0].id}: {faults[0].detail}" if faults and not is_withheld else "",
+        "note": f"{faults[0].id}: {faults[0].detail}" if faults and not is_withheld else series.remark(report),
         "scope": report.scope,
         "winner_uid": gate.get("winner_uid"),
         "gaps": list(series.gaps(report)),

@@ -5,7 +5,6 @@ between updates through the journal's files, so every rank can read them and eac
 A row's pre-pass runs just before its first update, on the adapter that its stage began with.
 """
 
-import hashlib
 import math
 import shutil
 from bisect import bisect_right
@@ -22,12 +21,12 @@ from replay.engine.accumulator import NO_PROBES, Probes
 from replay.engine.engine import Engine, read_scores
 from replay.engine.gradient import Gradient
 from replay.engine.job import Job, Term
-from replay.engine.journal import History, Journal, Point, RowNotes
+from replay.engine.journal import JOURNAL_VERSION, History, Journal, Point, RowNotes
 from replay.engine.parallel import ordered_map
 from replay.engine.run import require_known_tokens
 from replay.engine.scorefiles import ScoreFiles
 from replay.engine.step import OptimizerState, Step
-from replay.hashing import digest
+from replay.hashing import digest, sha256
 from replay.models.model import UP, Model, adapted_module
 from replay.progress import Portions
 from replay.training.plan import Plan, RowObjective
@@ -58,7 +57,8 @@ class Course:
     def opened(cls, engine: Engine, plan: Plan, model: Model, probes: Mapping[str, Array]) -> Iterator["Course"]:
         """As far along as any earlier run took it. Its files stay in the store, finished or not."""
         require_known_tokens(model, (row for stage in plan.stages for row in stage.rows))
-        key = digest([engine.key(model), _fingerprint(plan, probes)])
+        noted = {name: sha256(positions.astype(np.int64).tobytes()) for name, positions in probes.items()}
+        key = digest([JOURNAL_VERSION, engine.key(model), plan.key, noted])
         folder = engine.store.folder("replays") / key
         with engine.store.lock(key):
             folder.mkdir(exist_ok=True)
@@ -158,6 +158,8 @@ class Course:
             gradient_norms=[*point.history.gradient_norms, step.preclip_norm],
             idle=[*point.history.idle, *([self.done] if is_idle else [])],
             notes=[*point.history.notes, *notes],
+            squared_slopes=point.history.squared_slopes + math.fsum(row.squared_slopes for row in rows),
+            largest_swing=max(point.history.largest_swing, *(row.swing for row in rows)),
         )
         self._commit(step, history, ends_stage=place + 1 == len(stage.minibatches))
         shutil.rmtree(scratch)
@@ -193,10 +195,18 @@ class _RowResult:
     loss: float
     is_empty: bool
     tokens: float
+    squared_slopes: float
+    swing: float
 
     @classmethod
     def of(cls, loss: RowLoss) -> "_RowResult":
-        return cls(loss.loss, loss.is_empty, loss.effective_tokens())
+        return cls(
+            loss.loss,
+            loss.is_empty,
+            loss.sure_tokens(),
+            float(loss.squared_slopes_K().sum()),
+            max(loss.token_swing, loss.cut_swing),
+        )
 
 
 @dataclass(frozen=True)
@@ -219,15 +229,3 @@ class _StageScorer:
 
     def reference(self, rows: Sequence[TokenRow], readout: Readout) -> list[Scores]:
         raise ValueError("the loss has a KL term, and a course has no reference")
-
-
-def _fingerprint(plan: Plan, probes: Mapping[str, Array]) -> str:
-    hasher = hashlib.sha256()
-    for stage in plan.stages:
-        hasher.update(repr((stage.loss, stage.optimizer, stage.minibatches)).encode())
-        for row in stage.rows:
-            facts = row.advantage, row.capped, row.is_imitated, row.tokens.prompt_length, len(row.tokens.tokens)
-            hasher.update(repr(facts).encode() + row.tokens.tokens.tobytes())
-    for name, positions in sorted(probes.items()):
-        hasher.update(name.encode() + positions.astype(np.int64).tobytes())
-    return hasher.hexdigest()

@@ -10,7 +10,7 @@ import shutil
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +21,8 @@ from replay.checkpoints.writing import write_tensors
 from replay.hashing import file_sha256, sha256
 from replay.store.files import atomic, write_bytes
 
+JOURNAL_VERSION = 1
+"""Part of a journal's name, so that one in another form is never opened."""
 WEIGHTS = "weights"
 LISTING = "point"
 SYNC_SECONDS = 60.0
@@ -38,6 +40,10 @@ class History:
     """The updates in which no token counted, and which left the optimizer as it was."""
     notes: Sequence[str] = ()
     """The hash of each update's `RowNotes`, where those are taken."""
+    squared_slopes: float = 0.0
+    """Summed over every token of every update."""
+    largest_swing: float = 0.0
+    """The most of that which one rounding could add or take away."""
 
     def __len__(self) -> int:
         return len(self.losses)
@@ -49,7 +55,7 @@ class RowNotes:
 
     gradients_NP: Array
     tokens_N: Array
-    """Among how many tokens, in effect, each row's gradient is shared."""
+    """Each row's `RowLoss.sure_tokens`."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +112,7 @@ class Journal:
         for path in paths if is_due else ():
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
-        body = json.dumps({"history": asdict(history), "files": files}).encode()
+        body = json.dumps({"history": vars(history), "files": files}).encode()
         with atomic(folder / LISTING, durable=is_due) as listing:
             listing.write(sha256(body).encode() + b"\n" + body)
         if is_due:

@@ -7,8 +7,10 @@
 A single GRPO step is one stage with one minibatch.
 """
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar, Protocol
 
 from replay.bf16 import Array
@@ -121,6 +123,17 @@ class Plan:
     @property
     def updates(self) -> int:
         return sum(len(stage.minibatches) for stage in self.stages)
+
+    @cached_property
+    def key(self) -> str:
+        """Names all that decides a training of many updates, besides its model."""
+        hasher = hashlib.sha256()
+        for stage in self.stages:
+            hasher.update(repr((stage.loss, stage.optimizer, stage.minibatches)).encode())
+            for row in stage.rows:
+                facts = row.advantage, row.capped, row.is_imitated, row.tokens.prompt_length, len(row.tokens.tokens)
+                hasher.update(repr(facts).encode() + row.tokens.tokens.tobytes())
+        return hasher.hexdigest()
 
     def rows_by_update(self) -> Iterator[tuple[list[Row], list[Row]]]:
         """For each update, the rows that need a pre-pass just before it, and its own rows."""

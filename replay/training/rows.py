@@ -98,11 +98,20 @@ class RowLoss:
     logq_mean: float | None = None
     is_empty: bool = False
     """No token of the row counts. An update of such rows alone leaves the optimizer as it is."""
+    token_swing: float = 0.0
+    """The most, in squared slope, that one token can add or take away by crossing the edge of the support."""
+    cut_swing: float = 0.0
+    """The same for a derail's cut. It is 0 unless a small change of the log-probs would move the cut far."""
 
-    def effective_tokens(self) -> float:
-        """How many tokens of equal slope would share the gradient as evenly as the row's do."""
-        squares_K = np.square(self.dlogp_K, dtype=np.float64) + np.square(self.dtop_KN, dtype=np.float64).sum(axis=1)
-        return float(squares_K.sum() ** 2 / np.square(squares_K).sum()) if squares_K.any() else 0.0
+    def squared_slopes_K(self) -> Array:
+        return np.square(self.dlogp_K, dtype=np.float64) + np.square(self.dtop_KN, dtype=np.float64).sum(axis=1)
+
+    def sure_tokens(self) -> float:
+        """How many tokens of equal slope would share the gradient as the row's do. One cut can sway them all."""
+        squares_K = self.squared_slopes_K()
+        if self.cut_swing or not squares_K.any():
+            return 0.0
+        return float(1 / np.square(squares_K / squares_K.sum()).sum())
 
 
 def mean(values: Array) -> float:

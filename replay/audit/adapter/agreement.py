@@ -4,6 +4,8 @@ Honest runs drift apart, so no fixed cosine will do. The distance d from the pub
 against the distance n between our two replays. docs/training.md has the measurements behind each threshold.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from replay.audit.adapter import dropped, edits
@@ -28,6 +30,8 @@ LEAST_SIZE_TOLERANCE = 0.02
 """Noise turns an adapter more than it stretches it, so its size is held to this share of n, or to the least."""
 UNRELATED_LAYER = 0.35
 """Rounding spoils early layers far more than late ones, so another batch must leave every layer under this cosine."""
+MOST_SWING = 0.5
+"""Where one token or one cut can change more than this share of the slopes, rounding alone can give any adapter."""
 CONFIRMED = 0.6
 WORTH_A_DOUBT = 0.8
 """What a replay without some suspect rows must leave of d, to accuse or to doubt."""
@@ -42,7 +46,9 @@ class Agreement:
     nearer: Replay
     found: Comparison
     noise: Comparison | None = None
-    suspects: list[dropped.Suspect] = field(default_factory=list)
+    search: dropped.Search = dropped.Search()
+    suspects: Sequence[dropped.Suspect] = ()
+    """Those that are accused."""
     edited: list[str] = field(default_factory=list)
 
     @property
@@ -53,18 +59,21 @@ class Agreement:
     @property
     def figures(self) -> str:
         whole = self.found.whole
+        if not whole.ours_O.any():
+            return f"our replay leaves B·A at 0, and the published one is {'not' if whole.distance else 'too'}"
         digits = 6 if whole.cosine > 0.9995 else 3
         text = f"B·A has cosine {whole.cosine:.{digits}f} with our {self.nearer.precision} replay"
-        if self.noise is None:
+        if self.noise is None or self.is_near_exact:
             return f"{text} and is {whole.distance:.2%} from it"
         noise = self.noise.whole.distance
-        return f"{text} and is {whole.distance:.1%} from it, where our two replays are {noise:.1%} apart"
+        apart = f"are {noise:.1%} apart" if math.isfinite(noise) else "differ on whether there is any gradient"
+        return f"{text} and is {whole.distance:.1%} from it, where our two replays {apart}"
 
 
 def compare(found: Findings, run: Retraining, published: Adapter) -> Agreement:
     """The second replay is run only if the first is not near exact, and a third only to confirm a dropped row."""
     agreement = Agreement(run.first, Comparison.of(published, run.first.adapter()))
-    if agreement.is_near_exact and not run.suspects(run.first, published):
+    if agreement.is_near_exact and not run.search(run.first, published).suspects:
         return agreement
     second = Comparison.of(published, run.second().adapter())
     best_cosine = max(agreement.found.whole.cosine, second.whole.cosine)
@@ -73,7 +82,10 @@ def compare(found: Findings, run: Retraining, published: Adapter) -> Agreement:
     wide, narrow = sorted(run.replays, key=lambda replay: replay.precision == "bf16")
     agreement.noise = noise = Comparison.of(narrow.adapter(), wide.adapter())
     if best_cosine < edits.UNRELATED and noise.whole.cosine > edits.AGREEING and _no_layer_agrees(agreement.found):
-        found.note(Basis.RECORD, f"the adapter was not trained on this batch: {agreement.figures}")
+        if max(replay.swing() for replay in run.replays) > MOST_SWING:
+            found.note(Basis.NOISE, f"{agreement.figures}, but the rounding of one token could sway this training")
+        else:
+            found.note(Basis.RECORD, f"the adapter was not trained on this batch: {agreement.figures}")
         return agreement
     _look_for_dropped_rows(found, run, published, agreement, noise)
     if not found.contradictions:
@@ -97,7 +109,8 @@ def _is_within_noise(distance: float, noise: Comparison) -> bool:
 def _look_for_dropped_rows(
     found: Findings, run: Retraining, published: Adapter, agreement: Agreement, noise: Comparison
 ) -> None:
-    suspects = run.suspects(agreement.nearer, published)
+    agreement.search = run.search(agreement.nearer, published)
+    suspects = agreement.search.suspects
     if not suspects:
         return
     rows = [each.row for each in suspects]
@@ -166,13 +179,31 @@ def _hold_against_noise(found: Findings, agreement: Agreement, noise: Comparison
                 )
 
 
+def room_left(agreement: Agreement) -> float:
+    """The share of B·A that could be changed under a pass."""
+    if agreement.noise is None or agreement.is_near_exact:
+        return NEAR_EXACT
+    return WITHIN_NOISE * agreement.noise.whole.distance
+
+
 def what_it_vouches_for(run: Retraining, agreement: Agreement) -> str:
     """The limit of a pass, for the user who will quote it."""
-    updates = count(run.plan.updates, "update")
+    if not agreement.found.whole.ours_O.any():
+        return "The batch gives no gradient, so the adapter changes nothing."
+    room = f"a change of under about {room_left(agreement):.0%} of B·A could hide"
     if agreement.noise is None or agreement.is_near_exact:
-        return f"The agreement is near exact, so it vouches for each row whose effect on B·A is over {NEAR_EXACT:.0%}."
-    room = f"a change of under about {WITHIN_NOISE * agreement.noise.whole.distance:.0%} of B·A could hide in the noise"
-    if dropped.can_name_rows(run.plan):
-        return f"After {updates}, each row was tested for being dropped, and none stood out; {room}."
+        return f"The agreement is near exact, so only {room} in it."
     rows = count(sum(len(stage.rows) for stage in run.plan.stages), "row")
-    return f"After {updates} on {rows}, this vouches for the batch as a whole, and not for single rows; {room}."
+    search = agreement.search
+    # Errors add in squares, so a fainter row's absence could not be confirmed.
+    least_effect = agreement.noise.whole.distance * (1 / CONFIRMED**2 - 1) ** 0.5
+    tested = sum(
+        effect >= least_effect and tokens >= LEAST_TOKENS
+        for effect, tokens in zip(search.effects, search.tokens, strict=False)
+    )
+    if tested:
+        singly = f"We could test {tested:,} of {rows} singly, and found none dropped"
+        return f"{singly}; {room} in the noise."
+    updates = count(run.plan.updates, "update")
+    as_a_whole = f"After {updates} on {rows}, this vouches for the batch as a whole, and not for single rows"
+    return f"{as_a_whole}; {room} in the noise."

@@ -30,7 +30,7 @@ _SCOPES = {
     "fold.weights": "the fold",
     "replay.training": "the adapter's training",
     "replay.step_norm": "the size of the entry's adapter",
-    "replay.kl": "its KL",
+    "replay.kl": "the adapter's KL",
 }
 
 
@@ -74,10 +74,13 @@ def judge_adaptation(step: PublishedStep[Adaptation], own: OwnFindings, options:
 
 def _scope(checks: list[Check], sections: Mapping[str, Any]) -> str:
     ran = {each.id for each in checks if each.status != "skipped"}
-    covered = [text for check_id, text in _SCOPES.items() if check_id in ran]
     training = sections.get("training")
+    scopes = dict(_SCOPES)
+    if training and any(each.id == "replay.training" and each.status == "pass" for each in checks):
+        scopes["replay.training"] += f" (to within {training['room']:.0%})"
+    covered = [text for check_id, text in scopes.items() if check_id in ran]
     if training and training["replayed"] < training["updates"]:
-        covered.append(f"{training['replayed']:,} of {training['updates']:,} updates")
+        covered.append(f"the first {training['replayed']:,} of {training['updates']:,} updates")
     if not covered:
         return "the documents alone"
     *most, last = ["the documents", *covered]

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from replay import jsontext
-from replay.audit.adaptation import Adaptation, Route, Training
+from replay.audit.adaptation import Adaptation, AdapterRecipe, Route, Training
 from replay.audit.adapter.opening import download_bytes
 from replay.audit.disk import BF16_BYTES, Disk, parameters, scratch_bytes
 from replay.audit.options import Options
@@ -14,6 +14,9 @@ from replay.models.layout import Layout
 from replay.store.store import Store
 from replay.training.lora import adapted_weights
 
+FP32_BYTES = 4
+POINT_COPIES = 3
+"""Each update writes and hashes the adapter and its two moments."""
 ADAPTER_COPIES = 16
 """On disk at once: the start, and for each of two replays a stage's start and three points with their moments."""
 SCORE_BYTES_PER_TOP_LOGIT = 12
@@ -37,13 +40,16 @@ def _replay_bytes(training: Training, model: Architecture, options: Options) -> 
     total = folded * BF16_BYTES * parameters(model)
     if training.schedules.error or training.schedules()[0].error:
         return total
-    plan, recipe = training.schedules()[0]().plan, training.recipe()
-    shapes = Layout(model).shapes()
-    factors = recipe.rank * sum(sum(shapes[name]) for name in adapted_weights(shapes, recipe.targets))
+    plan = training.schedules()[0]().plan
     rows = [(len(row.tokens.tokens), stage.loss.readout.top_k) for stage in plan.stages for row in stage.rows]
     scores = 2 * sum(length * SCORE_BYTES_PER_TOP_LOGIT * min(top_k, model.vocabulary) for length, top_k in rows)
     wave = scratch_bytes(model, [length for length, _ in rows], options.settings, gradients=0)
-    return total + 4 * ADAPTER_COPIES * factors + scores + wave
+    return total + FP32_BYTES * ADAPTER_COPIES * _adapter_values(training.recipe(), model) + scores + wave
+
+
+def _adapter_values(recipe: AdapterRecipe, model: Architecture) -> int:
+    shapes = Layout(model).shapes()
+    return recipe.rank * sum(sum(shapes[name]) for name in adapted_weights(shapes, recipe.targets))
 
 
 @dataclass(frozen=True)
@@ -87,7 +93,9 @@ def replay_cost(training: Training, model: Architecture, options: Options, store
     # Where a row's activations cannot be kept, it is run forward again.
     keeps_activations = estimate.kept_tokens(model, settings, plan) >= min(typical_length, plan.wave_tokens)
     update_cost = UPDATE_COST if keeps_activations else UPDATE_COST + 1
-    by_update = [pass_seconds(new) + update_cost * pass_seconds(own) for new, own in updates] or [0.0]
+    point_seconds = POINT_COPIES * FP32_BYTES * (1 / speeds.hashing + 1 / speeds.disk)
+    stepping = _adapter_values(training.recipe(), model) * (1 / speeds.step + point_seconds)
+    by_update = [pass_seconds(new) + update_cost * pass_seconds(own) + stepping for new, own in updates] or [0.0]
     replies = [len(reply.tokens) for reply in training.kl().replies] if not training.kl.error else []
     in_fp32 = sum(by_update) + 2 * pass_seconds(replies)
     slowness = BF16_COST if settings.precision == "bf16" else 1.0

@@ -71,6 +71,8 @@ def examine_adaptation(step: PublishedStep[Adaptation], options: Options) -> Rep
     elif model:
         summary.append(f"Memory: about {size(MEMORY_BYTES)}.")
     not_checked = ["the replies, which depth weights also downloads and grades"] if options.depth != "documents" else []
+    if training:
+        not_checked.append("how much of the replay an earlier run has left in the store")
     sections = {"doctor": figures}
     return step.with_source(
         Report(f"needs of {step.subject}", SCOPE, tuple(checks), tuple(summary), tuple(not_checked), sections)

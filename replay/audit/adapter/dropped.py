@@ -35,7 +35,15 @@ class Suspect:
     weight: float
     """1 if the published adapter has the row's whole effect, and 0 if it has none."""
     tokens: float
-    """Among how many tokens, in effect, its gradient is shared."""
+    """How many its gradient surely comes from."""
+
+
+@dataclass(frozen=True)
+class Search:
+    suspects: Sequence[Suspect] = ()
+    effects: Sequence[float] = ()
+    """For each row, how far leaving it out turns B."""
+    tokens: Sequence[float] = ()
 
 
 def can_name_rows(plan: Plan) -> bool:
@@ -64,15 +72,18 @@ def without_rows(plan: Plan, rows: Sequence[Row]) -> Plan:
     return replace(plan, stages=stages)
 
 
-def find_suspects(plan: Plan, history: History, notes: Sequence[RowNotes], published_P: Array) -> list[Suspect]:
+def find_suspects(plan: Plan, history: History, notes: Sequence[RowNotes], published_P: Array) -> Search:
     """One at a time, the row whose absence explains most, for as long as one explains much."""
     rows = [row for stage in plan.stages for row in stage.rows]
     target_P = _unit(published_P)
     kept_N = np.ones(len(rows), np.float32)
     suspects: list[Suspect] = []
+    tokens = _sure_tokens(plan, notes)
+    effects: list[float] = []
     while len(suspects) < min(MAX_SUSPECTS, len(rows) - 1):
         candidates_CN = np.vstack([kept_N, kept_N * (1 - np.eye(len(rows), dtype=np.float32))])
         present_P, *others = _unit(_b_at_probes(plan, history, notes, candidates_CN))
+        effects = effects or [float(np.linalg.norm(other_P - present_P)) for other_P in others]
         errors = [float(np.square(target_P - other_P).sum()) for other_P in others]
         best = int(np.argmin(errors))
         error_P, effect_P = target_P - present_P, others[best] - present_P
@@ -81,9 +92,9 @@ def find_suspects(plan: Plan, history: History, notes: Sequence[RowNotes], publi
         weight = 1 - float(error_P @ effect_P) / float(effect_P @ effect_P)
         if weight >= MAX_WEIGHT:
             break
-        suspects.append(Suspect(rows[best], weight, _effective_tokens(plan, notes, rows[best])))
+        suspects.append(Suspect(rows[best], weight, tokens[rows[best]]))
         kept_N[best] = 0
-    return suspects
+    return Search(suspects, effects, [tokens[row] for row in rows])
 
 
 def _unit(values: Array) -> Array:
@@ -111,11 +122,11 @@ def _b_at_probes(plan: Plan, history: History, notes: Sequence[RowNotes], weight
     return b_CP
 
 
-def _effective_tokens(plan: Plan, notes: Sequence[RowNotes], row: Row) -> float:
-    """In the update that it gave most to."""
+def _sure_tokens(plan: Plan, notes: Sequence[RowNotes]) -> dict[Row, float]:
+    """Each row's, in the update that it gave most to."""
     turns = [
-        (float(np.square(noted.gradients_NP[own.index(row)]).sum()), float(noted.tokens_N[own.index(row)]))
+        (float(np.square(gradient_P).sum()), float(tokens), row)
         for (_, own), noted in zip(plan.rows_by_update(), notes, strict=True)
-        if row in own
+        for row, gradient_P, tokens in zip(own, noted.gradients_NP, noted.tokens_N, strict=True)
     ]
-    return max(turns)[1]
+    return {row: tokens for _, tokens, row in sorted(turns, key=lambda turn: turn[0])}

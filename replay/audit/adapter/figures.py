@@ -4,20 +4,21 @@ A cheat can attach an honest run's report to any adapter, so these vouch for not
 the batch as the trainer did.
 """
 
+import math
 import statistics
 from collections.abc import Sequence
 
 from replay.audit.adaptation import AdapterClaims, Training
+from replay.audit.adapter.kl import PRIVATE
 from replay.audit.adapter.products import ratio
+from replay.audit.adapter.proofs import NORM_TOLERANCE
 from replay.audit.adapter.retraining import Replay, Retraining
 from replay.findings import Findings, check
-from replay.trust import Basis, nothing_to_check
+from replay.trust import Basis, CannotRunError, nothing_to_check
 from replay.wording import count, sentence
 
 GRADIENT_NORM_TOLERANCE = 0.05
 """Honest bf16 runs are within about 1% at first, and their median error stays under this."""
-READ_ALIKE = 0.02
-"""A first norm this near shows that we read the batch as the trainer did, so no other reading is tried first."""
 OVER_NOISE = 3.0
 """A gap must also be this many times that between our two replays."""
 STEP_NORM_AT_ONCE = 0.02
@@ -43,7 +44,9 @@ def first_update_news(run: Retraining, claims: AdapterClaims | None) -> str:
     history = run.first.history(1)
 
     def beside(ours: float, theirs: Sequence[float | None]) -> str:
-        return f"{ours:.6g}" + (f" (published: {theirs[0]:.6g})" if theirs and theirs[0] is not None else "")
+        """A first loss is often 0 but for rounding."""
+        shown = [f"{round(value, 7) + 0.0:.6g}" for value in (ours, *theirs[:1]) if value is not None]
+        return shown[0] + "".join(f" (published: {each})" for each in shown[1:])
 
     loss = beside(history.losses[0], claims.losses if claims else ())
     norm = beside(history.gradient_norms[0], claims.gradient_norms if claims else ())
@@ -74,29 +77,27 @@ def check_first_update(found: Findings, run: Retraining, claims: AdapterClaims |
 def check_gradient_norms(found: Findings, run: Retraining, claims: AdapterClaims | None, updates: int) -> str:
     """One honest update's norm can be far off, so the median is compared."""
     if updates == 1:
-        raise nothing_to_check("one update was replayed, and has a check of its own")
+        raise nothing_to_check("a median needs more than the first update")
     return _compare_norms(found, run, claims, updates, f"over {count(updates, 'update')} our median gradient norm is")
 
 
 def compare_step_norm(found: Findings, run: Retraining, training: Training) -> str:
     """For an entry whose adapter is private. Its size is all that is published of it, so this can only doubt."""
-    cap = run.recipe.norm_cap
-    stated = training.stated_norms()
-
-    def ours(replay: Replay, key: str) -> float:
-        return replay.norm_before_cap() if key == "norm_before_cap" else min(replay.norm_before_cap(), cap)
-
-    texts = []
-    for key, value in stated.items():
-        own = [ours(run.first, key)]
-        if abs(value - own[0]) > STEP_NORM_AT_ONCE * own[0]:
-            own.append(ours(run.second(), key))
-        measured = " and ".join(
-            f"{each:.4g} in {replay.precision}" for each, replay in zip(own, run.replays, strict=False)
+    stated, cap = training.stated_norms(), run.recipe.norm_cap
+    before_cap = stated.get("norm_before_cap", stated.get("step_norm", math.inf))
+    if "step_norm" in stated and not math.isclose(stated["step_norm"], min(before_cap, cap), rel_tol=NORM_TOLERANCE):
+        found.note(
+            Basis.UNEXPLAINED, f"step_norm is {stated['step_norm']:.6g}, and should be {min(before_cap, cap):.6g}"
         )
-        text = f"our replay's {key} is {measured}, and {value:.4g} is published"
-        allowed = STEP_NORM_TOLERANCE * own[0] + OVER_NOISE * (max(own) - min(own))
-        if min(abs(value - each) for each in own) > allowed:
-            found.note(Basis.NOISE, text)
-        texts.append(text)
-    return texts[0]
+    if "norm_before_cap" not in stated and before_cap >= cap * (1 - NORM_TOLERANCE):
+        raise CannotRunError("step_norm is the batch's own cap, and norm_before_cap is missing")
+    ours = {run.first.precision: run.first.norm_before_cap()}
+    first = run.first.norm_before_cap()
+    if abs(before_cap - first) > STEP_NORM_AT_ONCE * first:
+        ours[run.second().precision] = run.second().norm_before_cap()
+    measured = " and ".join(f"{norm:.4g} in {precision}" for precision, norm in ours.items())
+    text = f"before any cap, the adapter's norm is published as {before_cap:.4g}, and our replay gives {measured}"
+    allowed = STEP_NORM_TOLERANCE * first + OVER_NOISE * (max(ours.values()) - min(ours.values()))
+    if min(abs(before_cap - norm) for norm in ours.values()) > allowed:
+        found.note(Basis.NOISE, f"{text}, where noise explains {allowed:.2g}; {PRIVATE}")
+    return text

@@ -27,6 +27,7 @@ NOISE_ABOVE = 4.0
 """How many times the gap between our two figures the published one may lie outside them."""
 UNDERSTATED = 0.5
 """A published figure under this share of the least that we allow is false."""
+PRIVATE = "that is only a doubt, since the entry's own adapter is private"
 
 
 @dataclass(frozen=True)
@@ -65,21 +66,25 @@ def compare_kl(
     least = (1 - share) * low - NOISE_BELOW * (high - low) - LEAST_TOLERANCE
     most = (1 + share) * high + NOISE_ABOVE * (high - low) + LEAST_TOLERANCE
     measured = " and ".join(f"{each.per_token:.3g} in {each.precision}" for each in ours)
-    text = (
-        f"on {count(len(claim.replies), 'reply')} the KL for each token is {measured}, and is published as {stated:.3g}"
-    )
+    whose = "the winner's" if is_own_adapter else "this entry's"
+    replies = count(len(claim.replies), "reply")
+    text = f"{whose} KL from the head is published as {stated:.3g} a token, and on {replies} we measure {measured}"
     crossed = _crossed_bar(claim, ours)
-    doubt = claim.doubt or (None if is_own_adapter else "our figure is of our own replay of its training")
+    tokens_per_reply = ours[0].tokens / len(claim.replies)
     if least <= stated <= most:
-        if crossed:
+        if not least <= claim.per_reply / tokens_per_reply <= most:
+            found.note(Basis.NOISE, f"{text}, but kl_seq is {claim.per_reply:.3g}, and ours {ours[0].per_reply:.3g}")
+        elif crossed:
             found.note(Basis.ODDITY, f"{text}; {crossed}, by less than rounding can explain")
         return f"{text}; {_standing(claim, ours)}", ours
     text = f"{text}; {crossed}" if crossed else text
     hides_a_veto = stated <= claim.ceiling < least
-    if not hides_a_veto and not stated < UNDERSTATED * least:
-        found.note(Basis.NOISE, text)
-    elif doubt:
-        found.note(Basis.INFERENCE, f"{text}, but {doubt}")
+    if not is_own_adapter:
+        found.note(Basis.NOISE, f"{text}; {PRIVATE}")
+    elif not hides_a_veto and not stated < UNDERSTATED * least:
+        found.note(Basis.NOISE, f"{text}; a noisier trainer might explain that")
+    elif claim.doubt:
+        found.note(Basis.INFERENCE, f"{text}, but {claim.doubt}")
     else:
         found.note(Basis.RECORD, text)
     return "", ours
@@ -92,7 +97,7 @@ def _standing_of(claim: KlClaim, per_token: float, per_reply: float) -> str:
         return f"under the floor of {claim.floor:g}"
     if claim.reply_floor and per_reply < claim.reply_floor:
         return f"under the floor of {claim.reply_floor:g} for each reply"
-    return "within the bars"
+    return "clear of the KL's floor and ceiling"
 
 
 def _standing(claim: KlClaim, ours: Sequence[Measured]) -> str:

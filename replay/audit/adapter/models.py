@@ -46,7 +46,10 @@ class Models:
 
         The fast product may differ in a last bit, which matters only where every processor must give one figure.
         """
-        wanted, route = self._training.head(), self._training.route()
+        wanted, route = self._training.head(), self._training.route.or_none()
+        if route is None:
+            lack = self._training.route.error
+            raise CannotRunError(f"the KL needs the head's fp32 master, and {lack}; give one with --master")
         with wanted.store.workspace() as folder:
             with _as_undecided("the folded candidate"):
                 self._opener.checked(route.master)  # No published hash will show that the store's copy is sound.

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from replay.audit.adaptation import AdapterRecipe, Schedule
 from replay.audit.adapter import dropped
-from replay.audit.adapter.products import Adapter, Pair, product_norm
+from replay.audit.adapter.products import Adapter, Pair, product_norm, ratio
 from replay.bf16 import Array
 from replay.checkpoints.writing import write_tensors
 from replay.engine.course import Course
@@ -72,11 +73,16 @@ class Replay:
             self.course.run_to(updates)
         self.reached = max(self.reached, updates)
         whole = self.course.point.history
-        return History(whole.losses[:updates], whole.gradient_norms[:updates], whole.idle)
+        return replace(whole, losses=whole.losses[:updates], gradient_norms=whole.gradient_norms[:updates])
 
     def adapter(self) -> Adapter:
         """After every update, and the cap."""
         return self._finished()[0]
+
+    def swing(self) -> float:
+        """How much one token or one cut could change, as a share of the whole training's squared slopes."""
+        history = self.history(self._plan.updates)
+        return ratio(history.largest_swing, history.squared_slopes)
 
     def norm_before_cap(self) -> float:
         return self._finished()[1]
@@ -136,10 +142,10 @@ class Retraining:
             self._second = Replay(engine, self.plan, self._start, self.recipe, self._probes, self._stack)
         return self._second
 
-    def suspects(self, replay: Replay, published: Adapter) -> list[dropped.Suspect]:
-        """None are looked for where the updates or the rows are too many."""
+    def search(self, replay: Replay, published: Adapter) -> dropped.Search:
+        """Nothing is looked for where the updates or the rows are too many."""
         if not self._probes:
-            return []
+            return dropped.Search()
         b_values = {factor_name(name, UP): pair.b_OR.ravel() for name, pair in published.items()}
         published_P = np.concatenate([b_values[name][places] for name, places in sorted(self._probes.items())])
         notes = [replay.course.notes(update) for update in range(self.plan.updates)]

@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import Any
 
 from replay.audit.adaptation import AdapterClaims
-from replay.audit.adapter.agreement import Agreement
+from replay.audit.adapter.agreement import Agreement, room_left
 from replay.audit.adapter.retraining import Retraining
 from replay.engine.machine import describe
 
@@ -32,7 +32,7 @@ def training_sections(run: Retraining, claims: AdapterClaims | None, agreement: 
             "losses": list(claims.losses) if claims else [],
             "gradient_norms": list(claims.gradient_norms) if claims else [],
         },
-        **dict.fromkeys(("cosine", "distance", "noise", "size", "nearer")),
+        **dict.fromkeys(("cosine", "distance", "noise", "size", "room", "nearer")),
         "modules": {},
         "edited": [],
     }
@@ -68,6 +68,7 @@ def _agreement_figures(agreement: Agreement) -> dict[str, Any]:
         "distance": _finite(whole.distance),
         "noise": _finite(noise.whole.distance) if noise else None,
         "size": _finite(whole.size),
+        "room": _finite(room_left(agreement)),
         "nearer": agreement.nearer.precision,
         "modules": modules,
         "edited": agreement.edited,

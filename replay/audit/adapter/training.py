@@ -13,7 +13,8 @@ from replay.audit.adapter.kl import Measured, compare_kl
 from replay.audit.adapter.models import Models
 from replay.audit.adapter.opening import Opener
 from replay.audit.adapter.products import Adapter, Published
-from replay.audit.adapter.retraining import Replay, Retraining, other_precision, with_seeded_start
+from replay.audit.adapter.readings import Readings
+from replay.audit.adapter.retraining import Replay, Retraining, other_precision
 from replay.audit.adapter.sections import training_sections
 from replay.audit.options import Options
 from replay.engine import machine
@@ -54,12 +55,10 @@ class TrainingAudit:
         self._training = training
         self._published = published
         self._options = options
-        self._stack = stack
-        self._progress = opener.progress
         self._engine = Engine(settings, store, opener.progress)
         self._models = Models(training, opener, settings.cpu_threads, stack)
         self._claims = winner.claims if published and (winner := published.or_none()) else None
-        self._runs = Attempt(self._first_updates)
+        self._readings = Attempt(lambda: Readings(training, self._models.head(), self._claims, self._engine, stack))
         self._run: Retraining | None = None
         self._agreement: Agreement | None = None
         self._result = Result()
@@ -86,29 +85,6 @@ class TrainingAudit:
             result.sections |= ours
         return result
 
-    def _first_updates(self) -> list[Retraining]:
-        """A run for each way of reading the batch, the likeliest first, or the one whose first update fits best."""
-        recipe, schedules = self._training.recipe(), self._training.schedules()
-        if not schedules[0]().plan.updates:
-            raise CannotRunError("no row of the batch carries a signal, so it has no update")
-        folder = self._stack.enter_context(self._engine.store.workspace())
-        start = with_seeded_start(self._models.head(), recipe, folder)
-        first = Retraining(self._engine, schedules[0](), start, recipe, self._stack)
-        self._announce(first)
-        runs = [first, *(Retraining(self._engine, each(), start, recipe, self._stack) for each in schedules[1:])]
-        if len(runs) > 1 and (figures.norm_gap(first.first, self._claims, 1) or 0) > figures.READ_ALIKE:
-            runs.sort(key=lambda run: figures.norm_gap(run.first, self._claims, 1) or 0)
-        return runs
-
-    def _announce(self, run: Retraining) -> None:
-        tokens = sum(own for _, own in run.plan.tokens_by_update())
-        done = run.first.course.done
-        earlier = f"; {done:,} done in an earlier run" if done else ""
-        self._progress.note(
-            f"The batch gives {count(run.plan.updates, 'update')} over {count(tokens, 'token')}{earlier}."
-        )
-        self._progress.note(figures.first_update_news(run, self._claims))
-
     def _whole(self, run: Retraining) -> Retraining:
         """Raises CannotRunError, once the updates asked for are done, if they are not all."""
         self._run = run
@@ -131,19 +107,22 @@ class TrainingAudit:
         def replayed(found: Findings) -> str:
             assert self._published is not None
             published = self._published()
-            for run in self._runs():
-                attempt = Findings()
-                self._agreement = None
-                self._agreement = compare(attempt, self._whole(run), published.adapter)
-                if not attempt.contradictions:
+            tried: list[tuple[Agreement, Findings, Retraining]] = []
+            for run in self._readings():
+                findings = Findings()
+                tried.append((compare(findings, self._whole(run), published.adapter), findings, run))
+                # Only a reading that brings us nearer can excuse what another accuses of.
+                agreement, findings, run = min(tried, key=lambda each: each[0].found.whole.distance)
+                if not findings.contradictions:
                     break
-            assert self._agreement is not None
-            is_likeliest = run.schedule is self._training.schedules()[0]()
-            reading = "" if is_likeliest else f"with {run.schedule.reading}, "
-            found.take(attempt, reading)
-            text = f"{reading}after {count(run.plan.updates, 'update')}, {self._agreement.figures}"
+            self._whole(run)
+            self._agreement = agreement
+            reading = "" if run is self._readings().likeliest else f"with {run.schedule.reading}, "
+            found.take(findings, reading)
+            text = f"{reading}after {count(run.plan.updates, 'update')}, {agreement.figures}"
             if not found.all:
-                self._result.summary += [sentence(text), what_it_vouches_for(run, self._agreement)]
+                news = f"The winner's adapter follows from its batch: {text}. B·A is its change to the weights."
+                self._result.summary += [news, what_it_vouches_for(run, agreement)]
                 self._result.is_reproduced = self._result.sections["replay"]["checkpoint"] == published.weights_sha256
             return text
 
@@ -153,13 +132,10 @@ class TrainingAudit:
         @check("replay.step_norm")
         def replayed(found: Findings) -> str:
             self._training.stated_norms()
-            for run in self._runs():
-                attempt = Findings()
-                text = figures.compare_step_norm(attempt, self._whole(run), self._training)
-                if not attempt.all:
-                    self._result.summary.append(sentence(text))
-                    break
-            found.take(attempt)
+            # A norm hardly depends on the tokens, so another reading would not change it.
+            text = figures.compare_step_norm(found, self._whole(self._readings().likeliest), self._training)
+            if not found.all:
+                self._result.summary.append(f"{sentence(text)} That tests the rate and the updates, not the rows.")
             return text
 
         return replayed()
@@ -169,12 +145,12 @@ class TrainingAudit:
         out = self._options.out
         assert out is not None
         try:
-            run = self._run or self._whole(self._runs()[0])
+            run = self._run or self._whole(self._readings().likeliest)
             saving.save_adapter(saving.weights_file(run.first.adapter()), self._training.config(), out)
         except CANNOT_RUN as error:
             self._result.summary.append(f"Nothing was written to {out}: {error}.")
         else:
-            self._result.summary.append(f"Our {run.first.precision} replay's adapter is in {out.resolve()}.")
+            self._result.summary.append(f"Our {run.first.precision} replay's adapter is in {out}.")
 
     def _check_kl(self) -> Check:
         @check("replay.kl")

@@ -37,7 +37,7 @@ def information(x_UP: Array, weights_P: Array) -> Array:
     counted = np.flatnonzero(weights_P)
     for start in range(0, len(counted), BLOCK):
         at = counted[start : start + BLOCK]
-        block = x_UP.take(at, axis=1) * np.sqrt(weights_P[at])
+        block = x_UP[:, at] * np.sqrt(weights_P[at])
         total += block @ block.T
     return total
 

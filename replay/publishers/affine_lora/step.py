@@ -37,7 +37,7 @@ _ALWAYS_UNCHECKED = "the seeds, that the replies came from the models named, and
 _CAVEATS = {
     "documents": ("the replies' grades, the adapters and their folds: use --depth weights", _ALWAYS_UNCHECKED),
     "weights": ("that each winner's adapter follows from its batch", _ALWAYS_UNCHECKED),
-    "full": (_ALWAYS_UNCHECKED,),
+    "full": ("who wrote the batches' outputs, and their rewards for prompts outside the pool", _ALWAYS_UNCHECKED),
 }
 
 
@@ -48,8 +48,11 @@ def describe_round(
     files = RoundFiles(publisher, publisher.round(number), asked)
     weights = Weights(files.chain, options.given, progress)
     batch = EntryBatch(files, weights, options.batch, progress)
-    if batch.loser and not asked.miner.is_named:
-        files.asked = replace(asked, miner=Miner(batch.loser.row.hint("hotkey"), batch.loser.row.hint("uid")))
+    if batch.loser:
+        if asked.miner.is_named and not asked.miner.made(batch.loser):
+            raise InputError(f"{options.batch}: {batch.whose} batch, not that of {asked.miner}; leave one out")
+        miner = Miner(batch.loser.row.hint("hotkey"), batch.loser.row.hint("uid"))
+        files.asked = replace(asked, miner=miner, has_own_batch=True)
     error = batch.entry.error
     has_entry = not (isinstance(error, CannotRunError) and error.excused)
     _refuse_flags_without_use(batch, options, has_entry=has_entry)
@@ -122,6 +125,8 @@ def _own_findings(
     if regraded := grades.sections["grades"]["regraded"]:
         scope = scope.replace(GRADES_CLAIMED, f"We regraded {count(regraded, 'published reply')}")
     sections = {**own.sections, **grades.sections}
+    # A replay is what depth full is asked for, so it comes before the story of the round.
+    own = replace(own, leads=depth != "full" or batch is None or files.asked.miner.is_named)
     return replace(
         own, checks=[*checks, *grades.checks], scope=scope, summary=[*own.summary, *grades.summary], sections=sections
     )
@@ -195,7 +200,15 @@ def round_series(choice: SiteChoice, first: str, last: str, asked: Asked, progre
         may_withhold=False,
         caveats=_CAVEATS,
         gaps=_gaps,
+        remark=_remark,
     )
+
+
+def _remark(report: Report) -> str:
+    training = report.sections.get("training")
+    if not training or training["cosine"] is None:
+        return ""
+    return f"training replayed: cosine {training['cosine']:.3f}, vouched for to within {training['room']:.0%}"
 
 
 def _gaps(report: Report) -> list[str]:

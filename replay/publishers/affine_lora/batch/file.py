@@ -16,7 +16,7 @@ from replay.hashing import sha256
 from replay.publishers.affine_lora.publisher import RoundsPublisher, batch_link
 from replay.publishers.affine_lora.record import is_number
 from replay.trust import Basis, CannotRunError, Finding, basis_of_wrong_bytes
-from replay.wording import brief, count
+from replay.wording import brief, join_truncated
 
 STAGED = "affine-batch-v4"
 _TOP_KEYS = {
@@ -118,9 +118,10 @@ def given_batch(path: Path, hashes: Collection[str], whose: str) -> BatchBytes:
     raw = jsontext.read_file(path, jsontext.MAX_BATCH_BYTES)
     original = raw if sha256(raw) in hashes else _before_resaving(raw, str(path), hashes)
     if original is None:
-        expected = next(iter(hashes)) if len(hashes) == 1 else f"that of one of {count(len(hashes), 'entry')}"
+        jsontext.parse(raw, str(path), jsontext.MAX_BATCH_BYTES, last_key_wins=True)  # It names any plainer cause.
+        expected = join_truncated(sorted(each[:12] for each in hashes), 6, " or ")
         remedy = f"give --batch {whose}, as it was submitted"
-        raise InputError(f"{path}: SHA-256 expected {expected}, found {sha256(raw)}; {remedy}")
+        raise InputError(f"{path}: SHA-256 expected {expected}, found {sha256(raw)[:12]}; {remedy}")
     return BatchBytes(str(path), original, [], is_right=True)
 
 

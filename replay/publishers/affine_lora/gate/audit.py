@@ -37,6 +37,8 @@ class Asked:
     miner: Miner = field(default_factory=Miner)
     params: Sequence[Params] = ()
     tasks: Sequence[Task] = ()
+    has_own_batch: bool = False
+    """The miner lost, and gave their file, so their own veto can be checked."""
 
     @classmethod
     def of(cls, request: Request) -> "Asked":
@@ -76,6 +78,9 @@ def judge_round(files: RoundFiles) -> OwnFindings:
     lost_samples = decision.lost_samples(record, params.or_none())
     by_the_draw = [draws.check_draw(inputs), draws.check_anchors(inputs), draws.check_anchor_choice(inputs)]
     by_the_scores = [decision.check_extent(record, params), decision.check_decision(record, judging), retest]
+    ours = judging.or_none()
+    vetoed = ours.deciding_veto if ours else None
+    is_own_veto = bool(vetoed and files.asked.has_own_batch and files.asked.miner.made(vetoed.entry))
     checks = [
         _check_params(record, params),
         check_listing(files.publisher, record),
@@ -84,24 +89,23 @@ def judge_round(files: RoundFiles) -> OwnFindings:
         *resting_on(lost_samples, [decision.check_scores(record, params)]),
         *resting_on(files.unknown_rules, by_the_draw),
         *resting_on(files.unknown_rules or lost_samples, by_the_scores),
-        decision.check_vetoes(record, judging),
+        decision.check_vetoes(record, judging, is_checkable=is_own_veto),
     ]
-    ours = judging.or_none()
     story = Story(record, ours, files.asked.miner, files.publisher.history.get(record.number + 1))
     summary = story.lines()
     if retest.status == "pass":
         is_about_the_miner = files.asked.miner.uid == record.hint("confirmation.pending_uid", -1)
         summary.insert(0 if is_about_the_miner else len(summary), sentence(f"retest: {retest.detail}"))
     scope = GRADES_CLAIMED
-    if ours and ours.deciding_veto:
-        scope += ", and a veto that cannot be checked decided the round"
+    if vetoed:
+        scope += f", and {decision.veto_name(is_checkable=is_own_veto)} decided the round"
     was_run = Attempt(lambda: record.was_run).or_none() is not False
     return OwnFindings(
         checks=checks,
         scope=scope if was_run else "No model was run, so there is no draw and no score",
         summary=summary,
         leads=True,
-        not_checked=_not_checked(record) if was_run else (),
+        not_checked=_not_checked(files) if was_run else (),
         sections={"round": record.id, "gate": story.section(), "recipe": _recipe_section(params.or_none())},
     )
 
@@ -125,12 +129,13 @@ def _judging(record: Round, params: Attempt[Params]) -> Judging:
     return Judging(record, params())
 
 
-def _not_checked(record: Round) -> list[str]:
+def _not_checked(files: RoundFiles) -> list[str]:
+    losers = "the other losers'" if files.asked.has_own_batch else "the losers'"
     lines = [
         "that the replies came from the models named, and were not picked among several",
-        "the losers' KL figures and duplicate verdicts, whose batches and adapters are private, and who was skipped",
+        f"{losers} KL figures and duplicate verdicts, whose batches and adapters are private, and who was skipped",
     ]
-    if record.has("parent_outcomes"):
+    if files.record.has("parent_outcomes"):
         lines.append("the grades behind the retest's parent_outcomes, which have no text")
     return lines
 

@@ -239,13 +239,17 @@ def _check_unrun(found: Findings, record: Round) -> str:
     return f"{NOT_RUN}, and nobody was crowned"
 
 
+def veto_name(*, is_checkable: bool) -> str:
+    return "the veto on this entry" if is_checkable else "a veto that cannot be checked"
+
+
 @check("gate.vetoes", advice=True)
-def check_vetoes(found: Findings, record: Round, judging: Attempt[Judging]) -> str:
+def check_vetoes(found: Findings, record: Round, judging: Attempt[Judging], *, is_checkable: bool) -> str:
     """Whether the result would stand without the vetoes that rest on private batches and adapters."""
     require_run(record)
     if judging.error:
         raise nothing_to_check("the entries could not be judged")
     if vetoed := judging().deciding_veto:
         text = f"{vetoed.entry.name} would have won, but {vetoed.vetoes[0]}"
-        found.note(Basis.ODDITY, f"a veto that cannot be checked decided this round: {text}")
+        found.note(Basis.ODDITY, f"{veto_name(is_checkable=is_checkable)} decided this round: {text}")
     return "no scored entry would have won but for a veto that cannot be checked"

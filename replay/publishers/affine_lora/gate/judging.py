@@ -225,7 +225,9 @@ class Judging:
         params, entry = self.params, judged.entry
         vetoes = []
         if params["max_kl_tok"] and entry.figure("kl_tok") > params["max_kl_tok"]:
-            vetoes.append(f"its KL of {entry.figure('kl_tok'):.3g} is over the ceiling of {params['max_kl_tok']:g}")
+            vetoes.append(
+                f"its published KL of {entry.figure('kl_tok'):.3g} is over the ceiling of {params['max_kl_tok']:g}"
+            )
         if self._may_have_recited(judged) and entry.row.hint("reason", "").startswith(RECITATION):
             vetoes.append("its batch is said to recite the pool's tasks")
         return vetoes

@@ -1,6 +1,7 @@
 """The replies on which an entry's KL was measured, in tokens, beside the published figure and the bars."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,11 +14,18 @@ from replay.publishers.affine_lora.batch.entered import LONE_SURROGATE
 from replay.publishers.affine_lora.batch.tokens import Encoder, chat_prompt
 from replay.publishers.affine_lora.gate.audit import RoundFiles
 from replay.publishers.affine_lora.gate.drawing import kl_positions
+from replay.publishers.affine_lora.pool import SYSTEM_TEXT
 from replay.publishers.affine_lora.publisher import replies_link
 from replay.publishers.affine_lora.record import Entry
 from replay.publishers.affine_lora.replies import files as reply_files
 from replay.training.rows import TokenRow
 from replay.trust import CannotRunError, nothing_to_check
+
+
+class _Exchange(NamedTuple):
+    system: str | None
+    problem: str
+    reply: str
 
 
 def kl_claim(files: RoundFiles, entry: Entry, encoder: Attempt[Encoder]) -> KlClaim:
@@ -35,9 +43,9 @@ def kl_claim(files: RoundFiles, entry: Entry, encoder: Attempt[Encoder]) -> KlCl
     if not positions:
         raise CannotRunError(f"{entry.row.where()} has a KL, but no reply to measure it on")
     texts = _texts(files, entry, positions)
-    prompts = encoder().ids([prompt for prompt, _ in texts])
+    prompts = encoder().ids([chat_prompt(each.problem, system_turn=each.system is not None) for each in texts])
     replies = []
-    for position, prompt, reply in zip(positions, prompts, encoder().ids([reply for _, reply in texts]), strict=True):
+    for position, prompt, reply in zip(positions, prompts, encoder().ids([each.reply for each in texts]), strict=True):
         ended = reply if outcomes[0][position] == "C" else np.append(reply, encoder().end_of_turn())
         if not len(ended):
             raise CannotRunError(f"the reply at task_pos {position} is said to have hit the cap, and is empty")
@@ -46,6 +54,8 @@ def kl_claim(files: RoundFiles, entry: Entry, encoder: Attempt[Encoder]) -> KlCl
     doubt = None
     if tokens != entry.figure("kl_tokens"):
         doubt = f"we count {tokens:,} tokens in those replies, and kl_tokens is {entry.figure('kl_tokens')}"
+    elif any(each.system != SYSTEM_TEXT for each in texts):
+        doubt = "those replies do not have the system turn that we know"
     elif params.hint("eval_merged") is not True:
         doubt = "these params do not say that entries were folded before they were measured"
     per_reply = entry.figure("kl_seq")
@@ -60,8 +70,8 @@ def kl_claim(files: RoundFiles, entry: Entry, encoder: Attempt[Encoder]) -> KlCl
     )
 
 
-def _texts(files: RoundFiles, entry: Entry, positions: list[int]) -> list[tuple[str, str]]:
-    """The prompt and the text of the first sample at each position."""
+def _texts(files: RoundFiles, entry: Entry, positions: list[int]) -> list[_Exchange]:
+    """The first sample at each position."""
     link, raw = _own_file(files, entry)
     wanted = set(positions)
     texts = {}
@@ -70,12 +80,11 @@ def _texts(files: RoundFiles, entry: Entry, positions: list[int]) -> list[tuple[
             messages = {message.role: message.content for message in row.prompt or ()}
             is_whole = messages.get("user") and row.completion_text is not None
             if row.sample_index == 0 and row.task_pos in wanted and is_whole:
-                prompt = chat_prompt(messages["user"] or "", system_turn="system" in messages)
-                texts[row.task_pos] = prompt, row.completion_text or ""
+                texts[row.task_pos] = _Exchange(messages.get("system"), str(messages["user"]), str(row.completion_text))
     except InputError as error:
         raise CannotRunError(str(error)) from None
     for position in positions:
-        if position not in texts or LONE_SURROGATE.search("".join(texts[position])):
+        if position not in texts or LONE_SURROGATE.search(texts[position].problem + texts[position].reply):
             raise CannotRunError(f"{link} has no readable prompt and text at task_pos {position}, which the KL needs")
     return [texts[position] for position in positions]
 
@@ -92,8 +101,13 @@ def _own_file(files: RoundFiles, entry: Entry) -> tuple[str, bytes]:
             return entry is record.known_winner
         return file.hint("role") == "entry" and file.hint("queue_pos") == entry.row["queue_pos"]
 
+    own = [file for file in meta.each("files") if is_own(file)]
     failure = nothing_to_check("the entry's replies are not served, and its KL is measured on them")
-    for file in filter(is_own, reply_files.listed_files(meta)):
+    if entry is record.known_winner and all(file.hint("rows") == 0 and not file.hint("missing") for file in own):
+        failure = CannotRunError(f"{meta.name} lists no reply of the winner's, though the round has their outcomes")
+    for file in own:
+        if file.hint("missing") and not file.hint("sha256"):
+            continue
         link = reply_files.link_of(file)
         try:
             raw = publisher.site.read_pinned(link, file["sha256"], reply_files.MAX_FILE_BYTES)
