@@ -17,6 +17,7 @@ from replay.checkpoints.tensors import StoredTensor
 from replay.engine import divergence, tiles
 from replay.engine.course import Course
 from replay.engine.engine import Engine
+from replay.engine.logits import _largest
 from replay.engine.settings import Settings
 from replay.errors import InputError
 from replay.models import linear_attention
@@ -297,6 +298,13 @@ def test_the_kl_is_transformers_over_every_slice_tile_and_wave(tmp_path, monkeyp
         for settings in (Settings(threads=1, tiling=SMALL_TILES), Settings(threads=3, tiling=SMALL_TILES))
     ]
     assert found[0] == found[1] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("width", [272, 1280, 4096, 4100])
+def test_the_largest_logits_are_topks(width):
+    values = torch.randn(9, width, generator=torch.Generator().manual_seed(width))
+    values[0, :: width // 16] += 10
+    assert all(map(torch.equal, _largest(values, 20), values.topk(20)))
 
 
 def test_cached_scores_are_never_another_adapters(tmp_path):

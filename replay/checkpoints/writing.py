@@ -9,6 +9,7 @@ import json
 import math
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
@@ -49,7 +50,8 @@ def write_tensors(
         for chunk in chunks:
             for file, values in zip(files, chunk, strict=True):
                 file.write(values.astype("<f4", copy=False).data)
-    return [read_tensors(path, file_sha256(path)) for path in paths]
+    with ThreadPoolExecutor() as pool:
+        return list(map(read_tensors, paths, pool.map(file_sha256, paths)))
 
 
 def rewrite(template: Checkpoint, replacement: Replacement, out: Path | None = None) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 Frozen weights stay loaded from one update to the next, as far as memory allows. The adapter and its moments pass
 between updates through the journal's files, so every rank can read them and each update is a resume point.
-A row's pre-pass runs just before its first update, on the adapter that its stage began with.
+A row's pre-pass runs shortly before its first update, on the adapter that its stage began with.
 """
 
 import math
@@ -35,6 +35,8 @@ from replay.wording import count
 
 UPDATE_COST = 2.3
 """A forward and a backward pass with frozen weights, in units of a forward pass. See benchmarks/training.py."""
+PRE_PASS_TOKENS = 2**14
+"""Small updates share a pre-pass of about this size, which keeps every thread busy. It changes no result."""
 
 
 class Course:
@@ -92,33 +94,41 @@ class Course:
         if self.done >= updates:
             return
         precision = self._engine.settings.precision
-        costs = self._costs(updates)
+        tokens = self._plan.tokens_by_update()[:updates]
         progress = Portions(self._engine.progress)
-        progress.begin(f"Replaying {count(updates - self.done, 'update')} in {precision}", sum(map(sum, costs)))
+        total = sum(new + UPDATE_COST * own for new, own in tokens[self.done :])
+        progress.begin(f"Replaying {count(updates - self.done, 'update')} in {precision}", total)
         engine = replace(self._engine, progress=progress)
-        for pre_pass, update in costs:
-            with progress.portion(pre_pass):
-                terms = self._terms(engine)
-            with progress.portion(update):
-                self._update(engine, terms)
+        while self.done < updates:
+            span = self._next_span(tokens)
+            with progress.portion(sum(tokens[update][0] for update in span)):
+                self._prepare(engine, span)
+            for update in span:
+                with progress.portion(UPDATE_COST * tokens[update][1]):
+                    self._update(engine)
 
-    def _costs(self, updates: int) -> list[tuple[float, float]]:
-        """Of each update that is left, and of the pre-pass before it."""
-        return [(pre_pass, UPDATE_COST * own) for pre_pass, own in self._plan.tokens_by_update()[self.done : updates]]
+    def _next_span(self, tokens: Sequence[tuple[int, int]]) -> range:
+        """The next updates that share one pre-pass. A stage's first update stands alone, since it needs none."""
+        number, place = self._place(self.done)
+        limit = self.done + 1 if place == 0 else min(len(tokens), self._stage_starts[number + 1])
+        stop, size = self.done, 0
+        while stop < limit and size < PRE_PASS_TOKENS:
+            size += tokens[stop][1]
+            stop += 1
+        return range(self.done, stop)
 
     def _scores_folder(self, stage: int) -> Path:
         return self._journal.folder / f"scores-{stage}"
 
-    def _terms(self, engine: Engine) -> list[Term]:
-        number, place = self._place(self.done)
+    def _prepare(self, engine: Engine, span: range) -> None:
+        number, place = self._place(span.start)
         stage = self._plan.stages[number]
-        minibatch = stage.minibatches[place]
         if place <= 1:
             self._objectives.clear()  # Those of a first update hold for it alone.
-        if new := [row for row, _ in minibatch if row not in self._objectives]:
+        rows = {row for minibatch in stage.minibatches[place : place + len(span)] for row, _ in minibatch}
+        if new := sorted(rows - self._objectives.keys()):
             scorer = _StageScorer(engine, self._stage_model(), self._scores_folder(number), is_first_update=place == 0)
             self._objectives |= zip(new, stage.loss.prepare([stage.rows[row] for row in new], scorer), strict=True)
-        return [Term(self._objectives[row], weight) for row, weight in minibatch]
 
     def _stage_model(self) -> Model:
         """While every B is 0 the adapter adds nothing, so it is left out."""
@@ -127,9 +137,10 @@ class Course:
             return self._model.with_tensors(factors)
         return self._model.without_adapter()
 
-    def _update(self, engine: Engine, terms: Sequence[Term]) -> None:
+    def _update(self, engine: Engine) -> None:
         number, place = self._place(self.done)
         stage, point = self._plan.stages[number], self.point
+        terms = [Term(self._objectives[row], weight) for row, weight in stage.minibatches[place]]
         scratch = self._journal.folder / f"update-{self.done}"
         scratch.mkdir(exist_ok=True)
         job = Job(

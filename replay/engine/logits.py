@@ -12,6 +12,9 @@ from replay.engine.blocks import MATRIX
 from replay.models.ops import Context
 from replay.training.rows import Readout, Scores
 
+COMB_TEETH = 16
+"""A comb is this many evenly spaced columns, whose maximum vector instructions take quickly."""
+
 
 class TileLogits:
     """What one tile has learnt from the slices so far. Slices come in order, so the sums have one order."""
@@ -44,7 +47,7 @@ class TileLogits:
             self._kept[first_id] = weights_KV, peak_K1
 
     def _merge_top(self, logits_KV: Tensor, first_id: int) -> None:
-        top_KN, ids_KN = logits_KV.topk(min(self._top_k, logits_KV.shape[1]))
+        top_KN, ids_KN = _largest(logits_KV, min(self._top_k, logits_KV.shape[1]))
         if first_id:
             both = torch.cat([self._top_KN, top_KN], dim=1)
             top_KN, order_KN = both.topk(min(self._top_k, both.shape[1]))
@@ -84,6 +87,18 @@ class TileLogits:
             mode="sum",
             per_sample_weights=slopes_KN[is_needed_KN].to(matrix_VD.dtype),
         )
+
+
+def _largest(logits_KV: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """As `topk`, which is slow on long rows. The largest values lie in the combs whose own largest are largest."""
+    combs, rest = divmod(logits_KV.shape[1], COMB_TEETH)
+    if rest or combs < 4 * count:
+        return logits_KV.topk(count)
+    best_KN = logits_KV.view(-1, COMB_TEETH, combs).amax(1).topk(count, sorted=False).indices
+    teeth = torch.arange(0, logits_KV.shape[1], combs, device=logits_KV.device)
+    columns = (best_KN[:, :, None] + teeth).flatten(1)
+    top_KN, places_KN = logits_KV.gather(1, columns).topk(count)
+    return top_KN, columns.gather(1, places_KN)
 
 
 def _columns(ids: Tensor, first_id: int, logits_KV: Tensor) -> tuple[Tensor, Tensor]:

@@ -30,6 +30,8 @@ class MemoryPlan:
     wave_tokens: int
     least_bytes: int
     """What one thread needs when everything else is on disk."""
+    overlaps_layers: bool
+    """With every layer loaded, a thread goes on to the next one while the others finish this."""
 
 
 def _fill(sizes: Mapping[str, int], room: float) -> tuple[frozenset[str], int]:
@@ -91,14 +93,19 @@ def plan_memory(
         more += sum(embedding.values())
     spare -= used + more
 
+    is_resident = not streams_weights and len(gradients) == len(owned)
+    overlaps_layers = is_resident and threads > 1
     boundary = width * boundary_values(model, layers, tiling, training)
+    if overlaps_layers and not training:
+        boundary += width * sum(carried_values(model, layer, tiling.tokens) for layer in layers)
     kept = width * (sum(kept_values(model, layer) for layer in layers) + model.vocabulary) if training else 0
-    if not streams_weights and len(gradients) == len(owned):
+    if is_resident:
         wave = min(spare // (boundary + kept), RESIDENT_WAVE_TILES * threads * ranks * tiling.tokens)
     else:
         wave = min(max(spare // boundary, STREAMED_WAVE_TOKENS), MAX_WAVE_TOKENS)
     stash = min(spare, max(wave, longest_row) * boundary)
-    return MemoryPlan(threads, weights, gradients, stash, spare - stash, max(wave, 1), streaming + per_thread)
+    least = streaming + per_thread
+    return MemoryPlan(threads, weights, gradients, stash, spare - stash, max(wave, 1), least, overlaps_layers)
 
 
 def waves(lengths: Sequence[int], first: int, tokens: int) -> list[range]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import groupby
+from itertools import groupby, product
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from replay.engine.team import Team
 from replay.engine.tiles import BlockInUse, Tile, TileContext, backward_order
 from replay.engine.workers import Workers
 from replay.models.costs import kept_values, layer_flops
-from replay.models.layers import MLP_PREFIXES, decoder_layer
+from replay.models.layers import MLP_PREFIX, decoder_layer
 from replay.models.model import Model
 from replay.models.ops import Pullback, rms_norm
 from replay.progress import Progress
@@ -30,7 +30,7 @@ from replay.training.rows import Readout, RowLoss, Scores
 
 
 class Stream:
-    """In the stash, ("x", layer, tile) is a layer's input and ("dx", tile) the gradient on its way down."""
+    """In the stash, ("x", layer, tile) is a layer's input and ("dx", layer, tile) is its gradient."""
 
     def __init__(
         self,
@@ -96,8 +96,8 @@ class Stream:
         else:
             for tile in tiles:
                 self._stash.put(("x", self._layers.start, tile), self._receive(tile, self._team.rank - 1))
-        for layer in self._layers:
-            self._layer_forward(layer, tiles)
+        for layers in self._layer_groups():
+            self._layers_forward(layers, tiles)
         if self._team.is_last:
             return self._score(tiles, readout)
         for tile in tiles:
@@ -116,19 +116,27 @@ class Stream:
                 self._workers.map(partial(self._norm_backward, use), ordered)
         else:
             for tile in ordered:
-                self._stash.put(("dx", tile), self._receive(tile, self._team.rank + 1))
-        for layer in reversed(self._layers):
-            with sweep(self._blocks.layers[layer], ordered) as use:
-                self._workers.map(partial(self._tile_backward, layer, use), ordered)
-            self._drop_carries(use, ordered)
+                self._stash.put(("dx", self._layers.stop, tile), self._receive(tile, self._team.rank + 1))
+        for layers in reversed(self._layer_groups()):
+            with ExitStack() as stack:
+                uses = {layer: stack.enter_context(sweep(self._blocks.layers[layer], ordered)) for layer in layers}
+                self._workers.map(self._tile_backward, product(reversed(layers), ordered))
+            for use in uses.values():
+                self._drop_carries(use, ordered)
         for block in self._blocks.embedding:
             if self._team.is_first and block.trained:
                 with sweep(block, ordered) as use:
                     self._workers.map(partial(self._embedding_backward, block.pieces[0], use), ordered)
         for tile in ordered:
-            dx_TD = self._stash.pop(("dx", tile))
+            dx_TD = self._stash.pop(("dx", self._layers.start, tile))
             if not self._team.is_first:
                 self._team.send(dx_TD, self._team.rank - 1)
+
+    def _layer_groups(self) -> list[range]:
+        """The layers that are in use at one time. No thread starts on a group until all have finished the last."""
+        if self._plan.overlaps_layers:
+            return [self._layers]
+        return [range(layer, layer + 1) for layer in self._layers]
 
     def _receive(self, tile: Tile, rank: int) -> Tensor:
         return self._team.receive(self._prototype.new_empty(len(tile), self._architecture.hidden), rank)
@@ -183,30 +191,34 @@ class Stream:
             x_TD = _looked_up(slices, tile.inputs) if slices else self._loader.embeddings(tile.inputs)
             self._stash.put(("x", 0, tile), x_TD)
 
-    def _layer(self, layer: int, use: BlockInUse, tile: Tile, x_TD: Tensor) -> tuple[Tensor, Pullback]:
-        ctx = TileContext(use, tile)
+    def _layer(self, layer: int, tile: Tile, x_TD: Tensor) -> tuple[Tensor, Pullback]:
+        ctx = TileContext(self._uses[self._blocks.layers[layer].key], tile)
         return decoder_layer(ctx, self._architecture, layer, x_TD, stops_at_mlp=layer < self._idle_mixers)
 
-    def _layer_forward(self, layer: int, tiles: Sequence[Tile]) -> None:
-        kept = self._admit(tiles, kept_values(self._architecture, layer))
+    def _layers_forward(self, layers: range, tiles: Sequence[Tile]) -> None:
+        kept = {layer: self._admit(tiles, kept_values(self._architecture, layer)) for layer in layers}
 
-        def run(tile: Tile) -> None:
-            take = self._stash.get if tile.trains and tile not in kept else self._stash.pop
-            y_TD, back = self._layer(layer, use, tile, take(("x", layer, tile)))
-            if tile in kept:
+        def run(task: tuple[int, Tile]) -> None:
+            layer, tile = task
+            take = self._stash.get if tile.trains and tile not in kept[layer] else self._stash.pop
+            y_TD, back = self._layer(layer, tile, take(("x", layer, tile)))
+            if tile in kept[layer]:
                 self._pullbacks[layer, tile] = back
             self._stash.put(("x", layer + 1, tile), y_TD)
             self._progress.advance(self._flops(layer, tile))
 
-        with self._using(self._blocks.layers[layer]) as use:
-            self._workers.map(run, tiles)
-        self._drop_carries(use, [tile for tile in tiles if not tile.trains])
+        with ExitStack() as stack:
+            uses = [stack.enter_context(self._using(self._blocks.layers[layer])) for layer in layers]
+            self._workers.map(run, product(layers, tiles))
+        for use in uses:
+            self._drop_carries(use, [tile for tile in tiles if not tile.trains])
 
-    def _tile_backward(self, layer: int, use: BlockInUse, tile: Tile) -> None:
-        back = self._pullbacks.pop((layer, tile), None)
+    def _tile_backward(self, task: tuple[int, Tile]) -> None:
+        layer, tile = task
+        back = self._pullbacks.pop(task, None)
         if back is None:
-            _, back = self._layer(layer, use, tile, self._stash.pop(("x", layer, tile)))
-        self._stash.put(("dx", tile), back(self._stash.pop(("dx", tile))))
+            _, back = self._layer(layer, tile, self._stash.pop(("x", layer, tile)))
+        self._stash.put(("dx", layer, tile), back(self._stash.pop(("dx", layer + 1, tile))))
         self._progress.advance(2 * self._flops(layer, tile))
 
     def _final_norm(self, use: BlockInUse, tile: Tile, x_TD: Tensor) -> tuple[Tensor, Pullback]:
@@ -270,7 +282,7 @@ class Stream:
             dx_TD[len(tile) - len(tile.targets) :] = back(ctx.round(self._stash.pop(("dnormed", tile))))
         else:
             ctx.accumulate(FINAL_NORM, lambda *_: None)
-        self._stash.put(("dx", tile), dx_TD)
+        self._stash.put(("dx", self._layers.stop, tile), dx_TD)
 
     def _embedding_backward(self, piece: Piece, use: BlockInUse, tile: Tile) -> None:
         ids = tile.inputs - piece.first_row
@@ -280,7 +292,7 @@ class Stream:
             places = np.flatnonzero(has_gradient & (ids >= rows.start) & (ids < rows.stop))
             if len(places):
                 source, target = (torch.from_numpy(x).to(values.device) for x in (places, ids[places] - rows.start))
-                values.index_add_(0, target, self._stash.get(("dx", tile))[source])
+                values.index_add_(0, target, self._stash.get(("dx", 0, tile))[source])
 
         TileContext(use, tile).accumulate(MATRIX, add)
 
@@ -291,7 +303,7 @@ def _idle_mixers(blocks: Blocks) -> int:
         return 0
     for layer, block in enumerate(blocks.layers):
         if block.trained:
-            return layer + all(piece.name.startswith(MLP_PREFIXES) for piece in block.trained)
+            return layer + all(piece.name.startswith(MLP_PREFIX) for piece in block.trained)
     return len(blocks.layers)
 
 

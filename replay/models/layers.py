@@ -10,18 +10,20 @@ from replay.models.linear_attention import linear_attention
 from replay.models.ops import Context, Pullback, mlp, rms_norm
 
 Branch = Callable[[Tensor], tuple[Tensor, Pullback]]
-MLP_PREFIXES = ("mlp.", "post_attention_layernorm.")
+MLP_PREFIX = "mlp."
+_MLP_NORM = "post_attention_layernorm.weight"
 
 
 def decoder_layer(
     ctx: Context, model: Architecture, layer: int, x_TD: Tensor, *, stops_at_mlp: bool = False
 ) -> tuple[Tensor, Pullback]:
-    """With `stops_at_mlp`, nothing in the mixer or below it trains. The pullback then leaves the mixer out."""
+    """With `stops_at_mlp`, nothing below the MLP trains. The pullback then ends there, and its result means nothing."""
     mixer = linear_attention if model.is_linear[layer] else attention
     x_TD, back_mixer = _residual(ctx, model, "input_layernorm.weight", lambda x: mixer(ctx, model, x), x_TD)
-    x_TD, back_mlp = _residual(ctx, model, "post_attention_layernorm.weight", lambda x: mlp(ctx, x), x_TD)
     if stops_at_mlp:
-        return x_TD, back_mlp
+        y_TD, back_mlp = mlp(ctx, rms_norm(ctx, _MLP_NORM, x_TD, model.eps, model.zero_centred_norm)[0], is_lowest=True)
+        return ctx.round(y_TD.add_(x_TD)), back_mlp
+    x_TD, back_mlp = _residual(ctx, model, _MLP_NORM, lambda x: mlp(ctx, x), x_TD)
     return x_TD, lambda dy_TD: back_mixer(back_mlp(dy_TD))
 
 

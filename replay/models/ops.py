@@ -101,21 +101,28 @@ def linear_back(ctx: Context, names: Sequence[str], x_TI: Tensor, gradients: Seq
     for name, dy_TO in zip(names, gradients, strict=True):
         weight_OI = ctx.weight(f"{name}.weight")
         dx_TI = dy_TO @ weight_OI if dx_TI is None else ctx.round(dx_TI).addmm_(dy_TO, weight_OI)
-        ctx.add_product(f"{name}.weight", dy_TO, x_TI)
-        if ctx.trains(f"{name}.bias"):
-            ctx.add_gradient(f"{name}.bias", dy_TO.sum(0))
-        scale = ctx.adapter_scale(name)
-        if scale is not None:
-            dadapted_TO = dy_TO
-            if ctx.rounds and not _is_power_of_two(scale):
-                # Otherwise it makes no difference to scale the rank-sized factors instead.
-                dadapted_TO, scale = _scaled(ctx, dy_TO, scale), 1.0
-            ddown_TR = ctx.round(dadapted_TO @ ctx.weight(f"{name}.{UP}")).mul_(scale)
-            ctx.add_product(f"{name}.{UP}", dadapted_TO, _down(ctx, name, x_TI).mul_(scale))
-            ctx.add_product(f"{name}.{DOWN}", ddown_TR, x_TI)
+        ddown_TR = _add_own_gradients(ctx, name, x_TI, dy_TO)
+        if ddown_TR is not None:
             ctx.round(dx_TI).addmm_(ddown_TR, ctx.weight(f"{name}.{DOWN}"))
     assert dx_TI is not None
     return ctx.round(dx_TI)
+
+
+def _add_own_gradients(ctx: Context, name: str, x_TI: Tensor, dy_TO: Tensor) -> Tensor | None:
+    """Those of a projection's weight, bias and adapter. Returns that of A x, if there is an adapter."""
+    ctx.add_product(f"{name}.weight", dy_TO, x_TI)
+    if ctx.trains(f"{name}.bias"):
+        ctx.add_gradient(f"{name}.bias", dy_TO.sum(0))
+    scale = ctx.adapter_scale(name)
+    if scale is None:
+        return None
+    if ctx.rounds and not _is_power_of_two(scale):
+        # Otherwise it makes no difference to scale the rank-sized factors instead.
+        dy_TO, scale = _scaled(ctx, dy_TO, scale), 1.0
+    ddown_TR = ctx.round(dy_TO @ ctx.weight(f"{name}.{UP}")).mul_(scale)
+    ctx.add_product(f"{name}.{UP}", dy_TO, _down(ctx, name, x_TI).mul_(scale))
+    ctx.add_product(f"{name}.{DOWN}", ddown_TR, x_TI)
+    return ddown_TR
 
 
 def inverse_length(x: Tensor, scale: float, eps: float) -> Tensor:
@@ -158,11 +165,17 @@ def gated_projection_back(ctx: Context, name: str, gate: Tensor, value: Tensor, 
     return [ctx.round(silu_back(ctx.round(dproduct.mul_(value)), gate)), dvalue]
 
 
-def mlp(ctx: Context, x_TD: Tensor) -> tuple[Tensor, Pullback]:
+def mlp(ctx: Context, x_TD: Tensor, *, is_lowest: bool = False) -> tuple[Tensor, Pullback]:
+    """If it is the lowest part that trains, its input needs no gradient, and the pullback gives back what it got."""
     names = ("mlp.gate_proj", "mlp.up_proj")
     gate_TF, up_TF = (linear(ctx, name, x_TD) for name in names)
 
     def back(dy_TD: Tensor) -> Tensor:
-        return linear_back(ctx, names, x_TD, gated_projection_back(ctx, "mlp.down_proj", gate_TF, up_TF, dy_TD))
+        gradients = gated_projection_back(ctx, "mlp.down_proj", gate_TF, up_TF, dy_TD)
+        if not is_lowest:
+            return linear_back(ctx, names, x_TD, gradients)
+        for name, gradient_TF in zip(names, gradients, strict=True):
+            _add_own_gradients(ctx, name, x_TD, gradient_TF)
+        return dy_TD
 
     return linear(ctx, "mlp.down_proj", silu_gate(ctx, gate_TF, up_TF)), back

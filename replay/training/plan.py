@@ -136,7 +136,7 @@ class Plan:
         return hasher.hexdigest()
 
     def rows_by_update(self) -> Iterator[tuple[list[Row], list[Row]]]:
-        """For each update, the rows that need a pre-pass just before it, and its own rows."""
+        """For each update, the rows that first need a pre-pass for it, and its own rows."""
         for stage in self.stages:
             seen = {row for minibatch in stage.minibatches[:1] for row, _ in minibatch}
             for minibatch in stage.minibatches:
