@@ -284,7 +284,6 @@ def test_a_trainer_whose_convolution_is_narrow_is_followed_there(tmp_path):
 def test_the_kl_is_transformers_over_every_slice_tile_and_wave(tmp_path, monkeypatch):
     theirs, _, model = adapted(tmp_path)
     monkeypatch.setattr(divergence, "ON_DISK_TOKENS", 170)
-    monkeypatch.setattr(divergence, "IN_MEMORY_TOKENS", 30)
     expected = []
     for row in ROWS:
         tokens = torch.from_numpy(row.tokens.tokens)[None, :-1]
@@ -295,7 +294,10 @@ def test_the_kl_is_transformers_over_every_slice_tile_and_wave(tmp_path, monkeyp
     rows = [row.tokens for row in ROWS]
     found = [
         divergence.divergences(Engine(settings, Store(), Progress()), model, model.without_adapter(), rows)
-        for settings in (Settings(threads=1, tiling=SMALL_TILES), Settings(threads=3, tiling=SMALL_TILES))
+        for settings in (
+            Settings(threads=1, tiling=SMALL_TILES),
+            Settings(threads=3, max_memory=10**6, tiling=SMALL_TILES),
+        )
     ]
     assert found[0] == found[1] == pytest.approx(expected, rel=1e-4)
 
@@ -305,6 +307,21 @@ def test_the_largest_logits_are_topks(width):
     values = torch.randn(9, width, generator=torch.Generator().manual_seed(width))
     values[0, :: width // 16] += 10
     assert all(map(torch.equal, _largest(values, 20), values.topk(20)))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+def test_a_gpu_trains_an_adapter_and_measures_its_kl_as_a_cpu_does(tmp_path):
+    model = adapted(tmp_path)[2]
+    rows = [row.tokens for row in ROWS]
+    losses, sums = {}, {}
+    for device in ("cpu", "cuda"):
+        settings = Settings(device=device, tiling=SMALL_TILES)
+        losses[device] = replayed(TWO_STAGES, model, settings)[0]
+        sums[device] = divergence.divergences(
+            Engine(settings, Store(), Progress()), model, model.without_adapter(), rows
+        )
+    assert losses["cuda"] == pytest.approx(losses["cpu"], rel=1e-3, abs=1e-4)
+    assert sums["cuda"] == pytest.approx(sums["cpu"], rel=1e-4)
 
 
 def test_cached_scores_are_never_another_adapters(tmp_path):

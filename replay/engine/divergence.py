@@ -30,7 +30,8 @@ from replay.training.rows import Readout, TokenRow
 STATES = Readout(only_states=True)
 ON_DISK_TOKENS = 2**17
 """Each model is loaded once for this many tokens, whose states wait on disk: 4 GB for the 9B."""
-IN_MEMORY_TOKENS = 2**13
+STATES_MEMORY_SHARE = 0.25
+"""Of the free memory. The output matrices are read once for as many states as fit in it."""
 
 
 class TileDivergence:
@@ -73,7 +74,9 @@ def divergences(engine: Engine, new: Model, old: Model, rows: Sequence[TokenRow]
             for job in jobs.values():
                 with progress.portion(sum(lengths[row] for row in wave)):
                     engine.run(job)
-            for part in waves([len(row.targets) for row in members], 0, IN_MEMORY_TOKENS):
+            token_bytes = 2 * old.layout.architecture.hidden * engine.settings.value_bytes
+            room = int(STATES_MEMORY_SHARE * machine.free_bytes(engine.settings)) // token_bytes
+            for part in waves([len(row.targets) for row in members], 0, room):
                 files = jobs["new"].scores, jobs["old"].scores
                 sums += _from_states(engine, (new, old), files, members[part.start : part.stop])
     return sums

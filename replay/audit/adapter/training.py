@@ -66,7 +66,10 @@ class TrainingAudit:
     def judge(self) -> Result:
         """This is what takes hours."""
         result = self._result
-        main = self._check_training() if self._published else self._check_step_norm()
+        if self._published:
+            main = check("replay.training")(self._compare_adapters)()
+        else:
+            main = check("replay.step_norm")(self._compare_norms)()
         if self._options.out:
             self._save()
         if run := self._run:
@@ -75,7 +78,7 @@ class TrainingAudit:
                 figures.check_gradient_norms(run, self._claims, max(run.first.reached, 1)),
             ]
             result.checks += advice if self._published else []
-        kl = self._check_kl()
+        kl = check("replay.kl")(self._compare_kl)()
         result.checks += resting_on(self._training.assumption, [main, kl])
         result.summary += [sentence(kl.detail)] if kl.status == "pass" else []
         if run:
@@ -102,43 +105,37 @@ class TrainingAudit:
         self._result.sections["replay"] = {"checkpoint": sha256(weights), **norms}
         return run
 
-    def _check_training(self) -> Check:
-        @check("replay.training")
-        def replayed(found: Findings) -> str:
-            assert self._published is not None
-            published = self._published()
-            tried: list[tuple[Agreement, Findings, Retraining]] = []
-            for run in self._readings():
-                findings = Findings()
-                tried.append((compare(findings, self._whole(run), published.adapter), findings, run))
-                # Only a reading that brings us nearer can excuse what another accuses of.
-                agreement, findings, run = min(tried, key=lambda each: each[0].found.whole.distance)
-                if not findings.contradictions:
-                    break
-            self._whole(run)
-            self._agreement = agreement
-            reading = "" if run is self._readings().likeliest else f"with {run.schedule.reading}, "
-            found.take(findings, reading)
-            text = f"{reading}after {count(run.plan.updates, 'update')}, {agreement.figures}"
-            if not found.all:
-                news = f"The winner's adapter follows from its batch: {text}. B·A is its change to the weights."
-                self._result.summary += [news, what_it_vouches_for(run, agreement)]
-                self._result.is_reproduced = self._result.sections["replay"]["checkpoint"] == published.weights_sha256
-            return text
+    def _compare_adapters(self, found: Findings) -> str:
+        """The winner's adapter is the one that its batch gives."""
+        assert self._published is not None
+        published = self._published()
+        tried: list[tuple[Agreement, Findings, Retraining]] = []
+        for run in self._readings():
+            findings = Findings()
+            tried.append((compare(findings, self._whole(run), published.adapter), findings, run))
+            # Only a reading that brings us nearer can excuse what another accuses of.
+            agreement, findings, run = min(tried, key=lambda each: each[0].found.whole.distance)
+            if not findings.contradictions:
+                break
+        self._whole(run)
+        self._agreement = agreement
+        reading = "" if run is self._readings().likeliest else f"with {run.schedule.reading}, "
+        found.take(findings, reading)
+        text = f"{reading}after {count(run.plan.updates, 'update')}, {agreement.figures}"
+        if not found.all:
+            news = f"The winner's adapter follows from its batch: {text}. B·A is its change to the weights."
+            self._result.summary += [news, what_it_vouches_for(run, agreement)]
+            self._result.is_reproduced = self._result.sections["replay"]["checkpoint"] == published.weights_sha256
+        return text
 
-        return replayed()
-
-    def _check_step_norm(self) -> Check:
-        @check("replay.step_norm")
-        def replayed(found: Findings) -> str:
-            self._training.stated_norms()
-            # A norm hardly depends on the tokens, so another reading would not change it.
-            text = figures.compare_step_norm(found, self._whole(self._readings().likeliest), self._training)
-            if not found.all:
-                self._result.summary.append(f"{sentence(text)} That tests the rate and the updates, not the rows.")
-            return text
-
-        return replayed()
+    def _compare_norms(self, found: Findings) -> str:
+        """A private adapter has the published size."""
+        self._training.stated_norms()
+        # A norm hardly depends on the tokens, so another reading would not change it.
+        text = figures.compare_step_norm(found, self._whole(self._readings().likeliest), self._training)
+        if not found.all:
+            self._result.summary.append(f"{sentence(text)} That tests the rate and the updates, not the rows.")
+        return text
 
     def _save(self) -> None:
         """An adapter that is lost or private can be replayed all the same."""
@@ -152,17 +149,14 @@ class TrainingAudit:
         else:
             self._result.summary.append(f"Our {run.first.precision} replay's adapter is in {out}.")
 
-    def _check_kl(self) -> Check:
-        @check("replay.kl")
-        def measured(found: Findings) -> str:
-            claim = self._training.kl()
-            with ExitStack() as stack:
-                measures = self._of_winner(stack) if self._published else self._of_replays()
-                text, ours = compare_kl(found, claim, measures, is_own_adapter=bool(self._published))
-            self._result.sections["kl"] = {"published": claim.per_token, "measured": [each.section() for each in ours]}
-            return text
-
-        return measured()
+    def _compare_kl(self, found: Findings) -> str:
+        """The published KL is that of the adapter on its own replies."""
+        claim = self._training.kl()
+        with ExitStack() as stack:
+            measures = self._of_winner(stack) if self._published else self._of_replays()
+            text, ours = compare_kl(found, claim, measures, is_own_adapter=bool(self._published))
+        self._result.sections["kl"] = {"published": claim.per_token, "measured": [each.section() for each in ours]}
+        return text
 
     def _of_winner(self, stack: ExitStack) -> list[Callable[[], Measured]]:
         assert self._published is not None

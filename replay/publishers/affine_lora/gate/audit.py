@@ -80,7 +80,9 @@ def judge_round(files: RoundFiles) -> OwnFindings:
     by_the_scores = [decision.check_extent(record, params), decision.check_decision(record, judging), retest]
     ours = judging.or_none()
     vetoed = ours.deciding_veto if ours else None
-    is_own_veto = bool(vetoed and files.asked.has_own_batch and files.asked.miner.made(vetoed.entry))
+    is_own_veto = False
+    if vetoed and vetoed.status != "duplicate":
+        is_own_veto = files.asked.has_own_batch and files.asked.miner.made(vetoed.entry)
     checks = [
         _check_params(record, params),
         check_listing(files.publisher, record),

@@ -121,7 +121,8 @@ class Story:
             clears = f", and its z clears the bar of {bar:g}" if judged.scores.gate.z > bar else ""
             field = "the entries that could be judged" if self._judging.unread else "the eligible entries"
             return f"it has the highest gain of {field}, on {judged.scores.gate.n:,} tasks{clears}"
-        vetoes = [f"{veto}, which only its miner can check" for veto in judged.vetoes]
+        checker = "nobody else" if judged.status == "duplicate" else "only its miner"
+        vetoes = [f"{veto}, which {checker} can check" for veto in judged.vetoes]
         if grounds := [*vetoes, *judged.objections]:
             return "; ".join(grounds)
         if winner and winner.delta > judged.delta:
