@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 from replay.checkpoints.folders import open_folder
 from replay.checkpoints.tensors import StoredTensor
-from replay.engine import divergence, tiles
+from replay.engine import divergence, job, tiles
 from replay.engine.course import Course
 from replay.engine.engine import Engine
 from replay.engine.logits import _largest
@@ -223,6 +223,26 @@ def test_threads_memory_and_interruptions_change_no_byte(tmp_path, monkeypatch, 
     assert stops > 2
 
 
+@pytest.mark.parametrize(
+    "squeezed", [{}, {"stash_bytes": 0, "keep_bytes": 0}], ids=["resident", "spilled and run again"]
+)
+def test_threads_that_run_ahead_into_the_next_layer_change_no_byte(tmp_path, monkeypatch, squeezed):
+    model = adapted(tmp_path)[2]
+    plan = Plan(Lora(), TWO_STAGES.stages[:1])
+    alone = replayed(plan, model, Settings(threads=1, tiling=SMALL_TILES))
+    plan_memory, overlaps = job.plan_memory, set()
+
+    def planned(*arguments, **options):
+        memory = replace(plan_memory(*arguments, **options), **squeezed)
+        overlaps.add(memory.overlaps_layers)
+        return memory
+
+    monkeypatch.setattr(job, "plan_memory", planned)
+    monkeypatch.setenv("REPLAY_CACHE", str(tmp_path / "another store"))
+    assert_same_bytes(replayed(plan, model, Settings(threads=3, tiling=SMALL_TILES)), alone)
+    assert overlaps == {True}
+
+
 @pytest.mark.parametrize("damaged", ["5/weights", "5/exp_avg_sq", "5/point", "3/weights", "scores-1/*"])
 def test_a_damaged_resume_point_is_passed_over(tmp_path, store_root, damaged):
     model = adapted(tmp_path)[2]
@@ -284,6 +304,7 @@ def test_a_trainer_whose_convolution_is_narrow_is_followed_there(tmp_path):
 def test_the_kl_is_transformers_over_every_slice_tile_and_wave(tmp_path, monkeypatch):
     theirs, _, model = adapted(tmp_path)
     monkeypatch.setattr(divergence, "ON_DISK_TOKENS", 170)
+    monkeypatch.setattr(divergence, "LEAST_TOKENS_IN_MEMORY", 30)
     expected = []
     for row in ROWS:
         tokens = torch.from_numpy(row.tokens.tokens)[None, :-1]
@@ -307,6 +328,11 @@ def test_the_largest_logits_are_topks(width):
     values = torch.randn(9, width, generator=torch.Generator().manual_seed(width))
     values[0, :: width // 16] += 10
     assert all(map(torch.equal, _largest(values, 20), values.topk(20)))
+    tied = values.mul(4).round()
+    top, ids = _largest(tied, 20)
+    assert torch.equal(top, tied.topk(20).values)
+    assert torch.equal(top, tied.gather(1, ids))
+    assert all(len(set(row)) == 20 for row in ids.tolist())
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

@@ -234,6 +234,16 @@ def test_a_batch_that_gives_us_no_gradient_accuses_nobody(tmp_path, their_suppor
     assert_renders(report)
 
 
+def test_a_slow_stage_with_large_slopes_does_not_hide_that_one_token_could_sway_another(tmp_path):
+    wider = lie_with(job=lambda job: replace(job, objective=replace(job.objective, support_top_k=20)))
+    (group,) = own_groups(1, seed=0)
+    imitated = {"prompt": group["prompt"], "output": group["rollouts"][0]["output"]}
+    stages = [{"train": {"lora_lr": 5e-4}, "groups": [group]}, {"train": {"lora_lr": 1e-5}, "sft": [imitated]}]
+    options = LLAMA | {"params": {"recipe": {"support_top_k": 1}}}
+    report = full(one_round(tmp_path, options=options, lie=wider, batch={"stages": stages}).site)
+    assert_check(report, "replay.training", "doubt", "one token could sway")
+
+
 def test_a_row_whose_derail_cut_is_unsure_is_never_accused(tmp_path):
     """A random model's log-probs lie near minus log 272, so this threshold is within rounding of every window."""
 

@@ -11,7 +11,6 @@ from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -48,7 +47,7 @@ class Course:
         self._model = model
         self._probes = probes
         self._journal = Journal(folder)
-        self._stage_starts = [0, *accumulate(len(stage.minibatches) for stage in plan.stages)]
+        self._stage_starts = plan.stage_starts
         self._objectives: dict[int, RowObjective] = {}
         factors = {name: tensor for name, tensor in model.tensors.items() if adapted_module(name)}
         self._stage_point = self.point = Point(History(), factors)
@@ -169,8 +168,8 @@ class Course:
             gradient_norms=[*point.history.gradient_norms, step.preclip_norm],
             idle=[*point.history.idle, *([self.done] if is_idle else [])],
             notes=[*point.history.notes, *notes],
-            squared_slopes=point.history.squared_slopes + math.fsum(row.squared_slopes for row in rows),
-            largest_swing=max(point.history.largest_swing, *(row.swing for row in rows)),
+            squared_slopes=[*point.history.squared_slopes, math.fsum(row.squared_slopes for row in rows)],
+            swings=[*point.history.swings, max(row.swing for row in rows)],
         )
         self._commit(step, history, ends_stage=place + 1 == len(stage.minibatches))
         shutil.rmtree(scratch)

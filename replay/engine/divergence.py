@@ -32,6 +32,7 @@ ON_DISK_TOKENS = 2**17
 """Each model is loaded once for this many tokens, whose states wait on disk: 4 GB for the 9B."""
 STATES_MEMORY_SHARE = 0.25
 """Of the free memory. The output matrices are read once for as many states as fit in it."""
+LEAST_TOKENS_IN_MEMORY = 2**11
 
 
 class TileDivergence:
@@ -76,7 +77,7 @@ def divergences(engine: Engine, new: Model, old: Model, rows: Sequence[TokenRow]
                     engine.run(job)
             token_bytes = 2 * old.layout.architecture.hidden * engine.settings.value_bytes
             room = int(STATES_MEMORY_SHARE * machine.free_bytes(engine.settings)) // token_bytes
-            for part in waves([len(row.targets) for row in members], 0, room):
+            for part in waves([len(row.targets) for row in members], 0, max(room, LEAST_TOKENS_IN_MEMORY)):
                 files = jobs["new"].scores, jobs["old"].scores
                 sums += _from_states(engine, (new, old), files, members[part.start : part.stop])
     return sums

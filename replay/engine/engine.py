@@ -26,7 +26,7 @@ from replay.store.store import Store
 from replay.training.rows import Readout, Scores, TokenRow
 from replay.version import __version__
 
-ARITHMETIC_VERSION = 3
+ARITHMETIC_VERSION = 4
 """Part of the key of cached scores and resume points. Raise it with any change to a layer's arithmetic."""
 
 

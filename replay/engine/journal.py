@@ -21,7 +21,7 @@ from replay.checkpoints.writing import write_tensors
 from replay.hashing import file_sha256, sha256
 from replay.store.files import atomic, write_bytes
 
-JOURNAL_VERSION = 1
+JOURNAL_VERSION = 2
 """Part of a journal's name, so that one in another form is never opened."""
 WEIGHTS = "weights"
 LISTING = "point"
@@ -40,9 +40,9 @@ class History:
     """The updates in which no token counted, and which left the optimizer as it was."""
     notes: Sequence[str] = ()
     """The hash of each update's `RowNotes`, where those are taken."""
-    squared_slopes: float = 0.0
-    """Summed over every token of every update."""
-    largest_swing: float = 0.0
+    squared_slopes: Sequence[float] = ()
+    """Summed over the update's tokens."""
+    swings: Sequence[float] = ()
     """The most of that which one rounding could add or take away."""
 
     def __len__(self) -> int:

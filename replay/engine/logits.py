@@ -90,7 +90,10 @@ class TileLogits:
 
 
 def _largest(logits_KV: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """As `topk`, which is slow on long rows. The largest values lie in the combs whose own largest are largest."""
+    """As `topk`, which is slow on long rows, though a tie may fall otherwise.
+
+    The largest values lie in the combs whose own largest are largest.
+    """
     combs, rest = divmod(logits_KV.shape[1], COMB_TEETH)
     if rest or combs < 4 * count:
         return logits_KV.topk(count)

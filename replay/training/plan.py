@@ -11,6 +11,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import ClassVar, Protocol
 
 from replay.bf16 import Array
@@ -123,6 +124,11 @@ class Plan:
     @property
     def updates(self) -> int:
         return sum(len(stage.minibatches) for stage in self.stages)
+
+    @property
+    def stage_starts(self) -> list[int]:
+        """How many updates come before each stage, and last how many there are."""
+        return [0, *accumulate(len(stage.minibatches) for stage in self.stages)]
 
     @cached_property
     def key(self) -> str:

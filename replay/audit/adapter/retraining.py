@@ -1,9 +1,11 @@
 """One schedule replayed from its seeded start: in the precision asked for and, to measure noise, in another."""
 
 import math
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -80,9 +82,17 @@ class Replay:
         return self._finished()[0]
 
     def swing(self) -> float:
-        """How much one token or one cut could change, as a share of the whole training's squared slopes."""
+        """How much one token or one cut could change, as a share of the squared slopes of a stage or its usual update.
+
+        Each stage is taken alone, since it has its own rate and Adam ignores the scale of its slopes.
+        """
         history = self.history(self._plan.updates)
-        return ratio(history.largest_swing, history.squared_slopes)
+        shares = []
+        for start, stop in pairwise(self._plan.stage_starts):
+            if swings := history.swings[start:stop]:
+                slopes = history.squared_slopes[start:stop]
+                shares += [ratio(max(swings), sum(slopes)), statistics.median_low(map(ratio, swings, slopes))]
+        return max(shares)
 
     def norm_before_cap(self) -> float:
         return self._finished()[1]

@@ -1,7 +1,6 @@
 """A replayed training as sections of the report. docs/reports.md lists their keys."""
 
 import math
-from itertools import accumulate
 from typing import Any
 
 from replay.audit.adaptation import AdapterClaims
@@ -22,7 +21,7 @@ def training_sections(run: Retraining, claims: AdapterClaims | None, agreement: 
     training: dict[str, Any] = {
         "updates": run.plan.updates,
         "replayed": len(first),
-        "stage_starts": [0, *accumulate(len(stage.minibatches) for stage in run.plan.stages[:-1])],
+        "stage_starts": run.plan.stage_starts[:-1],
         "reading": run.schedule.reading,
         "replays": [
             {"precision": precision, "losses": list(each.losses), "gradient_norms": list(each.gradient_norms)}
