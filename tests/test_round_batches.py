@@ -254,7 +254,7 @@ def test_marks_count_as_letters_first_and_then_as_the_file_says(text, lengths):
 
 def test_counts_do_not_depend_on_the_chunks(monkeypatch):
     monkeypatch.setattr(tokens, "CHUNK_CHARACTERS", 4)
-    counter = tokens.Counter(tokenizer_with_marks(), Progress())
+    counter = tokens.Encoder(tokenizer_with_marks(), Progress())
     assert counter.lengths(["q" * length for length in (3, 0, 5, 1, 4)]) == [3, 0, 5, 1, 4]
 
 

@@ -188,7 +188,8 @@ def test_doctor_counts_the_download_before_any_is_spent(cli, rounds_site, serve)
     links = load(rounds_site / "public/read_links.json")
     wanted = sum(each["bytes"] for each in (links["checkpoints"][0]["master"], *links["chain_loras"][:2]))
     assert (ran.code, ran.report["doctor"]["download_bytes"], ran.report["doctor"]["seconds"] > 0) == (0, wanted, True)
-    assert len([each for each in server.requests if each.name.startswith("/signed/") and not each.is_probe]) == 1
+    fetched = [each for each in server.requests if each.name.startswith("/signed/") and not each.is_probe]
+    assert len(fetched) == len(["config.json", "tokenizer.json"])
     (rounds_site / "public/read_links.json").unlink()
     assert cli("doctor", 3, "--source", rounds_site, "--json").check("doctor.fold")["undecided"]
 

@@ -211,7 +211,7 @@ def test_what_an_honest_publisher_could_explain_is_a_doubt(rounds_site, number, 
     ("number", "edits", "check_id", "words"),
     [
         (4, {"anchors.n": 13}, "gate.anchors", "anchors.n"),
-        (3, {}, "gate.vetoes", "UID 131 would have won, but its KL"),
+        (3, {}, "gate.vetoes", "UID 131 would have won, but its published KL"),
         (5, {}, "gate.vetoes", "UID 151 would have won, but its batch is said to recite"),
     ],
 )
