@@ -26,6 +26,7 @@ PEER = "transformers + peft"
 CHECKPOINTING = "transformers + peft, checkpointing"
 OURS = "ours"
 ONE_REPLAY = "ours, one replay"
+ONE_BF16_REPLAY = "ours, one replay in bf16"
 ROWS_PER_UPDATE = 2
 GROUP = 4
 # The longest row of each group, by turns. A row averages 850 tokens.
@@ -105,7 +106,7 @@ def _counting(read: Callable[..., Any], sizes: list[int]) -> Callable[..., Any]:
     return counted
 
 
-def ours(folder: Path, updates: int | None) -> Json:
+def ours(folder: Path, updates: int | None, precision: str) -> Json:
     import replay.audit.adapter.training
     import replay.publishers.affine_lora.step
     from replay.checkpoints.tensors import StoredTensor
@@ -116,7 +117,7 @@ def ours(folder: Path, updates: int | None) -> Json:
         patch.object(StoredTensor, "row_bits", _counting(StoredTensor.row_bits, sizes)),
     ):
         began = time.perf_counter()
-        report = replay.audit_round(1, folder / "site", updates=updates)
+        report = replay.audit_round(1, folder / "site", updates=updates, precision=precision)
         seconds = time.perf_counter() - began
     training = report.sections["training"]
     head_bytes = sum(shard.stat().st_size for shard in (folder / "head").glob("*.safetensors"))
@@ -131,7 +132,7 @@ def ours(folder: Path, updates: int | None) -> Json:
 
 
 def _contest(folder: Path, updates: int, rounds: int) -> dict[str, list[Measured]]:
-    """If ours needs two replays, the time of one is scaled from an audit that stops before the last update."""
+    """Where a verdict needs two replays, the time of one is scaled from an audit that stops before the last update."""
     runs: dict[str, list[Measured]] = {}
 
     def run(name: str) -> Json:
@@ -144,6 +145,7 @@ def _contest(folder: Path, updates: int, rounds: int) -> dict[str, list[Measured
         run(CHECKPOINTING)
         if run(OURS)["replays"] > 1:
             run(ONE_REPLAY)
+        run(ONE_BF16_REPLAY)
     return runs
 
 
@@ -188,7 +190,8 @@ def main() -> None:
         if name in (PEER, CHECKPOINTING):
             print(json.dumps(peer(folder, checkpointing=name == CHECKPOINTING)))
         else:
-            print(json.dumps(ours(folder, arguments.updates - 1 if name == ONE_REPLAY else None)))
+            updates = None if name == OURS else arguments.updates - 1
+            print(json.dumps(ours(folder, updates, "bf16" if name == ONE_BF16_REPLAY else "fp32")))
         return
     with tempfile.TemporaryDirectory() as temporary:
         root = (arguments.keep or Path(temporary)).resolve()

@@ -23,6 +23,12 @@ def _outcome(check: Check | None) -> str:
     return "consistent"
 
 
+def _worst_row_over_noise(modules: Json) -> float | None:
+    errors = [module["worst_row"] or 0.0 for module in modules.values()]
+    noise = max((module["worst_row_noise"] or 0.0 for module in modules.values()), default=0.0)
+    return max(errors) / noise if noise else None
+
+
 def audited(folder: Path) -> Json:
     """The trial's notes and the audit's findings. The trials of a case share one store, beside their folders."""
     os.environ["REPLAY_CACHE"] = str(folder.parent / "store")
@@ -38,6 +44,7 @@ def audited(folder: Path) -> Json:
         "cosine": training.get("cosine"),
         "distance": training.get("distance"),
         "noise": training.get("noise"),
+        "worst_row": _worst_row_over_noise(training.get("modules") or {}),
         "suspects": [suspect["row"] for suspect in report.sections.get("suspects") or []],
         "edited": training.get("edited") or [],
         "seconds": time.process_time() - began,

@@ -15,6 +15,7 @@ HEADINGS = (
     "A proof failed",
     "Cosine",
     "Distance / noise",
+    "Worst output / noise",
     "Rightly named",
     "Wrongly named",
 )
@@ -53,6 +54,7 @@ def _row(kind: str, updates: int, trials: list[Json]) -> str:
             sum(bool(trial["failed_proofs"]) for trial in trials),
             _span([trial["cosine"] for trial in trials if trial["cosine"] is not None], 3),
             _span([trial["distance"] / trial["noise"] for trial in trials if trial["noise"]], 1),
+            _span([trial["worst_row"] for trial in trials if trial["worst_row"] is not None], 1),
             sum(map(_names_the_right_one, trials)) if has_culprit else "",
             sum(map(_names_a_wrong_one, trials)),
         ]
