@@ -323,6 +323,15 @@ def test_the_kl_is_transformers_over_every_slice_tile_and_wave(tmp_path, monkeyp
     assert found[0] == found[1] == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.parametrize(("max_memory", "threads"), [(None, 3), (10**6, 1)])
+def test_the_kl_starts_no_more_threads_than_fit_in_memory(tmp_path, monkeypatch, max_memory, threads):
+    model, started, workers = adapted(tmp_path)[2], [], divergence.Workers
+    monkeypatch.setattr(divergence, "Workers", lambda count, prepare: started.append(count) or workers(count, prepare))
+    engine = Engine(Settings(threads=3, max_memory=max_memory, tiling=SMALL_TILES), Store(), Progress())
+    divergence.divergences(engine, model, model.without_adapter(), [ROWS[0].tokens])
+    assert started == [threads]
+
+
 @pytest.mark.parametrize("width", [272, 1280, 4096, 4100])
 def test_the_largest_logits_are_topks(width):
     values = torch.randn(9, width, generator=torch.Generator().manual_seed(width))

@@ -20,8 +20,9 @@ from replay.engine.blocks import Blocks
 from replay.engine.engine import Engine, read_scores
 from replay.engine.job import Job
 from replay.engine.loading import Loader
-from replay.engine.memory import waves
+from replay.engine.memory import USABLE_SHARE, waves
 from replay.engine.scorefiles import ScoreFiles
+from replay.engine.settings import Settings
 from replay.engine.workers import Workers
 from replay.models.model import Model
 from replay.progress import Portions
@@ -33,6 +34,8 @@ ON_DISK_TOKENS = 2**17
 STATES_MEMORY_SHARE = 0.25
 """Of the free memory. The output matrices are read once for as many states as fit in it."""
 LEAST_TOKENS_IN_MEMORY = 2**11
+BYTES_PER_LOGIT = 48
+"""What a thread holds in `TileDivergence.add`: six doubles for each token of a tile and each row of a slice."""
 
 
 class TileDivergence:
@@ -95,8 +98,18 @@ def _from_states(
         tiles.append([TileDivergence(new_KD[cut], old_KD[cut], rounds=settings.precision == "bf16") for cut in cuts])
     loaders = [Loader(model, settings) for model in models]
     slices = zip(*(Blocks.of(model, (), settings.tiling).output for model in models), strict=True)
-    with machine.repeatable(settings), closing(Workers(machine.thread_count(settings), machine.prepare_thread)) as crew:
+    threads = _threads_that_fit(models[0], settings)
+    with machine.repeatable(settings), closing(Workers(threads, machine.prepare_thread)) as crew:
         for blocks in slices:
             matrices = [loader.piece(block.pieces[0]) for loader, block in zip(loaders, blocks, strict=True)]
             crew.map(partial(TileDivergence.add, matrices_VD=matrices), (tile for row in tiles for tile in row))
         return [math.fsum(tile.total() for tile in row) for row in tiles]
+
+
+def _threads_that_fit(model: Model, settings: Settings) -> int:
+    architecture, tiling = model.layout.architecture, settings.tiling
+    slice_rows = min(architecture.vocabulary, tiling.vocabulary_rows)
+    # Both models' slices, and the next two on their way in.
+    matrices = 4 * slice_rows * architecture.hidden * settings.value_bytes
+    spare = int(USABLE_SHARE * machine.free_bytes(settings)) - matrices
+    return max(1, min(machine.thread_count(settings), spare // (BYTES_PER_LOGIT * tiling.tokens * slice_rows)))
