@@ -10,9 +10,10 @@ from safetensors.torch import load_file
 
 from replay.audit.adapter import agreement, doctor
 from replay.engine.course import Course
+from replay.publishers.affine_lora.batch.tokens import chat_prompt
 from replay.publishers.affine_lora.params import Params
 from replay.store.store import Store
-from simulator.models import load_with_transformers
+from simulator.models import byte_tokenizer, load_with_transformers, make_checkpoint
 from simulator.rounds import histories
 from simulator.rounds.arithmetic import BF16, OTHER_BF16, Arithmetic
 from simulator.rounds.batches import own_groups
@@ -241,6 +242,40 @@ def test_a_slow_stage_with_large_slopes_does_not_hide_that_one_token_could_sway_
     stages = [{"train": {"lora_lr": 5e-4}, "groups": [group]}, {"train": {"lora_lr": 1e-5}, "sft": [imitated]}]
     options = LLAMA | {"params": {"recipe": {"support_top_k": 1}}}
     report = full(one_round(tmp_path, options=options, lie=wider, batch={"stages": stages}).site)
+    assert_check(report, "replay.training", "doubt", "one token could sway")
+
+
+def head_that_recites(folder, replies):
+    """A Llama that has learnt each prompt's reply by heart."""
+    model, tokenizer = load_with_transformers(make_checkpoint(folder, "llama"), torch.float32)[0], byte_tokenizer()
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3, betas=(0.9, 0.95))
+    for _ in range(150):
+        optimizer.zero_grad()
+        for prompt, reply in replies.items():
+            asked = tokenizer.encode(chat_prompt(prompt, system_turn=True)).ids
+            answer = tokenizer.encode(f"{reply}<|im_end|>").ids
+            logits = model(torch.tensor([asked + answer[:-1]])).logits[0, -len(answer) :]
+            torch.nn.functional.cross_entropy(logits, torch.tensor(answer), label_smoothing=1e-3).backward()
+        optimizer.step()
+    for shard in folder.glob("*.safetensors*"):
+        shard.unlink()
+    model.bfloat16().save_pretrained(folder)
+    return folder
+
+
+def test_a_row_known_by_heart_does_not_hide_that_one_token_could_sway_its_stage(tmp_path):
+    """Its slopes in the log-probs are as large as any row's, but next to nothing of them reaches the logits."""
+    motto, pick = "<think>a fox jumps over a dog</think>\n\n\\boxed{7}", "<think>any will do</think>\n\n\\boxed{%d}"
+    head = head_that_recites(tmp_path / "head", {"Say the motto.": motto, "Pick a number.": pick % 1})
+    rollouts = [{"output": pick % 1, "reward": 0.0}, {"output": pick % 2, "reward": 1.0}]
+    stage = {
+        "train": {"lora_lr": 5e-4, "minibatches": 1, "steps": 1},
+        "groups": [{"prompt": "Pick a number.", "rollouts": rollouts}],
+        "sft": [{"prompt": "Say the motto.", "output": motto}],
+    }
+    wider = lie_with(job=lambda job: replace(job, objective=replace(job.objective, support_top_k=272)))
+    options = {"genesis": head, "params": {"recipe": {"support_top_k": 1, "support_top_p": 1.0}}}
+    report = full(one_round(tmp_path / "run", options=options, lie=wider, batch={"stages": [stage]}).site)
     assert_check(report, "replay.training", "doubt", "one token could sway")
 
 

@@ -21,7 +21,7 @@ from replay.checkpoints.writing import write_tensors
 from replay.hashing import file_sha256, sha256
 from replay.store.files import atomic, write_bytes
 
-JOURNAL_VERSION = 2
+JOURNAL_VERSION = 3
 """Part of a journal's name, so that one in another form is never opened."""
 WEIGHTS = "weights"
 LISTING = "point"

@@ -102,9 +102,13 @@ class RowLoss:
     """The most, in squared slope, that one token can add or take away by crossing the edge of the support."""
     cut_swing: float = 0.0
     """The same for a derail's cut. It is 0 unless a small change of the log-probs would move the cut far."""
+    miss_K: Array | float = 1.0
+    """1 - p of each token: the share of a slope in its log-prob that reaches its logit."""
 
     def squared_slopes_K(self) -> Array:
-        return np.square(self.dlogp_K, dtype=np.float64) + np.square(self.dtop_KN, dtype=np.float64).sum(axis=1)
+        """In the logits, so a token that the model is sure of counts for nothing."""
+        through_logp_K = np.square(self.dlogp_K * self.miss_K, dtype=np.float64)
+        return through_logp_K + np.square(self.dtop_KN, dtype=np.float64).sum(axis=1)
 
     def sure_tokens(self) -> float:
         """How many tokens of equal slope would share the gradient as the row's do. One cut can sway them all."""

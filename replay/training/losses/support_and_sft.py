@@ -124,4 +124,5 @@ class SftObjective:
     def __call__(self, scores: Scores, weight: float) -> RowLoss:
         scale = weight * self.sft_weight
         dlogp_K = np.full_like(scores.logp_K, -scale / len(scores.logp_K))
-        return RowLoss(-scale * mean(scores.logp_K), dlogp_K, np.zeros_like(scores.top_logits_KN))
+        loss = -scale * mean(scores.logp_K)
+        return RowLoss(loss, dlogp_K, np.zeros_like(scores.top_logits_KN), miss_K=-np.expm1(scores.logp_K))
