@@ -20,7 +20,7 @@ POINT_COPIES = 3
 ADAPTER_COPIES = 16
 """On disk at once: the start, and for each of two replays a stage's start and three points with their moments."""
 SCORE_BYTES_PER_TOP_LOGIT = 12
-BF16_COST = 1.6
+BF16_COST = 1.1
 """A bf16 replay rounds as it goes, which makes it this much slower than one in fp32. See benchmarks/training.py."""
 
 
