@@ -279,11 +279,15 @@ def test_the_time_left_is_that_of_all_the_updates_that_are_left(tmp_path):
 
 
 def test_a_trainer_whose_convolution_is_narrow_is_followed_there(tmp_path):
-    """In bf16 alone, and with the very bits of torch's own bf16 convolution and SiLU."""
+    """In bf16 alone, and with the very bits of a convolution that sums in fp32 and gives bf16 to torch's SiLU.
+
+    torch's own bf16 convolution is no oracle: on a processor without bf16, its backward pass rounds each partial sum.
+    """
     torch.manual_seed(0)
     x, kernel, dy = (torch.randn(*shape).bfloat16() for shape in ((50, 16), (16, 1, 4), (50, 16)))
     x.requires_grad_()
-    y = torch.nn.functional.silu(torch.nn.functional.conv1d(x.T[None], kernel, padding=3, groups=16)[0, :, :50]).T
+    sums = torch.nn.functional.conv1d(x.float().T[None], kernel.float(), padding=3, groups=16)[0, :, :50]
+    y = torch.nn.functional.silu(sums.bfloat16()).T
     y.backward(dy)
 
     def agreement(is_narrow):
