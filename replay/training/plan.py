@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import ClassVar, Protocol
+from typing import Protocol
 
 from replay.bf16 import Array
 from replay.hashing import digest, sha256
@@ -87,8 +87,6 @@ class Weights:
     """The model's own weights train."""
 
     frozen: frozenset[str] = frozenset()
-    has_master: bool = False
-    """The optimizer keeps an fp32 copy, and the model runs on its rounding."""
 
     def select(self, weights: Iterable[str], factors: Iterable[str]) -> list[str]:
         return [name for name in weights if name not in self.frozen]
@@ -97,8 +95,6 @@ class Weights:
 @dataclass(frozen=True)
 class Lora:
     """Only the factors of the model's adapter train."""
-
-    has_master: ClassVar[bool] = False
 
     def select(self, weights: Iterable[str], factors: Iterable[str]) -> list[str]:
         return list(factors)

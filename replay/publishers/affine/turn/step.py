@@ -83,7 +83,7 @@ def _plan(inputs: TurnInputs) -> Plan:
     loss = replace(recipe.loss, finds_derails=not inputs.has_records)
     weights = recipe.weighting.row_weights([len(row.tokens.targets) for row in rows])
     stage = Stage(rows, loss, recipe.optimizer, minibatches=[list(enumerate(weights))])
-    return Plan(Weights(has_master=recipe.has_master), [stage])
+    return Plan(Weights(), [stage])
 
 
 def _cut(record: Document, derail: Derail | None) -> int | None:
