@@ -75,9 +75,9 @@ def examine(step: PublishedStep[Outcome], options: Options) -> Report:
     for folder, amount in disk.elsewhere.items():
         summary.append(f"The Hub's cache: {size(amount)} more under {folder}; {size(free_disk(folder))} is free.")
     if cost and cost.least_memory_bytes and cost.memory_budget_bytes:
-        memory = f"Memory: at least {size(cost.least_memory_bytes)}; the budget is {size(cost.memory_budget_bytes)}."
-        summary.append(memory)
-        checks.append(check_memory(memory, is_short=cost.least_memory_bytes > cost.memory_budget_bytes))
+        memory = check_memory(cost.least_memory_bytes, cost.memory_budget_bytes)
+        summary.append(memory.detail)
+        checks.append(memory)
     figures = {}
     if cost:
         summary.append(_time(cost))
@@ -96,9 +96,10 @@ def check_disk(found: Findings, shortfall: str | None) -> str:
 
 
 @check("doctor.memory")
-def check_memory(found: Findings, figures: str, *, is_short: bool) -> str:
+def check_memory(found: Findings, least_bytes: int, budget_bytes: int) -> str:
     """The budget holds what one thread needs."""
-    if is_short:
+    figures = f"Memory: at least {size(least_bytes)}; the budget is {size(budget_bytes)}."
+    if least_bytes > budget_bytes:
         found.note(Basis.INFERENCE, figures)
     return figures
 

@@ -5,9 +5,9 @@ import time
 from dataclasses import asdict
 
 from replay.audit.adaptation import Adaptation, Fold
-from replay.audit.adapter.costs import ReplayCost, disk_needed, replay_cost
+from replay.audit.adapter.costs import FP32_BYTES, ReplayCost, disk_needed, replay_cost
 from replay.audit.disk import Disk, disk_shortfall, parameters
-from replay.audit.doctor import SCOPE, check_disk, check_memory, duration
+from replay.audit.doctor import DAY_SECONDS, SCOPE, check_disk, check_memory, duration
 from replay.audit.options import Options
 from replay.audit.step import PublishedStep
 from replay.errors import ReplayError
@@ -27,8 +27,7 @@ MEMORY_BYTES = 10**9
 """A fold is streamed, so this is torch and some buffers, whatever the model."""
 FOLDS_OF_A_REPLAY = 3
 """The published fold, the head that was trained on, and the candidate whose KL is measured."""
-LONGEST_ON_A_CPU = 24 * 3600
-MASTER_BYTES_PER_WEIGHT = 4
+LONGEST_ON_A_CPU = DAY_SECONDS
 _PROBE_BYTES = 2**25
 
 
@@ -62,9 +61,9 @@ def examine_adaptation(step: PublishedStep[Adaptation], options: Options) -> Rep
         figures |= {"seconds": seconds, "least_memory_bytes": MEMORY_BYTES}
     if model and training and not errors["head"] and not errors["batch"]:
         cost = replay_cost(training, model, options, step.store)
-        checks += [check_memory(_memory(cost), is_short=cost.least_memory_bytes > cost.memory_budget_bytes)]
-        checks += [_check_time(cost, on_gpu=options.settings.on_gpu)]
-        summary = [*_replay_lines(cost), *summary, _memory(cost)]
+        memory = check_memory(cost.least_memory_bytes, cost.memory_budget_bytes)
+        checks += [memory, _check_time(cost, on_gpu=options.settings.on_gpu)]
+        summary = [*_replay_lines(cost), *summary, memory.detail]
         folding = FOLDS_OF_A_REPLAY * figures.get("seconds", 0)
         figures |= asdict(cost)
         figures |= {"seconds": cost.seconds + folding, "seconds_with_noise": cost.seconds_with_noise + folding}
@@ -77,10 +76,6 @@ def examine_adaptation(step: PublishedStep[Adaptation], options: Options) -> Rep
     return step.with_source(
         Report(f"needs of {step.subject}", SCOPE, tuple(checks), tuple(summary), tuple(not_checked), sections)
     )
-
-
-def _memory(cost: ReplayCost) -> str:
-    return f"Memory: at least {size(cost.least_memory_bytes)}; the budget is {size(cost.memory_budget_bytes)}."
 
 
 def _replay_lines(cost: ReplayCost) -> list[str]:
@@ -106,4 +101,4 @@ def _seconds(fold: Fold, model: Architecture, threads: int) -> float:
     rate = _PROBE_BYTES / (time.perf_counter() - began)
     shards = len({shard_of_part(name) for name in fold.child.master_files})
     cost = FOLD_COST + LATER_ADAPTER_COST * (len(fold.parent.adapters) + len(fold.adapters) - 1)
-    return cost * MASTER_BYTES_PER_WEIGHT * parameters(model) / rate / max(1, min(threads, shards))
+    return cost * FP32_BYTES * parameters(model) / rate / max(1, min(threads, shards))
