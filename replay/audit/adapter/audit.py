@@ -10,12 +10,13 @@ from replay.audit.adaptation import Adaptation, TrainedAdapter
 from replay.audit.adapter import proofs
 from replay.audit.adapter.costs import disk_needed
 from replay.audit.adapter.folds import check_folds
-from replay.audit.adapter.opening import ADAPTER_WEIGHTS, Opener, note_unless_doubted, noting_failures
+from replay.audit.adapter.opening import Opener, note_unless_doubted, noting_failures
 from replay.audit.adapter.products import Pair, Published
 from replay.audit.disk import disk_shortfall
 from replay.audit.options import Options
 from replay.audit.step import OwnFindings, PublishedStep
 from replay.checkpoints.checkpoint import Checkpoint
+from replay.checkpoints.selection import ADAPTER_FILE
 from replay.errors import InputError
 from replay.findings import Attempt, Findings, check
 from replay.folding.adapter import Factors, InvalidFoldError, LowRank, pair_factors
@@ -148,7 +149,7 @@ def _published(checkpoint: Checkpoint, evidence: proofs.Evidence, norm: Attempt[
     return Published(
         adapter={name: Pair.read(pair) for name, pair in factors.items()},
         low_rank=LowRank(factors, recipe.alpha / recipe.rank),
-        weights_sha256=checkpoint.files.get(ADAPTER_WEIGHTS),
+        weights_sha256=checkpoint.files.get(ADAPTER_FILE),
         claims=evidence.claims.or_none(),
     )
 

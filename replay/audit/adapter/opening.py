@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from replay.checkpoints.checkpoint import Checkpoint
+from replay.checkpoints.selection import ADAPTER_CONFIG_FILE
 from replay.checkpoints.sources import CheckpointSource
 from replay.document import Document
 from replay.errors import HashMismatchError, InputError, SourceError
@@ -12,9 +13,6 @@ from replay.folding.adapter import InvalidFoldError, LowRank, pair_factors
 from replay.progress import Progress
 from replay.sources.site import Fetched
 from replay.trust import Basis, basis_of_wrong_bytes
-
-ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 class Opener:
@@ -40,7 +38,9 @@ class Opener:
     def low_rank(self, source: CheckpointSource) -> LowRank:
         """An adapter, as its own config says to apply it."""
         adapter = self.checked(source)
-        config = Document.salvaged("adapter-config", Fetched(ADAPTER_CONFIG, b"", adapter.json(ADAPTER_CONFIG)))
+        config = Document.salvaged(
+            "adapter-config", Fetched(ADAPTER_CONFIG_FILE, b"", adapter.json(ADAPTER_CONFIG_FILE))
+        )
         return LowRank(pair_factors(adapter.tensors), config["lora_alpha"] / config["r"])
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from safetensors.numpy import save
 
-from replay.audit.adapter.opening import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from replay.audit.adapter.products import Adapter
 from replay.bf16 import Array
+from replay.checkpoints.selection import ADAPTER_CONFIG_FILE, ADAPTER_FILE
 from replay.checkpoints.tensors import read_tensors
 from replay.checkpoints.writing import DRAFT, finish_draft
 from replay.folding.adapter import LowRank, pair_factors
@@ -29,7 +29,7 @@ def weights_file(adapter: Adapter) -> bytes:
 
 def save_adapter(weights: bytes, config: bytes, out: Path) -> None:
     """The folder is written whole, or not at all."""
-    files = {ADAPTER_WEIGHTS: weights, ADAPTER_CONFIG: config}
+    files = {ADAPTER_FILE: weights, ADAPTER_CONFIG_FILE: config}
     try:
         for name, raw in files.items():
             write_bytes(out / DRAFT / name, raw)
@@ -41,5 +41,5 @@ def save_adapter(weights: bytes, config: bytes, out: Path) -> None:
 def foldable(adapter: Adapter, scale: float, folder: Path) -> LowRank:
     """A fold reads its factors from a file, which is written into this folder."""
     raw = weights_file(adapter)
-    (folder / ADAPTER_WEIGHTS).write_bytes(raw)
-    return LowRank(pair_factors(read_tensors(folder / ADAPTER_WEIGHTS, sha256(raw))), scale)
+    (folder / ADAPTER_FILE).write_bytes(raw)
+    return LowRank(pair_factors(read_tensors(folder / ADAPTER_FILE, sha256(raw))), scale)
