@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from replay.audit.adapter import dropped, edits
-from replay.audit.adapter.products import Adapter, Comparison, ratio
+from replay.audit.adapter.products import Adapter, Comparison, Gap, ratio
 from replay.audit.adapter.retraining import Replay, Retraining
 from replay.findings import Findings
 from replay.training.lora import layer_of
@@ -96,10 +96,10 @@ def compare(found: Findings, run: Retraining, published: Adapter) -> Agreement:
 
 
 def _no_layer_agrees(comparison: Comparison) -> bool:
-    layers: dict[int, Comparison] = {}
-    for layer in {layer_of(name) for name in comparison.modules}:
-        layers[layer] = Comparison({name: gap for name, gap in comparison.modules.items() if layer_of(name) == layer})
-    return all(each.whole.cosine < UNRELATED_LAYER for each in layers.values())
+    layers: dict[int, dict[str, Gap]] = {}
+    for name, gap in comparison.modules.items():
+        layers.setdefault(layer_of(name), {})[name] = gap
+    return all(Comparison(modules).whole.cosine < UNRELATED_LAYER for modules in layers.values())
 
 
 def _is_within_noise(distance: float, noise: Comparison) -> bool:

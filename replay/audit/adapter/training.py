@@ -117,7 +117,8 @@ class TrainingAudit:
             agreement, findings, run = min(tried, key=lambda each: each[0].found.whole.distance)
             if not findings.contradictions:
                 break
-        self._whole(run)
+        if run is not self._run:
+            self._whole(run)
         self._agreement = agreement
         reading = "" if run is self._readings().likeliest else f"with {run.schedule.reading}, "
         found.take(findings, reading)
