@@ -69,13 +69,13 @@ def test_logprobs_and_every_gradient_match_transformers(tmp_path, family, tied, 
     for row in [*(random_row(length) for length in (1, 63, 64, 65, 300)), random_row(257, prompt_length=140)]:
         expected = oracle(model, parameters, row)
         assert_matches(ours(folder, row, Settings()), expected)
-        assert_matches(ours(folder, row, Settings(tiling=SMALL_TILES, threads=2)), expected)
+        assert_matches(ours(folder, row, Settings(forced_tiling=SMALL_TILES, threads=2)), expected)
 
 
 def test_fp64_matches_transformers(tmp_path):
     folder = make_checkpoint(tmp_path / "model", "qwen3_5")
     row = random_row(200)
-    found = ours(folder, row, Settings(precision="fp64", tiling=SMALL_TILES))
+    found = ours(folder, row, Settings(precision="fp64", forced_tiling=SMALL_TILES))
     assert found[0].dtype == np.float64
     assert_matches(found, oracle(*load_with_transformers(folder, torch.float32), row))
 

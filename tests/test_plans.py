@@ -89,7 +89,7 @@ def plain_training(model, parameters, stages):
     return losses, stopped
 
 
-def replayed(plan, model, settings=Settings(tiling=SMALL_TILES), *, stop=None, progress=Progress()):
+def replayed(plan, model, settings=Settings(forced_tiling=SMALL_TILES), *, stop=None, progress=Progress()):
     with Course.opened(Engine(settings, Store(), progress), plan, model, {}) as course:
         course.run_to(stop or plan.updates)
         return course.point.history.losses, {name: each.values() for name, each in course.point.weights.items()}
@@ -229,7 +229,7 @@ def test_threads_memory_and_interruptions_change_no_byte(tmp_path, monkeypatch, 
 def test_threads_that_run_ahead_into_the_next_layer_change_no_byte(tmp_path, monkeypatch, squeezed):
     model = adapted(tmp_path)[2]
     plan = Plan(Lora(), TWO_STAGES.stages[:1])
-    alone = replayed(plan, model, Settings(threads=1, tiling=SMALL_TILES))
+    alone = replayed(plan, model, Settings(threads=1, forced_tiling=SMALL_TILES))
     plan_memory, overlaps = job.plan_memory, set()
 
     def planned(*arguments, **options):
@@ -239,7 +239,7 @@ def test_threads_that_run_ahead_into_the_next_layer_change_no_byte(tmp_path, mon
 
     monkeypatch.setattr(job, "plan_memory", planned)
     monkeypatch.setenv("REPLAY_CACHE", str(tmp_path / "another store"))
-    assert_same_bytes(replayed(plan, model, Settings(threads=3, tiling=SMALL_TILES)), alone)
+    assert_same_bytes(replayed(plan, model, Settings(threads=3, forced_tiling=SMALL_TILES)), alone)
     assert overlaps == {True}
 
 
@@ -320,8 +320,8 @@ def test_the_kl_is_transformers_over_every_slice_tile_and_wave(tmp_path, monkeyp
     found = [
         divergence.divergences(Engine(settings, Store(), Progress()), model, model.without_adapter(), rows)
         for settings in (
-            Settings(threads=1, tiling=SMALL_TILES),
-            Settings(threads=3, max_memory=10**6, tiling=SMALL_TILES),
+            Settings(threads=1, forced_tiling=SMALL_TILES),
+            Settings(threads=3, max_memory=10**6, forced_tiling=SMALL_TILES),
         )
     ]
     assert found[0] == found[1] == pytest.approx(expected, rel=1e-4)
@@ -331,7 +331,7 @@ def test_the_kl_is_transformers_over_every_slice_tile_and_wave(tmp_path, monkeyp
 def test_the_kl_starts_no_more_threads_than_fit_in_memory(tmp_path, monkeypatch, max_memory, threads):
     model, started, workers = adapted(tmp_path)[2], [], divergence.Workers
     monkeypatch.setattr(divergence, "Workers", lambda count, prepare: started.append(count) or workers(count, prepare))
-    engine = Engine(Settings(threads=3, max_memory=max_memory, tiling=SMALL_TILES), Store(), Progress())
+    engine = Engine(Settings(threads=3, max_memory=max_memory, forced_tiling=SMALL_TILES), Store(), Progress())
     divergence.divergences(engine, model, model.without_adapter(), [ROWS[0].tokens])
     assert started == [threads]
 
@@ -354,7 +354,7 @@ def test_a_gpu_trains_an_adapter_and_measures_its_kl_as_a_cpu_does(tmp_path):
     rows = [row.tokens for row in ROWS]
     losses, sums = {}, {}
     for device in ("cpu", "cuda"):
-        settings = Settings(device=device, tiling=SMALL_TILES)
+        settings = Settings(device=device, forced_tiling=SMALL_TILES)
         losses[device] = replayed(TWO_STAGES, model, settings)[0]
         sums[device] = divergence.divergences(
             Engine(settings, Store(), Progress()), model, model.without_adapter(), rows

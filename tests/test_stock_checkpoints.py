@@ -52,7 +52,7 @@ def assert_loads_as_transformers(folder, row):
     names = Model.of(open_folder(folder, Progress())).tensors
     assert len(names) == len(list(model.parameters()))
     expected = oracle(model, {name: model.get_parameter(name) for name in names}, row)
-    found = ours(folder, row, Settings(tiling=SMALL_TILES))
+    found = ours(folder, row, Settings(forced_tiling=SMALL_TILES))
     assert_matches(found, expected)
     return found[1]
 

@@ -4,7 +4,7 @@ On disk it is the number of rows that it holds (8 bytes), then its values. The f
 so it is its own resume point: rows that it already holds are not added again.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,6 +16,8 @@ from torch import Tensor
 
 from replay.bf16 import Array
 from replay.checkpoints.tensors import spans
+from replay.engine import machine
+from replay.engine.addends import Addend, Places
 from replay.engine.blocks import Block, Piece
 from replay.engine.settings import Tiling
 from replay.engine.workers import Workers
@@ -32,6 +34,8 @@ class Probes:
     positions: Mapping[str, Array] = field(default_factory=dict)
     """For each tensor, ascending flat indices."""
     unit_of_row: Sequence[int] = ()
+    alone: bool = False
+    """The gradient is formed nowhere else, which spares its memory and a third of the work."""
 
     @cached_property
     def units(self) -> int:
@@ -42,10 +46,6 @@ class Probes:
         positions = self.positions.get(piece.tensor, np.empty(0, np.int64))
         first, last = np.searchsorted(positions, [piece.start, piece.start + piece.size])
         return slice(first, last), positions[first:last] - piece.start
-
-    def values_in(self, block: Block) -> int:
-        """How many sums a block's gradient notes."""
-        return self.units * sum(len(self.within(piece)[1]) for piece in block.trained)
 
 
 NO_PROBES = Probes()
@@ -68,19 +68,21 @@ class Placement:
         self.probes: dict[str, int] = {}
         self.size = 0
         for piece in block.trained:
+            probed = len(probes.within(piece)[1])
+            summed = probed if probes.alone else piece.size
             self.gradient[piece.name] = self.size
-            self.probes[piece.name] = self.size + piece.size
-            used = piece.size + probes.units * len(probes.within(piece)[1])
+            self.probes[piece.name] = self.size + summed
+            used = summed + probes.units * probed
             self.size += -(-used // ALIGNMENT) * ALIGNMENT
 
 
 @dataclass
 class _Share:
-    """Some rows of one gradient, with their own queue."""
+    """Some rows of one gradient, with their own queue. Where it is formed at probes alone, `values` is just those."""
 
     rows: slice
     values: Tensor
-    probe_indices: Tensor
+    places: Places
     probe_sums_UP: Tensor
     serving: int = 0
 
@@ -96,27 +98,46 @@ class Accumulator:
     def __init__(self, block: Block, path: Path, probes: Probes, tiling: Tiling, prototype: Tensor) -> None:
         self.path, self.rows = path, rows_held(path)
         self._saved_rows = self.rows
-        self._unit_of_row = probes.unit_of_row
-        placement = Placement(block, probes)
-        self.values = torch.zeros(placement.size, dtype=prototype.dtype)
+        self._block, self._probes, self._tiling = block, probes, tiling
+        self._placement = Placement(block, probes)
+        self._shares: dict[str, list[_Share]] = {}
         if self.rows:
+            self.values = machine.large_tensor(self._placement.size, prototype.dtype, torch.device("cpu"))
             with path.open("rb") as file:
                 file.seek(HEADER_BYTES)
                 file.readinto(self.values.numpy().data)
-        self.values = self.values.to(prototype.device)
-        self._shares = {piece.name: self._split(piece, placement, probes, tiling) for piece in block.trained}
+        else:
+            self.values = machine.large_tensor(self._placement.size, prototype.dtype, prototype.device).zero_()
 
-    def _split(self, piece: Piece, placement: Placement, probes: Probes, tiling: Tiling) -> list[_Share]:
-        gradient = self.values[placement.gradient[piece.name] :][: piece.size].view(piece.shape)
-        positions = probes.within(piece)[1]
-        sums_UP = self.values[placement.probes[piece.name] :][: probes.units * len(positions)]
-        sums_UP = sums_UP.view(probes.units, len(positions))
+    def move_to(self, device: torch.device) -> None:
+        """Make it ready to be added to on this device."""
+        if not self._shares:
+            self.values = self.values.to(device)
+            self._shares = {piece.name: self._split(piece) for piece in self._block.trained}
+
+    def park_on_host(self) -> None:
+        """Free the device's memory."""
+        self._shares = {}
+        self.values = self.values.cpu()
+
+    def _split(self, piece: Piece) -> list[_Share]:
+        placement, units = self._placement, self._probes.units
+        summed = self.values[placement.gradient[piece.name] : placement.probes[piece.name]]
+        positions = self._probes.within(piece)[1]
+        sums_UP = self.values[placement.probes[piece.name] :][: units * len(positions)].view(units, len(positions))
+
+        def places(flat: Array) -> Places:
+            return Places(flat, torch.from_numpy(flat).to(self.values.device))
+
+        if self._probes.alone:
+            return [_Share(slice(None), summed, places(positions), sums_UP)] if len(positions) else []
+        gradient = summed.view(piece.shape)
         width = piece.size // piece.shape[0]
         shares = []
-        for start, stop in spans(piece.shape[0], max(1, tiling.gradient_values // width)):
+        for start, stop in spans(piece.shape[0], max(1, self._tiling.gradient_values // width)):
             first, last = np.searchsorted(positions, [start * width, stop * width])
-            indices = torch.from_numpy(positions[first:last] - start * width).to(gradient.device)
-            shares.append(_Share(slice(start, stop), gradient[start:stop], indices, sums_UP[:, first:last]))
+            own = places(positions[first:last] - start * width)
+            shares.append(_Share(slice(start, stop), gradient[start:stop], own, sums_UP[:, first:last]))
         return shares
 
     def holds(self, name: str) -> bool:
@@ -131,16 +152,24 @@ class Accumulator:
         tickets: list[Ticket | None] = [None] * held
         for index in range(held, len(rows)):
             ends_row = index + 1 == len(rows) or rows[index + 1] != rows[index]
-            unit = self._unit_of_row[rows[index]] if ends_row and self._unit_of_row else None
+            unit = self._probes.unit_of_row[rows[index]] if ends_row and self._probes.unit_of_row else None
             tickets.append(Ticket(index - held, unit))
         return tickets
 
-    def add(self, name: str, ticket: Ticket | None, workers: Workers, add: Callable[[Tensor, slice], object]) -> None:
-        """Call add(values, rows) on each share of a gradient, when the ticket's turn comes."""
-        if ticket is not None:
-            for share in self._shares[name]:
-                with _turn(share, ticket, workers):
-                    add(share.values, share.rows)
+    def add(self, name: str, ticket: Ticket | None, workers: Workers, addend: Addend) -> None:
+        """Add to each share of a gradient, when the ticket's turn comes."""
+        if ticket is None:
+            return
+        for share in self._shares[name]:
+            at_probes = addend.at(share.places) if self._probes.alone else None
+            with _turn(share, ticket, workers):
+                if at_probes is None:
+                    addend.add_to(share.values, share.rows)
+                else:
+                    share.values.add_(at_probes)
+                if ticket.unit is not None and len(share.places.flat):
+                    noted = share.values if self._probes.alone else share.values.take(share.places.flat)
+                    share.probe_sums_UP[ticket.unit] = noted
 
     def save(self) -> None:
         if self.rows > self._saved_rows:
@@ -154,7 +183,5 @@ class Accumulator:
 def _turn(share: _Share, ticket: Ticket, workers: Workers) -> Iterator[None]:
     workers.wait_for(lambda: share.serving == ticket.number)
     yield
-    if ticket.unit is not None and len(share.probe_indices):
-        share.probe_sums_UP[ticket.unit] = share.values.take(share.probe_indices)
     share.serving += 1
     workers.wake()

@@ -33,7 +33,7 @@ class Piece:
         return self.first_row * math.prod(self.shape[1:])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Block:
     key: str
     pieces: tuple[Piece, ...]

@@ -17,6 +17,7 @@ from replay.engine.loading import LoadedWeights
 from replay.engine.scorefiles import ScoreFiles, row_key
 from replay.engine.settings import Settings
 from replay.engine.team import CURRENT, Team
+from replay.engine.tiles import packed_rows
 from replay.errors import SourceError
 from replay.hashing import digest
 from replay.models.model import Model
@@ -26,7 +27,7 @@ from replay.store.store import Store
 from replay.training.rows import Readout, Scores, TokenRow
 from replay.version import __version__
 
-ARITHMETIC_VERSION = 4
+ARITHMETIC_VERSION = 5
 """Part of the key of cached scores and resume points. Raise it with any change to a layer's arithmetic."""
 
 
@@ -39,17 +40,19 @@ class Engine:
     loaded: LoadedWeights = field(default_factory=LoadedWeights)
 
     def in_precision(self, precision: str) -> "Engine":
-        """The two share their loaded weights, which are the same values in fp32 and in bf16."""
+        """The two share their loaded weights, wherever fp32 and bf16 hold them alike."""
         return replace(self, settings=replace(self.settings, precision=precision))
 
     def score(self, model: Model, rows: Sequence[TokenRow], readout: Readout, label: str) -> list[Scores]:
         """Scores are cached for each row, so the reference model sees a rollout only once."""
         folder = self.store.folder("scores") / self.key(model)
-        cache = ScoreFiles(folder, readout)
-        wanted = [row for row in rows if cache.get(row) is None]
-        if wanted:
+        packs = [rows[run.start : run.stop] for run in packed_rows(rows, self.settings.tiling)]
+        cache = ScoreFiles(folder, readout, packs)
+        missing = [pack for pack in packs if any(cache.get(row) is None for row in pack)]
+        if wanted := [row for pack in missing for row in pack]:
+            sizes = [len(pack) for pack in missing]
             with self._scratch(digest([folder.name, [row_key(row, readout) for row in wanted]])) as scratch:
-                self.run(Job(label, model, self.settings, wanted, readout, scratch, folder))
+                self.run(Job(label, model, self.settings, wanted, readout, scratch, folder, pack_sizes=sizes))
         return [read_scores(cache, row) for row in rows]
 
     @contextmanager
@@ -64,9 +67,10 @@ class Engine:
         """Scratch files are removed if the caller finishes. If not, the same call goes on from them."""
         rows = [term.objective.tokens for term in terms]
         key = digest([self.key(model), sorted(trainables), _fingerprint(terms, readout, probes)])
+        runs = packed_rows(rows, self.settings.tiling, [term.has_gradient for term in terms])
         with self._scratch(key) as scratch:
             job = Job(
-                label=f"Replaying in {self.settings.precision}",
+                label=f"{'Sampling the noise' if probes.alone else 'Replaying'} in {self.settings.precision}",
                 model=model,
                 settings=self.settings,
                 rows=rows,
@@ -76,6 +80,7 @@ class Engine:
                 terms=terms,
                 trainables=trainables,
                 probes=probes,
+                pack_sizes=[len(run) for run in runs],
             )
             yield self.run(job), [read_scores(job.scores, row) for row in rows]
 
@@ -109,7 +114,7 @@ def read_scores(files: ScoreFiles, row: TokenRow) -> Scores:
 
 
 def _fingerprint(terms: Sequence[Term], readout: Readout, probes: Probes) -> str:
-    hasher = hashlib.sha256(repr(list(probes.unit_of_row)).encode())
+    hasher = hashlib.sha256(repr((list(probes.unit_of_row), probes.alone)).encode())
     for term in terms:
         hasher.update(repr((row_key(term.objective.tokens, readout), term.objective.key, term.weight)).encode())
     for name, positions in sorted(probes.positions.items()):

@@ -18,7 +18,7 @@ from replay.engine import machine, synthetic
 from replay.engine.blocks import Blocks
 from replay.engine.engine import Engine
 from replay.engine.job import Term
-from replay.engine.memory import MemoryPlan, plan_memory, waves
+from replay.engine.memory import Home, MemoryPlan, plan_memory, waves
 from replay.engine.settings import Settings
 from replay.engine.step import Step
 from replay.models.config import Architecture, read_architecture
@@ -114,6 +114,7 @@ def memory_plan(
         threads=machine.thread_count(settings),
         longest_row=max(lengths),
         training=training,
+        host_bytes=machine.host_spill_bytes(settings),
     )
 
 
@@ -126,7 +127,8 @@ def streamed_weights(model: Architecture, settings: Settings, plan: MemoryPlan) 
 
 def kept_tokens(model: Architecture, settings: Settings, plan: MemoryPlan) -> float:
     """Of a wave: those whose activations there is room for."""
-    values_per_token = sum(kept_values(model, layer) for layer in range(len(model.is_linear)))
+    chunk = settings.tiling.delta_chunk
+    values_per_token = sum(kept_values(model, layer, chunk) for layer in range(len(model.is_linear)))
     return plan.keep_bytes / (settings.value_bytes * values_per_token)
 
 
@@ -145,6 +147,6 @@ def pass_seconds(
     kept = sum(min(kept_tokens(model, settings, plan), sum(lengths[row] for row in wave)) for wave in planned)
     run_again = 1 - kept / sum(lengths)
     computing = 3 * flops / speeds.training + run_again * flops / speeds.forward
-    spilled = sum(block.size for block in blocks.owned() if block.key not in plan.resident_gradients)
+    spilled = sum(block.size for block in blocks.owned() if plan.home(block) is Home.DISK)
     spilling = len(planned) * SPILL_COST * spilled * settings.value_bytes / speeds.disk
     return 2 * loading + computing * idle_threads + spilling

@@ -12,6 +12,7 @@ from replay.bf16 import Array
 from replay.checkpoints.tensors import spans
 from replay.engine.accumulator import HEADER_BYTES, Accumulator, Placement, Probes, rows_held
 from replay.engine.blocks import Block, Piece
+from replay.engine.memory import Home
 from replay.engine.settings import Tiling
 
 READ_VALUES = 2**22
@@ -40,17 +41,20 @@ class Gradient:
         return rows_held(self._folder / block.key)
 
     @contextmanager
-    def open(self, block: Block, rows_after: int, *, resident: bool) -> Iterator[Accumulator]:
+    def open(self, block: Block, rows_after: int, home: Home) -> Iterator[Accumulator]:
         """A block's accumulator for one sweep, after which it holds every row below `rows_after`."""
         accumulator = self._resident.get(block.key) or Accumulator(
             block, self._folder / block.key, self.probes, self._tiling, self._prototype
         )
+        accumulator.move_to(self._prototype.device)
         yield accumulator
         accumulator.rows = max(accumulator.rows, rows_after)
-        if resident:
-            self._resident[block.key] = accumulator
-        else:
+        if home is Home.DISK:
             accumulator.save()
+            return
+        if home is Home.HOST:
+            accumulator.park_on_host()
+        self._resident[block.key] = accumulator
 
     def save_if_due(self) -> None:
         resident_bytes = sum(accumulator.values.nbytes for accumulator in self._resident.values())

@@ -1,6 +1,6 @@
 """The output layer fused with the log-softmax, one slice of the vocabulary at a time.
 
-Shapes: K scored tokens of a tile, D hidden, V rows of a slice, N top logits.
+Shapes: K scored tokens of a pack, D hidden, V rows of a slice, N top logits.
 """
 
 import torch
@@ -9,15 +9,16 @@ from torch.nn.functional import embedding_bag
 
 from replay.bf16 import Array
 from replay.engine.blocks import MATRIX
-from replay.models.ops import Context
+from replay.models.context import Context
+from replay.models.ops import rounded_times, times
 from replay.training.rows import Readout, Scores
 
 COMB_TEETH = 16
 """A comb is this many evenly spaced columns, whose maximum vector instructions take quickly."""
 
 
-class TileLogits:
-    """What one tile has learnt from the slices so far. Slices come in order, so the sums have one order."""
+class PackLogits:
+    """What one pack has learnt from the slices so far. Slices come in order, so the sums have one order."""
 
     def __init__(self, targets: Array, readout: Readout, prototype: Tensor) -> None:
         self._targets_K1 = torch.from_numpy(targets).to(prototype.device)[:, None]
@@ -33,7 +34,7 @@ class TileLogits:
         return values_KV if self._temperature == 1 else values_KV.div_(self._temperature)
 
     def _logits(self, ctx: Context, x_KD: Tensor) -> Tensor:
-        return self._tempered(ctx.round(x_KD @ ctx.weight(MATRIX).T))
+        return self._tempered(rounded_times(ctx, x_KD, ctx.weight(MATRIX).T))
 
     def forward(self, ctx: Context, first_id: int, x_KD: Tensor, *, keep: bool) -> None:
         logits_KV = self._logits(ctx, x_KD)
@@ -70,7 +71,7 @@ class TileLogits:
         for ids, slopes in ((self._targets_K1, dlogp_K1), (self._top_ids_KN, torch.from_numpy(dtop_KN))):
             columns, inside = _columns(ids, first_id, dlogits_KV)
             dlogits_KV.scatter_add_(1, columns, slopes.to(x_KD.device) * inside)
-        dx_KD = ctx.round(self._tempered(dlogits_KV)) @ matrix_VD
+        dx_KD = times(ctx.round(self._tempered(dlogits_KV)), matrix_VD)
         ctx.add_product(MATRIX, dlogits_KV, x_KD)
         return dx_KD
 
@@ -86,7 +87,7 @@ class TileLogits:
             offsets=counts_K.cumsum(0) - counts_K,
             mode="sum",
             per_sample_weights=slopes_KN[is_needed_KN].to(matrix_VD.dtype),
-        )
+        ).to(self._top_KN.dtype)
 
 
 def _largest(logits_KV: Tensor, count: int) -> tuple[Tensor, Tensor]:

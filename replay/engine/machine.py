@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor
@@ -16,6 +17,14 @@ from replay.errors import InputError
 from replay.models import fused
 
 DEFAULT_MEMORY_SHARE = 0.8
+GPU_MEMORY_SHARE = 0.95
+"""No page cache and no other program needs the rest."""
+HOST_SPILL_SHARE = 0.6
+"""Of the host's free memory: what a GPU's replay may fill before it goes to disk."""
+ALIGNMENT_BYTES = 64
+"""As torch aligns its own tensors. A product's last bits can depend on it."""
+FIRST_GPU_WITH_BF16 = (8, 0)
+"""Ampere's compute capability."""
 
 
 def prototype(settings: Settings) -> Tensor:
@@ -26,8 +35,33 @@ def prototype(settings: Settings) -> Tensor:
     return torch.empty(0, dtype=torch.float64 if settings.precision == "fp64" else torch.float32, device=device)
 
 
+def large_tensor(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Uninitialised. numpy asks the system for huge pages and torch does not, which makes the first write far faster."""
+    if device.type != "cpu":
+        return torch.empty(size, dtype=dtype, device=device)
+    raw = torch.from_numpy(np.empty(size * dtype.itemsize + ALIGNMENT_BYTES, np.uint8))
+    return raw[-raw.data_ptr() % ALIGNMENT_BYTES :][: size * dtype.itemsize].view(dtype)
+
+
 def thread_count(settings: Settings) -> int:
     return 1 if settings.on_gpu else settings.cpu_threads
+
+
+def has_native_bf16(settings: Settings) -> bool:
+    """Whether the device has instructions for bf16 products. Without them, rounded fp32 products are faster."""
+    if settings.on_gpu:
+        return torch.cuda.get_device_capability(settings.device) >= FIRST_GPU_WITH_BF16
+    capabilities = getattr(torch.cpu, "get_capabilities", dict)()  # Older releases of torch cannot say.
+    return torch.backends.mkldnn.is_available() and any(map(capabilities.get, ("amx_bf16", "avx512_bf16")))
+
+
+def multiplies_in_bf16(settings: Settings) -> bool:
+    return settings.precision == "bf16" and has_native_bf16(settings)
+
+
+def host_spill_bytes(settings: Settings) -> int:
+    """Room on the host for what does not fit on a GPU."""
+    return int(HOST_SPILL_SHARE * limits.free_memory()) // local_ranks() if settings.on_gpu else 0
 
 
 def held_bytes(settings: Settings) -> int:
@@ -46,7 +80,7 @@ def free_bytes(settings: Settings, reusable: int = 0) -> int:
         available = limits.free_memory() // local_ranks()
     if settings.max_memory:
         return max(0, settings.max_memory - held + reusable)
-    return max(0, int((available + reusable) * DEFAULT_MEMORY_SHARE))
+    return max(0, int((available + reusable) * (GPU_MEMORY_SHARE if settings.on_gpu else DEFAULT_MEMORY_SHARE)))
 
 
 def describe(settings: Settings) -> dict[str, str]:
@@ -57,6 +91,7 @@ def describe(settings: Settings) -> dict[str, str]:
         "cpu_capability": torch.backends.cpu.get_cpu_capability(),
         "device": torch.cuda.get_device_name(settings.device) if settings.on_gpu else "cpu",
         "precision": settings.precision,
+        "bf16_products": "native" if has_native_bf16(settings) else "rounded fp32",
         "delta_rule": "fla" if fused.applies(settings.precision == "bf16", settings.on_gpu) else "own",
     }
     return description | {
@@ -71,24 +106,43 @@ def prepare_thread() -> None:
 
 @contextmanager
 def repeatable(settings: Settings) -> Iterator[None]:
-    """One thread for each kernel, full fp32 products (no TF32) and, on a GPU, deterministic algorithms."""
+    """One thread for each kernel, full fp32 sums and, on a GPU, deterministic algorithms.
+
+    TF32 is off, except in a GPU's bf16 replay. It holds any bf16 value exactly and sums in fp32, so there it puts
+    attention and the delta rule on tensor cores too.
+    """
+    deterministic_mode: Any = torch.utils.deterministic
     threads = torch.get_num_threads()
     deterministic = torch.are_deterministic_algorithms_enabled()
+    fills = deterministic_mode.fill_uninitialized_memory
     torch.set_num_threads(1)
     if settings.on_gpu:
+        deterministic_mode.fill_uninitialized_memory = False  # It would cost a kernel for each new tensor.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     try:
-        with _full_products():
+        with _fp32_products(allows_tf32=settings.on_gpu and settings.precision == "bf16"), _full_bf16_sums():
             yield
     finally:
         torch.set_num_threads(threads)
         if settings.on_gpu:
             torch.use_deterministic_algorithms(deterministic)
+            deterministic_mode.fill_uninitialized_memory = fills
 
 
 @contextmanager
-def _full_products() -> Iterator[None]:
+def _full_bf16_sums() -> Iterator[None]:
+    matmul = torch.backends.cuda.matmul
+    was_allowed = matmul.allow_bf16_reduced_precision_reduction
+    matmul.allow_bf16_reduced_precision_reduction = False
+    try:
+        yield
+    finally:
+        matmul.allow_bf16_reduced_precision_reduction = was_allowed
+
+
+@contextmanager
+def _fp32_products(*, allows_tf32: bool) -> Iterator[None]:
     """torch has an old switch and a new one for each backend, and refuses to read the old one if they disagree."""
     backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
     precisions = [backend.fp32_precision for backend in backends]
@@ -97,7 +151,7 @@ def _full_products() -> Iterator[None]:
     old_switch = "highest"
     with suppress(RuntimeError):
         old_switch = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
+    torch.set_float32_matmul_precision("high" if allows_tf32 else "highest")
     try:
         yield
     finally:

@@ -1,9 +1,10 @@
 """The memory plan: what stays resident, what is made again and what goes to disk. It never changes a result."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 
-from replay.engine.blocks import Blocks
+from replay.engine.blocks import Block, Blocks
 from replay.engine.settings import Settings, Tiling
 from replay.models.config import Architecture
 from replay.models.costs import carried_values, kept_values
@@ -11,11 +12,24 @@ from replay.models.costs import carried_values, kept_values
 USABLE_SHARE = 0.85
 """The rest is left for the allocator's slack."""
 RESIDENT_SHARE = 0.6
+GPU_RESIDENT_SHARE = 0.95
+"""A GPU runs a tile again far sooner than its bus brings the weights again, so activations get little."""
+FILE_WIDTH = 2
+"""The bytes of a bf16 weight."""
 STREAMED_WAVE_TOKENS = 16384
 """A wave this long hides the cost of streaming every weight and gradient once, so it is worth spilling for."""
 MAX_WAVE_TOKENS = 65536
 RESIDENT_WAVE_TILES = 8
 """For each thread. Longer waves would only touch more memory, as nothing is streamed."""
+
+
+class Home(Enum):
+    """Where a block's gradient waits between sweeps."""
+
+    DEVICE = auto()
+    HOST = auto()
+    """Of a GPU."""
+    DISK = auto()
 
 
 @dataclass(frozen=True)
@@ -24,7 +38,7 @@ class MemoryPlan:
     resident_weights: frozenset[str]
     resident_gradients: frozenset[str]
     stash_bytes: int
-    """For boundary activations. More go to disk."""
+    """For boundary activations. More go to the host, and then to disk."""
     keep_bytes: int
     """For pullbacks. A tile that gets none is run forward again."""
     wave_tokens: int
@@ -32,6 +46,13 @@ class MemoryPlan:
     """What one thread needs when everything else is on disk."""
     overlaps_layers: bool
     """With every layer loaded, a thread goes on to the next one while the others finish this."""
+    host_gradients: frozenset[str]
+    host_stash_bytes: int
+
+    def home(self, block: Block) -> Home:
+        if block.key in self.resident_gradients:
+            return Home.DEVICE
+        return Home.HOST if block.key in self.host_gradients else Home.DISK
 
 
 def _fill(sizes: Mapping[str, int], room: float) -> tuple[frozenset[str], int]:
@@ -63,49 +84,62 @@ def plan_memory(
     training: bool,
     rank: int = 0,
     ranks: int = 1,
-    probe_values: Mapping[str, int] | None = None,
+    host_bytes: int = 0,
+    gradient_values: Callable[[Block], int] = lambda block: block.gradient_size,
+    held_bytes: Callable[[Block], int] | None = None,
     keeps_embedding: bool = False,
 ) -> MemoryPlan:
-    """`probe_values` is what each block's gradient holds besides itself."""
+    """`held_bytes` is what a resident block's weights take. By default they are those of a bf16 checkpoint."""
     width, tiling, layers = settings.value_bytes, settings.tiling, blocks.layers_of(rank, ranks)
     tile = min(tiling.tokens, longest_row)
     owned = blocks.owned(rank, ranks)
-    noted = probe_values or {}
-    gradient_bytes = {
-        block.key: (block.gradient_size + noted.get(block.key, 0)) * width if training else 0 for block in owned
-    }
-    # One block's weights, their bf16 bytes on the way in, and its gradient.
-    streaming = max((block.size * (width + 2) + gradient_bytes[block.key] for block in owned), default=0)
-    widest = max(kept_values(model, layer) for layer in range(len(model.is_linear)))
+    held_width = FILE_WIDTH if settings.on_gpu else width
+    weight_bytes = {block.key: held_bytes(block) if held_bytes else block.size * held_width for block in owned}
+    gradient_bytes = {block.key: gradient_values(block) * width if training else 0 for block in owned}
+    # One block's weights and gradient, and the bytes of the next on their way in.
+    streaming = max((block.size * width + gradient_bytes[block.key] for block in owned), default=0)
+    streaming += FILE_WIDTH * max((block.size for block in owned), default=0)
+    kept_by_layer = [kept_values(model, layer, tiling.delta_chunk) for layer in range(len(model.is_linear))]
     logits = min(model.vocabulary, tiling.vocabulary_rows)
-    per_thread = width * tile * max(2 * widest + 3 * model.attention.heads * tile, 3 * logits)
+    per_thread = width * tile * max(2 * max(kept_by_layer) + 3 * model.attention.heads * tile, 3 * logits)
     usable = int(free_bytes * USABLE_SHARE)
     threads = max(1, min(threads, (usable - streaming) // per_thread))
     spare = max(0, usable - streaming - threads * per_thread)
 
-    gradients, used = _fill(gradient_bytes, spare * RESIDENT_SHARE)
-    loaded = {block.key: block.size * width for block in owned if block not in blocks.embedding}
-    weights, more = _fill(loaded, spare * RESIDENT_SHARE - used)
-    streams_weights = len(weights) < len(loaded)
-    embedding = {block.key: block.size * width for block in owned if block in blocks.embedding}
-    if keeps_embedding and not streams_weights and used + more + sum(embedding.values()) <= spare * RESIDENT_SHARE:
+    room = spare * (GPU_RESIDENT_SHARE if settings.on_gpu else RESIDENT_SHARE)
+    gradients, used = _fill(gradient_bytes, room)
+    embedding = {block.key: weight_bytes.pop(block.key) for block in owned if block in blocks.embedding}
+    weights, more = _fill(weight_bytes, room - used)
+    streams_weights = len(weights) < len(weight_bytes)
+    if keeps_embedding and not streams_weights and used + more + sum(embedding.values()) <= room:
         weights = weights.union(embedding)
         more += sum(embedding.values())
     spare -= used + more
+    host_gradients, parked = _fill({key: size for key, size in gradient_bytes.items() if key not in gradients}, host_bytes)
 
     is_resident = not streams_weights and len(gradients) == len(owned)
     overlaps_layers = is_resident and threads > 1
     boundary = width * boundary_values(model, layers, tiling, training)
     if overlaps_layers and not training:
         boundary += width * sum(carried_values(model, layer, tiling.tokens) for layer in layers)
-    kept = width * (sum(kept_values(model, layer) for layer in layers) + model.vocabulary) if training else 0
+    kept = width * (sum(kept_by_layer[layer] for layer in layers) + model.vocabulary) if training else 0
     if is_resident:
         wave = min(spare // (boundary + kept), RESIDENT_WAVE_TILES * threads * ranks * tiling.tokens)
     else:
         wave = min(max(spare // boundary, STREAMED_WAVE_TOKENS), MAX_WAVE_TOKENS)
     stash = min(spare, max(wave, longest_row) * boundary)
-    least = streaming + per_thread
-    return MemoryPlan(threads, weights, gradients, stash, spare - stash, max(wave, 1), least, overlaps_layers)
+    return MemoryPlan(
+        threads=threads,
+        resident_weights=weights,
+        resident_gradients=gradients,
+        stash_bytes=stash,
+        keep_bytes=spare - stash,
+        wave_tokens=max(wave, 1),
+        least_bytes=streaming + per_thread,
+        overlaps_layers=overlaps_layers,
+        host_gradients=host_gradients,
+        host_stash_bytes=host_bytes - parked,
+    )
 
 
 def waves(lengths: Sequence[int], first: int, tokens: int) -> list[range]:

@@ -2,10 +2,12 @@
 
 import hashlib
 import io
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from replay.hashing import digest
 from replay.store.files import atomic
 from replay.training.rows import Readout, Scores, TokenRow
 
@@ -17,13 +19,23 @@ def row_key(row: TokenRow, readout: Readout) -> str:
 
 
 class ScoreFiles:
-    def __init__(self, folder: Path, readout: Readout) -> None:
+    """`packs` are the rows that run together. Such a row's last bits depend on the others, and so its name does."""
+
+    def __init__(self, folder: Path, readout: Readout, packs: Iterable[Sequence[TokenRow]] = ()) -> None:
         self._folder = folder
         self._readout = readout
+        self._packed_names: dict[TokenRow, str] = {}
+        for rows in packs:
+            if len(rows) > 1:
+                pack = digest([row_key(row, readout) for row in rows])
+                self._packed_names |= {row: f"{pack}-{place}" for place, row in enumerate(rows)}
+
+    def _path(self, row: TokenRow) -> Path:
+        return self._folder / (self._packed_names.get(row) or row_key(row, self._readout))
 
     def get(self, row: TokenRow) -> Scores | None:
         """None for a damaged file too: a rotten cache must never become an accusation."""
-        path = self._folder / row_key(row, self._readout)
+        path = self._path(row)
         raw = path.read_bytes() if path.exists() else b""
         if hashlib.sha256(raw[CHECKSUM_BYTES:]).digest() != raw[:CHECKSUM_BYTES]:
             return None
@@ -34,5 +46,5 @@ class ScoreFiles:
         body = io.BytesIO()
         for array in (scores.logp_K, scores.top_logits_KN, scores.top_ids_KN, scores.states_KD):
             np.save(body, array, allow_pickle=False)
-        with atomic(self._folder / row_key(row, self._readout), durable=False) as file:
+        with atomic(self._path(row), durable=False) as file:
             file.write(hashlib.sha256(body.getvalue()).digest() + body.getvalue())

@@ -18,9 +18,15 @@ class Tiling:
     """The fixed units of work. They set the order of sums, so they never depend on threads, ranks or memory."""
 
     tokens: int = 512
+    """Of a tile. Whole rollouts that are shorter share a pack of up to this many."""
     vocabulary_rows: int = 8192
     gradient_values: int = 2**22
     """Threads take turns at a weight's gradient in pieces of this size, so that many can work on one matrix."""
+    delta_chunk: int = 64
+
+
+GPU_TILING = Tiling(tokens=4096, vocabulary_rows=32768, gradient_values=2**28, delta_chunk=256)
+"""A launch takes as long as a small kernel's work, and a GPU is fed by one thread, so its units are large."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class Settings:
     device: str = "cpu"
     threads: int | None = None
     max_memory: int | None = None
-    tiling: Tiling = Tiling()
+    forced_tiling: Tiling | None = None
     narrow_convolution: bool = False
     """The trainer's convolution gives bf16 before its activation, so a bf16 replay rounds there too."""
 
@@ -40,6 +46,10 @@ class Settings:
             raise InputError(f"--device: {self.device!r} is not known; use cpu, cuda or cuda:N")
         if self.threads is not None and self.threads < 1:
             raise InputError(f"--threads: {self.threads} is too few; use 1 or more")
+
+    @property
+    def tiling(self) -> Tiling:
+        return self.forced_tiling or (GPU_TILING if self.on_gpu else Tiling())
 
     @property
     def value_bytes(self) -> int:

@@ -1,4 +1,4 @@
-"""Tensors that outlive a task: in memory up to a budget, and on disk beyond it."""
+"""Tensors that outlive a task: on the device up to a budget, then in the memory of a GPU's host, then on disk."""
 
 import itertools
 import shutil
@@ -28,10 +28,21 @@ class _Spilled:
         return tensor.to(self.device)
 
 
+@dataclass(frozen=True)
+class _Parked:
+    """A GPU's tensor, in the host's memory."""
+
+    on_host: Tensor
+    device: torch.device
+
+    def load(self) -> Tensor:
+        return self.on_host.to(self.device)
+
+
 class Stash:
-    def __init__(self, folder: Path, budget: int, workers: Workers) -> None:
-        self._folder, self._free, self._workers = folder, budget, workers
-        self._entries: dict[Key, Tensor | _Spilled] = {}
+    def __init__(self, folder: Path, budget: int, host_budget: int, workers: Workers) -> None:
+        self._folder, self._free, self._host_free, self._workers = folder, budget, host_budget, workers
+        self._entries: dict[Key, Tensor | _Parked | _Spilled] = {}
         self._names = itertools.count()
         self.close()
 
@@ -44,14 +55,21 @@ class Stash:
             return
         with self._workers.changed:
             fits = tensor.nbytes <= self._free
+            fits_host = not fits and tensor.nbytes <= self._host_free
             self._free -= tensor.nbytes if fits else 0
-        self._entries[key] = tensor.contiguous() if fits else self._spill(tensor)
+            self._host_free -= tensor.nbytes if fits_host else 0
+        if fits:
+            self._entries[key] = tensor.contiguous()
+        elif fits_host:
+            self._entries[key] = _Parked(tensor.contiguous().cpu(), tensor.device)
+        else:
+            self._entries[key] = self._spill(tensor)
         self._workers.wake()
 
     def get(self, key: Key) -> Tensor:
         self._workers.wait_for(lambda: key in self._entries)
         entry = self._entries[key]
-        return entry.load() if isinstance(entry, _Spilled) else entry
+        return entry if isinstance(entry, Tensor) else entry.load()
 
     def pop(self, key: Key) -> Tensor:
         tensor = self.get(key)
@@ -62,8 +80,11 @@ class Stash:
         entry = self._entries.pop(key)
         if isinstance(entry, _Spilled):
             entry.path.unlink()
-        else:
-            with self._workers.changed:
+            return
+        with self._workers.changed:
+            if isinstance(entry, _Parked):
+                self._host_free += entry.on_host.nbytes
+            else:
                 self._free += entry.nbytes
 
     def discard_where(self, unwanted: Callable[[Key], bool]) -> None:

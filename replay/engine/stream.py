@@ -1,9 +1,10 @@
-"""One model streamed over some tiles, a block at a time: forward to scores, then backward to the gradient."""
+"""One model streamed over some packs, a block at a time: forward to scores, then backward to the gradient."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import groupby, product
+from itertools import pairwise, product
 
 import numpy as np
 import torch
@@ -11,26 +12,29 @@ from torch import Tensor
 
 from replay.bf16 import Array
 from replay.engine import machine
+from replay.engine.addends import Scattered
 from replay.engine.blocks import FINAL_NORM, MATRIX, Block, Blocks, Piece
+from replay.engine.contexts import BlockInUse, PackContext
 from replay.engine.gradient import Gradient
-from replay.engine.loading import LoadedWeights, Loader
-from replay.engine.logits import TileLogits
+from replay.engine.loading import BlockSupply
+from replay.engine.logits import PackLogits
 from replay.engine.memory import MemoryPlan
 from replay.engine.settings import Settings
 from replay.engine.stash import Stash
 from replay.engine.team import Team
-from replay.engine.tiles import BlockInUse, Tile, TileContext, backward_order
+from replay.engine.tiles import Pack, backward_order
 from replay.engine.workers import Workers
+from replay.models.context import Pullback
 from replay.models.costs import kept_values, layer_flops
 from replay.models.layers import MLP_PREFIX, decoder_layer
 from replay.models.model import Model
-from replay.models.ops import Pullback, rms_norm
+from replay.models.ops import rms_norm
 from replay.progress import Progress
 from replay.training.rows import Readout, RowLoss, Scores
 
 
 class Stream:
-    """In the stash, ("x", layer, tile) is a layer's input and ("dx", layer, tile) is its gradient."""
+    """In the stash, ("x", layer, pack) is a layer's input and ("dx", layer, pack) is its gradient."""
 
     def __init__(
         self,
@@ -38,7 +42,7 @@ class Stream:
         blocks: Blocks,
         settings: Settings,
         plan: MemoryPlan,
-        loaded: LoadedWeights,
+        supply: BlockSupply,
         workers: Workers,
         stash: Stash,
         team: Team,
@@ -47,88 +51,81 @@ class Stream:
         self._architecture = model.layout.architecture
         self._blocks = blocks
         self._plan = plan
-        self._loader = Loader(model, settings)
-        self._loaded = loaded
+        self._supply = supply
         self._prototype = machine.prototype(settings)
+        self._delta_chunk = settings.tiling.delta_chunk
         self._workers = workers
         self._stash = stash
         self._team = team
         self._progress = progress
         self._layers = blocks.layers_of(team.rank, team.size)
-        owned = blocks.owned(team.rank, team.size)
-        rounds = settings.precision == "bf16"
-        self._uses = {
-            block.key: BlockInUse(block, rounds, rounds and settings.narrow_convolution, workers, stash)
-            for block in owned
-        }
-        self._pullbacks: dict[tuple[int, Tile], Pullback] = {}
-        self._logits: dict[Tile, TileLogits] = {}
+        self._uses = {block: BlockInUse(block, settings, workers, stash) for block in blocks.owned(team.rank, team.size)}
+        layers = blocks.layers[self._layers.start : self._layers.stop]
+        self._next_forward = dict([*pairwise(layers), *pairwise(blocks.output)])
+        self._next_backward = dict([*pairwise(layers[::-1]), *pairwise(blocks.output)])
+        self._pullbacks: dict[tuple[int, Pack], Pullback] = {}
+        self._logits: dict[Pack, PackLogits] = {}
         self._keep_bytes = plan.keep_bytes
         self._idle_mixers = _idle_mixers(blocks)
-        resident = [block for block in owned if block.key in plan.resident_weights]
-        loaded.keep_only({self._loader.key(piece) for block in resident for piece in block.pieces})
 
-    def work(self, tiles: Sequence[Tile]) -> float:
-        """The progress that this rank will report for these tiles."""
+    def work(self, packs: Sequence[Pack]) -> float:
+        """The progress that this rank will report for these packs."""
         return sum(
-            (3 if tile.trains else 1)
-            * (sum(self._flops(layer, tile) for layer in self._layers) + self._team.is_last * self._output_flops(tile))
-            for tile in tiles
+            (3 if pack.trains else 1)
+            * (sum(self._flops(layer, pack) for layer in self._layers) + self._team.is_last * self._output_flops(pack))
+            for pack in packs
         )
 
-    def _flops(self, layer: int, tile: Tile) -> float:
-        return layer_flops(self._architecture, layer, tile.start, tile.stop)
+    def _flops(self, layer: int, pack: Pack) -> float:
+        return sum(layer_flops(self._architecture, layer, tile.start, tile.stop) for tile in pack.tiles)
 
-    def _output_flops(self, tile: Tile, block: Block | None = None) -> float:
-        return (
-            2.0
-            * len(tile.targets)
-            * (block.size if block else self._architecture.vocabulary * self._architecture.hidden)
-        )
+    def _output_flops(self, pack: Pack, block: Block | None = None) -> float:
+        weights = block.size if block else self._architecture.vocabulary * self._architecture.hidden
+        return 2.0 * len(pack.targets) * weights
 
     def start_wave(self) -> None:
         self._keep_bytes = self._plan.keep_bytes
 
-    def forward(self, tiles: Sequence[Tile], readout: Readout) -> dict[int, Scores]:
+    def forward(self, packs: Sequence[Pack], readout: Readout) -> dict[int, Scores]:
         """Each row's scores, on the rank that has the output layer."""
         if self._team.is_first:
-            self._embed(tiles)
+            self._embed(packs)
         else:
-            for tile in tiles:
-                self._stash.put(("x", self._layers.start, tile), self._receive(tile, self._team.rank - 1))
+            for pack in packs:
+                self._stash.put(("x", self._layers.start, pack), self._receive(pack, self._team.rank - 1))
         for layers in self._layer_groups():
-            self._layers_forward(layers, tiles)
+            self._layers_forward(layers, packs)
         if self._team.is_last:
-            return self._score(tiles, readout)
-        for tile in tiles:
-            self._team.send(self._stash.pop(("x", self._layers.stop, tile)), self._team.rank + 1)
+            return self._score(packs, readout)
+        for pack in packs:
+            self._team.send(self._stash.pop(("x", self._layers.stop, pack)), self._team.rank + 1)
         return {}
 
-    def backward(self, tiles: Sequence[Tile], losses: Mapping[int, RowLoss], gradient: Gradient) -> None:
-        ordered = backward_order(tiles)
-        sweep = partial(self._sweep, gradient, tiles[-1].row + 1)
+    def backward(self, packs: Sequence[Pack], losses: Mapping[int, RowLoss], gradient: Gradient) -> None:
+        ordered = backward_order(packs)
+        sweep = partial(self._sweep, gradient, packs[-1].tiles[-1].row + 1)
         if self._team.is_last:
-            scoring = [tile for tile in ordered if len(tile.targets)]
+            scoring = [pack for pack in ordered if len(pack.targets)]
             for block in self._blocks.output:
                 with sweep(block, scoring) as use:
                     self._workers.map(partial(self._slice_backward, block, use, losses), scoring)
             with sweep(self._blocks.final_norm, ordered) as use:
                 self._workers.map(partial(self._norm_backward, use), ordered)
         else:
-            for tile in ordered:
-                self._stash.put(("dx", self._layers.stop, tile), self._receive(tile, self._team.rank + 1))
+            for pack in ordered:
+                self._stash.put(("dx", self._layers.stop, pack), self._receive(pack, self._team.rank + 1))
         for layers in reversed(self._layer_groups()):
             with ExitStack() as stack:
-                uses = {layer: stack.enter_context(sweep(self._blocks.layers[layer], ordered)) for layer in layers}
-                self._workers.map(self._tile_backward, product(reversed(layers), ordered))
-            for use in uses.values():
+                uses = [stack.enter_context(sweep(self._blocks.layers[layer], ordered)) for layer in reversed(layers)]
+                self._workers.map(self._pack_backward, product(reversed(layers), ordered))
+            for use in uses:
                 self._drop_carries(use, ordered)
         for block in self._blocks.embedding:
             if self._team.is_first and block.trained:
                 with sweep(block, ordered) as use:
                     self._workers.map(partial(self._embedding_backward, block.pieces[0], use), ordered)
-        for tile in ordered:
-            dx_TD = self._stash.pop(("dx", self._layers.start, tile))
+        for pack in ordered:
+            dx_TD = self._stash.pop(("dx", self._layers.start, pack))
             if not self._team.is_first:
                 self._team.send(dx_TD, self._team.rank - 1)
 
@@ -138,163 +135,164 @@ class Stream:
             return [self._layers]
         return [range(layer, layer + 1) for layer in self._layers]
 
-    def _receive(self, tile: Tile, rank: int) -> Tensor:
-        return self._team.receive(self._prototype.new_empty(len(tile), self._architecture.hidden), rank)
-
-    def _load(self, block: Block) -> dict[str, Tensor]:
-        keys = {piece: self._loader.key(piece) for piece in block.pieces}
-        missing = [piece for piece, key in keys.items() if key not in self._loaded]
-        read = dict(zip(missing, self._workers.map(self._loader.piece, missing), strict=True))
-        if block.key in self._plan.resident_weights:
-            self._loaded.update((keys[piece], weight) for piece, weight in read.items())
-        return {piece.name: read[piece] if piece in read else self._loaded[key] for piece, key in keys.items()}
+    def _receive(self, pack: Pack, rank: int) -> Tensor:
+        return self._team.receive(self._prototype.new_empty(len(pack), self._architecture.hidden), rank)
 
     @contextmanager
-    def _using(self, block: Block) -> Iterator[BlockInUse]:
-        use = self._uses[block.key]
+    def _using(self, block: Block, following: Block | None = None) -> Iterator[BlockInUse]:
+        use = self._uses[block]
         if not use.weights and block not in self._blocks.embedding:
-            use.weights = self._load(block)
+            use.weights = self._supply.ready(block)
+        if following:
+            self._supply.read_ahead(following)
         yield use
-        if block.key not in self._plan.resident_weights:
+        if not self._supply.stays_ready(block):
             use.weights = {}
 
     @contextmanager
-    def _sweep(self, gradient: Gradient, rows_after: int, block: Block, tiles: Sequence[Tile]) -> Iterator[BlockInUse]:
+    def _sweep(self, gradient: Gradient, rows_after: int, block: Block, packs: Sequence[Pack]) -> Iterator[BlockInUse]:
         """A block ready for a backward pass. One in which nothing trains gets no accumulator."""
-        with self._using(block) as use, ExitStack() as stack:
+        with self._using(block, self._next_backward.get(block)) as use, ExitStack() as stack:
             if block.trained:
-                resident = block.key in self._plan.resident_gradients
-                use.accumulator = stack.enter_context(gradient.open(block, rows_after, resident=resident))
+                tiles = [tile for pack in packs for tile in pack.tiles]
+                use.accumulator = stack.enter_context(gradient.open(block, rows_after, self._plan.home(block)))
                 use.tickets = dict(zip(tiles, use.accumulator.queue([tile.row for tile in tiles]), strict=True))
             yield use
             use.accumulator = None
 
-    def _admit(self, tiles: Sequence[Tile], values_per_token: int) -> set[Tile]:
-        """The tiles whose activations there is room to keep."""
+    def _admit(self, packs: Sequence[Pack], values_per_token: int) -> set[Pack]:
+        """The packs whose activations there is room to keep."""
         admitted = set()
-        for tile in tiles:
-            needed = len(tile) * values_per_token * self._prototype.element_size()
-            if tile.trains and needed <= self._keep_bytes:
+        for pack in packs:
+            needed = len(pack) * values_per_token * self._prototype.element_size()
+            if pack.trains and needed <= self._keep_bytes:
                 self._keep_bytes -= needed
-                admitted.add(tile)
+                admitted.add(pack)
         return admitted
 
-    def _drop_carries(self, use: BlockInUse, tiles: Sequence[Tile]) -> None:
-        rows = {tile.row for tile in tiles}
+    def _drop_carries(self, use: BlockInUse, packs: Sequence[Pack]) -> None:
+        rows = {tile.row for pack in packs for tile in pack.tiles}
         self._stash.discard_where(lambda key: key[0] == use.block.key and key[1] in rows)
 
-    def _embed(self, tiles: Sequence[Tile]) -> None:
-        blocks = self._blocks.embedding
-        is_resident = blocks[0].key in self._plan.resident_weights
-        slices = [self._load(block)[MATRIX] for block in blocks] if is_resident else None
-        for tile in tiles:
-            x_TD = _looked_up(slices, tile.inputs) if slices else self._loader.embeddings(tile.inputs)
-            self._stash.put(("x", 0, tile), x_TD)
+    def _embed(self, packs: Sequence[Pack]) -> None:
+        blocks, loader = self._blocks.embedding, self._supply.loader
+        slices = [self._supply.held(block)[MATRIX] for block in blocks] if self._supply.is_resident(blocks[0]) else None
+        for pack in packs:
+            x_TD = loader.as_activations(_looked_up(slices, pack.inputs)) if slices else loader.embeddings(pack.inputs)
+            self._stash.put(("x", 0, pack), x_TD)
 
-    def _layer(self, layer: int, tile: Tile, x_TD: Tensor) -> tuple[Tensor, Pullback]:
-        ctx = TileContext(self._uses[self._blocks.layers[layer].key], tile)
+    def _layer(self, layer: int, pack: Pack, x_TD: Tensor) -> tuple[Tensor, Pullback]:
+        ctx = PackContext(self._uses[self._blocks.layers[layer]], pack.tiles, pack.cuts)
         return decoder_layer(ctx, self._architecture, layer, x_TD, stops_at_mlp=layer < self._idle_mixers)
 
-    def _layers_forward(self, layers: range, tiles: Sequence[Tile]) -> None:
-        kept = {layer: self._admit(tiles, kept_values(self._architecture, layer)) for layer in layers}
+    def _layers_forward(self, layers: range, packs: Sequence[Pack]) -> None:
+        kept = {layer: self._admit(packs, kept_values(self._architecture, layer, self._delta_chunk)) for layer in layers}
 
-        def run(task: tuple[int, Tile]) -> None:
-            layer, tile = task
-            take = self._stash.get if tile.trains and tile not in kept[layer] else self._stash.pop
-            y_TD, back = self._layer(layer, tile, take(("x", layer, tile)))
-            if tile in kept[layer]:
-                self._pullbacks[layer, tile] = back
-            self._stash.put(("x", layer + 1, tile), y_TD)
-            self._progress.advance(self._flops(layer, tile))
+        def run(task: tuple[int, Pack]) -> None:
+            layer, pack = task
+            take = self._stash.get if pack.trains and pack not in kept[layer] else self._stash.pop
+            y_TD, back = self._layer(layer, pack, take(("x", layer, pack)))
+            if pack in kept[layer]:
+                self._pullbacks[layer, pack] = back
+            self._stash.put(("x", layer + 1, pack), y_TD)
+            self._progress.advance(self._flops(layer, pack))
 
         with ExitStack() as stack:
-            uses = [stack.enter_context(self._using(self._blocks.layers[layer])) for layer in layers]
-            self._workers.map(run, product(layers, tiles))
+            blocks = self._blocks.layers[layers.start : layers.stop]
+            uses = [stack.enter_context(self._using(block, self._next_forward.get(block))) for block in blocks]
+            self._workers.map(run, product(layers, packs))
         for use in uses:
-            self._drop_carries(use, [tile for tile in tiles if not tile.trains])
+            self._drop_carries(use, [pack for pack in packs if not pack.trains])
 
-    def _tile_backward(self, task: tuple[int, Tile]) -> None:
-        layer, tile = task
+    def _pack_backward(self, task: tuple[int, Pack]) -> None:
+        layer, pack = task
         back = self._pullbacks.pop(task, None)
         if back is None:
-            _, back = self._layer(layer, tile, self._stash.pop(("x", layer, tile)))
-        self._stash.put(("dx", layer, tile), back(self._stash.pop(("dx", layer + 1, tile))))
-        self._progress.advance(2 * self._flops(layer, tile))
+            _, back = self._layer(layer, pack, self._stash.pop(("x", layer, pack)))
+        self._stash.put(("dx", layer, pack), back(self._stash.pop(("dx", layer + 1, pack))))
+        self._progress.advance(2 * self._flops(layer, pack))
 
-    def _final_norm(self, use: BlockInUse, tile: Tile, x_TD: Tensor) -> tuple[Tensor, Pullback]:
-        x_KD = x_TD[len(tile) - len(tile.targets) :]
-        return rms_norm(
-            TileContext(use, tile), FINAL_NORM, x_KD, self._architecture.eps, self._architecture.zero_centred_norm
-        )
+    def _final_norm(self, use: BlockInUse, pack: Pack, x_TD: Tensor) -> tuple[Tensor, Pullback]:
+        x_KD = torch.cat([x_TD[cut] for cut in pack.scoring_cuts])
+        model = self._architecture
+        return rms_norm(_on_targets(use, pack), FINAL_NORM, x_KD, model.eps, model.zero_centred_norm)
 
-    def _score(self, tiles: Sequence[Tile], readout: Readout) -> dict[int, Scores]:
-        def normalise(tile: Tile) -> None:
-            x_TD = (self._stash.get if tile.trains else self._stash.pop)(("x", self._layers.stop, tile))
-            if len(tile.targets):
-                self._stash.put(("normed", tile), self._final_norm(use, tile, x_TD)[0])
-                self._logits[tile] = TileLogits(tile.targets, readout, self._prototype)
+    def _score(self, packs: Sequence[Pack], readout: Readout) -> dict[int, Scores]:
+        def normalise(pack: Pack) -> None:
+            x_TD = (self._stash.get if pack.trains else self._stash.pop)(("x", self._layers.stop, pack))
+            if len(pack.targets):
+                self._stash.put(("normed", pack), self._final_norm(use, pack, x_TD)[0])
+                self._logits[pack] = PackLogits(pack.targets, readout, self._prototype)
 
-        def run(block: Block, kept: set[Tile], tile: Tile) -> None:
-            x_KD = self._stash.get(("normed", tile))
-            self._logits[tile].forward(TileContext(use, tile), block.pieces[0].first_row, x_KD, keep=tile in kept)
-            self._progress.advance(self._output_flops(tile, block))
+        def run(block: Block, kept: set[Pack], pack: Pack) -> None:
+            x_KD = self._stash.get(("normed", pack))
+            self._logits[pack].forward(_on_targets(use, pack), block.pieces[0].first_row, x_KD, keep=pack in kept)
+            self._progress.advance(self._output_flops(pack, block))
 
         with self._using(self._blocks.final_norm) as use:
-            self._workers.map(normalise, tiles)
-        scoring = [tile for tile in tiles if len(tile.targets)]
+            self._workers.map(normalise, packs)
+        scoring = [pack for pack in packs if len(pack.targets)]
         if readout.only_states:
             return self._states(scoring)
         for block in self._blocks.output:
-            with self._using(block) as use:
+            with self._using(block, self._next_forward.get(block)) as use:
                 self._workers.map(partial(run, block, self._admit(scoring, block.pieces[0].shape[0])), scoring)
-        scores = {
-            row: Scores.join([self._logits[tile].scores() for tile in members])
-            for row, members in groupby(scoring, key=lambda tile: tile.row)
-        }
-        for tile in scoring:
-            if not tile.trains:
-                del self._logits[tile]
-                self._stash.discard(("normed", tile))
-        return scores
+        parts = defaultdict(list)
+        for pack in scoring:
+            scores = self._logits[pack].scores()
+            for tile, cut in zip(pack.tiles, pack.scored_cuts, strict=True):
+                parts[tile.row].append(scores.part(cut))
+            if not pack.trains:
+                del self._logits[pack]
+                self._stash.discard(("normed", pack))
+        return {row: Scores.join(each) for row, each in parts.items()}
 
-    def _states(self, tiles: Sequence[Tile]) -> dict[int, Scores]:
+    def _states(self, packs: Sequence[Pack]) -> dict[int, Scores]:
         self._logits.clear()
-        return {
-            row: Scores.of_states(torch.cat([self._stash.pop(("normed", tile)) for tile in members]).cpu().numpy())
-            for row, members in groupby(tiles, key=lambda tile: tile.row)
-        }
+        parts = defaultdict(list)
+        for pack in packs:
+            states_KD = self._stash.pop(("normed", pack)).cpu().numpy()
+            for tile, cut in zip(pack.tiles, pack.scored_cuts, strict=True):
+                parts[tile.row].append(states_KD[cut])
+        return {row: Scores.of_states(np.concatenate(each)) for row, each in parts.items()}
 
-    def _slice_backward(self, block: Block, use: BlockInUse, losses: Mapping[int, RowLoss], tile: Tile) -> None:
-        first_id, loss = block.pieces[0].first_row, losses[tile.row]
-        slopes = loss.dlogp_K[tile.scored], loss.dtop_KN[tile.scored]
-        x_KD = self._stash.get(("normed", tile))
-        dx_KD = self._logits[tile].backward(TileContext(use, tile), first_id, x_KD, *slopes)
-        self._stash.put(("dnormed", tile), dx_KD.add_(self._stash.pop(("dnormed", tile))) if first_id else dx_KD)
-        self._progress.advance(2 * self._output_flops(tile, block))
+    def _slice_backward(self, block: Block, use: BlockInUse, losses: Mapping[int, RowLoss], pack: Pack) -> None:
+        first_id = block.pieces[0].first_row
+        dlogp_K = np.concatenate([losses[tile.row].dlogp_K[tile.scored] for tile in pack.tiles])
+        dtop_KN = np.concatenate([losses[tile.row].dtop_KN[tile.scored] for tile in pack.tiles])
+        x_KD = self._stash.get(("normed", pack))
+        dx_KD = self._logits[pack].backward(_on_targets(use, pack), first_id, x_KD, dlogp_K, dtop_KN)
+        self._stash.put(("dnormed", pack), dx_KD.add_(self._stash.pop(("dnormed", pack))) if first_id else dx_KD)
+        self._progress.advance(2 * self._output_flops(pack, block))
 
-    def _norm_backward(self, use: BlockInUse, tile: Tile) -> None:
-        x_TD, ctx = self._stash.pop(("x", self._layers.stop, tile)), TileContext(use, tile)
+    def _norm_backward(self, use: BlockInUse, pack: Pack) -> None:
+        x_TD, ctx = self._stash.pop(("x", self._layers.stop, pack)), _on_targets(use, pack)
         dx_TD = torch.zeros_like(x_TD)
-        if len(tile.targets):
-            del self._logits[tile]
-            self._stash.discard(("normed", tile))
-            _, back = self._final_norm(use, tile, x_TD)
-            dx_TD[len(tile) - len(tile.targets) :] = back(ctx.round(self._stash.pop(("dnormed", tile))))
+        if len(pack.targets):
+            del self._logits[pack]
+            self._stash.discard(("normed", pack))
+            _, back = self._final_norm(use, pack, x_TD)
+            dx_KD = back(ctx.round(self._stash.pop(("dnormed", pack))))
+            for tokens, targets in zip(pack.scoring_cuts, pack.scored_cuts, strict=True):
+                dx_TD[tokens] = dx_KD[targets]
         else:
-            ctx.accumulate(FINAL_NORM, lambda *_: None)
-        self._stash.put(("dx", self._layers.stop, tile), dx_TD)
+            ctx.add_sum(FINAL_NORM, dx_TD[:0])  # It has nothing to add, but must take its turn.
+        self._stash.put(("dx", self._layers.stop, pack), dx_TD)
 
-    def _embedding_backward(self, piece: Piece, use: BlockInUse, tile: Tile) -> None:
-        ids = tile.inputs - piece.first_row
-        has_gradient = tile.inputs != self._architecture.pad_token
+    def _embedding_backward(self, piece: Piece, use: BlockInUse, pack: Pack) -> None:
+        ctx = PackContext(use, pack.tiles, pack.cuts)
 
-        def add(values: Tensor, rows: slice) -> None:
-            places = np.flatnonzero(has_gradient & (ids >= rows.start) & (ids < rows.stop))
-            if len(places):
-                source, target = (torch.from_numpy(x).to(values.device) for x in (places, ids[places] - rows.start))
-                values.index_add_(0, target, self._stash.get(("dx", 0, tile))[source])
+        def dx_of(cut: slice) -> Tensor:
+            return self._stash.get(("dx", 0, pack))[cut]
 
-        TileContext(use, tile).accumulate(MATRIX, add)
+        for tile, cut in zip(pack.tiles, pack.cuts, strict=True):
+            rows_T = np.where(tile.inputs == self._architecture.pad_token, -1, tile.inputs - piece.first_row)
+            ctx.add(MATRIX, tile, Scattered(rows_T, partial(dx_of, cut), self._prototype, piece.shape[1]))
+
+
+def _on_targets(use: BlockInUse, pack: Pack) -> PackContext:
+    """For tensors that hold only the tokens that predict a target."""
+    return PackContext(use, pack.tiles, pack.scored_cuts)
 
 
 def _idle_mixers(blocks: Blocks) -> int:

@@ -1,17 +1,19 @@
-"""A tile is a fixed run of one rollout's positions: the unit of work. Its context is a layer's view of it."""
+"""The fixed units of work. A tile is a run of one rollout's positions, and a pack is the tiles that share products.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+A long rollout's tiles are each a pack of their own. Consecutive short rollouts share one, since a product over few
+tokens spends its time reading the matrix. A row's last bits can depend on its pack, so packs follow from the rows alone.
+"""
 
-import torch
-from torch import Tensor
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
+
+import numpy as np
 
 from replay.bf16 import Array
 from replay.checkpoints.tensors import spans
-from replay.engine.accumulator import Accumulator, Ticket
-from replay.engine.blocks import Block
-from replay.engine.stash import Stash
-from replay.engine.workers import Workers
+from replay.engine.settings import Tiling
 from replay.training.rows import TokenRow
 
 
@@ -22,10 +24,13 @@ class Tile:
     start: int
     stop: int
     source: TokenRow
-    trains: bool
 
     def __len__(self) -> int:
         return self.stop - self.start
+
+    @property
+    def is_last(self) -> bool:
+        return self.stop == len(self.source.tokens) - 1
 
     @property
     def inputs(self) -> Array:
@@ -42,75 +47,68 @@ class Tile:
         return self.source.targets[self.scored]
 
 
-def tiles_of(row: int, source: TokenRow, tokens: int, trains: bool) -> list[Tile]:
-    """The last token is only ever a target, so it is not run."""
-    cuts = spans(len(source.tokens) - 1, tokens)
-    return [Tile(row, index, start, stop, source, trains) for index, (start, stop) in enumerate(cuts)]
+@dataclass(frozen=True, eq=False)
+class Pack:
+    tiles: Sequence[Tile]
+    trains: bool
+
+    def __len__(self) -> int:
+        return self.cuts[-1].stop
+
+    @cached_property
+    def cuts(self) -> list[slice]:
+        """Where each tile lies among the pack's tokens."""
+        return _cuts(len(tile) for tile in self.tiles)
+
+    @cached_property
+    def scored_cuts(self) -> list[slice]:
+        """Where each tile lies among the pack's targets."""
+        return _cuts(len(tile.targets) for tile in self.tiles)
+
+    @cached_property
+    def inputs(self) -> Array:
+        return np.concatenate([tile.inputs for tile in self.tiles])
+
+    @cached_property
+    def targets(self) -> Array:
+        return np.concatenate([tile.targets for tile in self.tiles])
+
+    @cached_property
+    def scoring_cuts(self) -> list[slice]:
+        """Each tile's tokens that predict a target."""
+        return [slice(cut.stop - len(tile.targets), cut.stop) for tile, cut in zip(self.tiles, self.cuts, strict=True)]
 
 
-def backward_order(tiles: Sequence[Tile]) -> list[Tile]:
-    return sorted((tile for tile in tiles if tile.trains), key=lambda tile: (tile.row, -tile.index))
+def _cuts(lengths: Iterable[int]) -> list[slice]:
+    return [slice(start, stop) for start, stop in pairwise([0, *accumulate(lengths)])]
 
 
-@dataclass
-class BlockInUse:
-    """A block during a sweep. Weights come and go, so a pullback looks them up here instead of holding them."""
-
-    block: Block
-    rounds: bool
-    rounds_convolution: bool
-    workers: Workers
-    stash: Stash
-    weights: dict[str, Tensor] = field(default_factory=dict)
-    accumulator: Accumulator | None = None
-    tickets: dict[Tile, Ticket | None] = field(default_factory=dict)
-
-
-class TileContext:
-    """The engine's side of `replay.models.ops.Context`."""
-
-    def __init__(self, use: BlockInUse, tile: Tile) -> None:
-        self._use = use
-        self._tile = tile
-        self.tile = tile.index
-        self.position = tile.start
-        self.rounds = use.rounds
-        self.rounds_convolution = use.rounds_convolution
-        self.is_last = tile.stop == len(tile.source.tokens) - 1
-
-    def round(self, values: Tensor) -> Tensor:
-        return values.copy_(values.to(torch.bfloat16)) if self.rounds else values
-
-    def has(self, name: str) -> bool:
-        return name in self._use.weights
-
-    def weight(self, name: str) -> Tensor:
-        return self._use.weights[name]
-
-    def adapter_scale(self, projection: str) -> float | None:
-        return self._use.block.adapter_scales.get(projection)
-
-    def trains(self, name: str) -> bool:
-        return self._use.accumulator is not None and self._use.accumulator.holds(name)
-
-    def add_gradient(self, name: str, gradient: Tensor) -> None:
-        self.accumulate(name, lambda values, rows: values.add_(self.round(gradient[rows])))
-
-    def add_product(self, name: str, dy_TO: Tensor, x_TI: Tensor) -> None:
-        if self.rounds:
-            self.accumulate(name, lambda values, rows: values.add_(self.round(dy_TO[:, rows].T @ x_TI)))
+def packed_rows(rows: Sequence[TokenRow], tiling: Tiling, trains: Sequence[bool] = ()) -> list[range]:
+    """Runs of rows that share a pack. A long row, or one with no target, stands alone."""
+    runs: list[range] = []
+    room = 0
+    for number, row in enumerate(rows):
+        # The delta rule pads each row to whole chunks, and holds that much.
+        size = -(-(len(row.tokens) - 1) // tiling.delta_chunk) * tiling.delta_chunk
+        has_targets = len(row.targets) > 0
+        if runs and has_targets and size <= room and (not trains or trains[number] == trains[number - 1]):
+            runs[-1] = range(runs[-1].start, number + 1)
+            room -= size
         else:
-            self.accumulate(name, lambda values, rows: values.addmm_(dy_TO[:, rows].T, x_TI))
+            runs.append(range(number, number + 1))
+            room = tiling.tokens - size if has_targets else 0
+    return runs
 
-    def accumulate(self, name: str, add: Callable[[Tensor, slice], object]) -> None:
-        """Call add(values, rows) on each share of a weight's gradient, in this tile's turn. A frozen one has none."""
-        use = self._use
-        if use.accumulator is not None and use.accumulator.holds(name):
-            use.accumulator.add(name, use.tickets[self._tile], use.workers, add)
 
-    def send(self, key: str, value: Tensor) -> None:
-        self._use.stash.put((self._use.block.key, self._tile.row, self.tile, key), value)
+def packs_of(run: range, rows: Sequence[TokenRow], tiling: Tiling, *, trains: bool) -> list[Pack]:
+    """The last token of a row is only ever a target, so it is not run."""
+    tiles = [
+        Tile(row, index, start, stop, rows[row])
+        for row in run
+        for index, (start, stop) in enumerate(spans(len(rows[row].tokens) - 1, tiling.tokens))
+    ]
+    return [Pack(tiles, trains)] if len(run) > 1 else [Pack([tile], trains) for tile in tiles]
 
-    def receive(self, key: str, tile: int, *, consume: bool = False) -> Tensor:
-        stash = self._use.stash
-        return (stash.pop if consume else stash.get)((self._use.block.key, self._tile.row, tile, key))
+
+def backward_order(packs: Sequence[Pack]) -> list[Pack]:
+    return sorted((pack for pack in packs if pack.trains), key=lambda pack: (pack.tiles[0].row, -pack.tiles[0].index))

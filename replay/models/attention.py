@@ -5,30 +5,27 @@ M = T x the query heads that share a key/value head.
 """
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from replay.models.config import Architecture
-from replay.models.ops import Context, Pullback, linear, linear_back, rms_norm
+from replay.models.context import Context, Pullback, PullbackToMany, TileContext, along_rollouts
+from replay.models.ops import linear, linear_back, rms_norm
 
 _PROJECTIONS = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 
 
 def attention(ctx: Context, model: Architecture, x_TD: Tensor) -> tuple[Tensor, Pullback]:
     shape, tokens = model.attention, len(x_TD)
-    size, groups = shape.head_size, shape.kv_heads
+    size = shape.head_size
     q_all, k_all, v_all = (linear(ctx, name, x_TD) for name in _PROJECTIONS)
     q_THE = q_all.view(tokens, shape.heads, -1)[..., :size]
     gate_THE = ctx.round(q_all.view(tokens, shape.heads, -1)[..., size:].sigmoid()) if shape.gated else None
-    q_THE, back_q = _position(ctx, model, "self_attn.q_norm.weight", q_THE)
-    k_TGE, back_k = _position(ctx, model, "self_attn.k_norm.weight", k_all.view(tokens, groups, size))
-    kv_2GTE = torch.stack([k_TGE.transpose(0, 1), v_all.view(tokens, groups, size).transpose(0, 1)])
-    q_GME = q_THE.transpose(0, 1).reshape(groups, -1, size) * size**-0.5
-    o_GME, back_attend = _attend(ctx, q_GME, kv_2GTE)
-    o_THE = o_GME.view(-1, tokens, size).transpose(0, 1)
+    k_TGE, v_TGE = (each.view(tokens, shape.kv_heads, size) for each in (k_all, v_all))
+    o_THE, back_mix = along_rollouts(ctx, partial(_mix, model), [q_THE, k_TGE, v_TGE])
 
     def mixed() -> Tensor:
         return (o_THE if gate_THE is None else ctx.round(gate_THE * o_THE)).reshape(tokens, -1)
@@ -39,16 +36,33 @@ def attention(ctx: Context, model: Architecture, x_TD: Tensor) -> tuple[Tensor, 
         if gate_THE is not None:
             dgate.append(ctx.round(torch.ops.aten.sigmoid_backward(do_THE * o_THE, gate_THE)))
             ctx.round(do_THE.mul_(gate_THE))
-        dq_GME, dkv_2GTE = back_attend(do_THE.transpose(0, 1).reshape(groups, -1, size))
-        dq_THE = back_q(ctx.round(dq_GME.mul_(size**-0.5)).view(-1, tokens, size).transpose(0, 1).contiguous())
-        dk_TGE, dv_TGE = ctx.round(dkv_2GTE).transpose(1, 2).contiguous()
-        gradients = [torch.cat([dq_THE, *dgate], dim=-1), back_k(dk_TGE), dv_TGE]
+        dq_THE, dk_TGE, dv_TGE = back_mix(do_THE)
+        gradients = [torch.cat([dq_THE, *dgate], dim=-1), dk_TGE, dv_TGE]
         return linear_back(ctx, _PROJECTIONS, x_TD, [gradient.view(tokens, -1) for gradient in gradients])
 
     return linear(ctx, "self_attn.o_proj", mixed()), back
 
 
-def _position(ctx: Context, model: Architecture, norm: str, x_THE: Tensor) -> tuple[Tensor, Pullback]:
+def _mix(
+    model: Architecture, ctx: TileContext, q_THE: Tensor, k_TGE: Tensor, v_TGE: Tensor
+) -> tuple[Tensor, PullbackToMany]:
+    tokens, groups, size = k_TGE.shape
+    q_THE, back_q = _position(ctx, model, "self_attn.q_norm.weight", q_THE)
+    k_TGE, back_k = _position(ctx, model, "self_attn.k_norm.weight", k_TGE)
+    kv_2GTE = torch.stack([k_TGE.transpose(0, 1), v_TGE.transpose(0, 1)])
+    q_GME = q_THE.transpose(0, 1).reshape(groups, -1, size) * size**-0.5
+    o_GME, back_attend = _attend(ctx, q_GME, kv_2GTE)
+
+    def back(do_THE: Tensor) -> list[Tensor]:
+        dq_GME, dkv_2GTE = back_attend(do_THE.transpose(0, 1).reshape(groups, -1, size))
+        dq_THE = back_q(ctx.round(dq_GME.mul_(size**-0.5)).view(-1, tokens, size).transpose(0, 1).contiguous())
+        dk_TGE, dv_TGE = ctx.round(dkv_2GTE).transpose(1, 2).contiguous()
+        return [dq_THE, back_k(dk_TGE), dv_TGE]
+
+    return o_GME.view(-1, tokens, size).transpose(0, 1), back
+
+
+def _position(ctx: TileContext, model: Architecture, norm: str, x_THE: Tensor) -> tuple[Tensor, Pullback]:
     """The head norm, where the model has one, then the rotary embedding."""
     back_norm = None
     if model.attention.qk_norm:
@@ -84,7 +98,7 @@ def _future_mask(tokens: int, dtype: torch.dtype, device: torch.device) -> Tenso
     return torch.full((tokens, tokens), -torch.inf, dtype=dtype, device=device).triu_(1)
 
 
-def _attend(ctx: Context, q_GME: Tensor, kv_2GTE: Tensor) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor]]]:
+def _attend(ctx: TileContext, q_GME: Tensor, kv_2GTE: Tensor) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor]]]:
     tokens = kv_2GTE.shape[2]
     if not ctx.is_last:
         ctx.send("kv", kv_2GTE)

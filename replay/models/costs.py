@@ -7,21 +7,19 @@ from functools import lru_cache
 from replay.models.config import Architecture
 from replay.models.layout import layer_shapes
 
-DELTA_CHUNK = 64
-
 
 @lru_cache(maxsize=256)
 def layer_parameters(model: Architecture, layer: int) -> int:
     return sum(math.prod(shape) for shape in layer_shapes(model, layer).values())
 
 
-def kept_values(model: Architecture, layer: int) -> int:
+def kept_values(model: Architecture, layer: int, delta_chunk: int) -> int:
     """Values that a layer's pullback holds, for each token."""
     shared = 4 * model.hidden + 2 * model.mlp
     attention, delta = model.attention, model.delta
     if delta and model.is_linear[layer]:
-        states = delta.values * delta.key_size // DELTA_CHUNK
-        triangles = 2 * (delta.key_heads + delta.value_heads) * DELTA_CHUNK
+        states = delta.values * delta.key_size // delta_chunk
+        triangles = 2 * (delta.key_heads + delta.value_heads) * delta_chunk
         return shared + 2 * delta.channels + 4 * delta.keys + 4 * delta.values + states + triangles
     return shared + (4 * attention.heads + 3 * attention.kv_heads) * attention.head_size
 

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from replay.models.costs import DELTA_CHUNK as CHUNK
-from replay.models.ops import Context
+from replay.models.context import TileContext
 
 LOG_DECAY_FLOOR = -60.0
 """A factor of exp(-60) is lost in any sum, and smaller ones take the processor's slow path."""
@@ -22,11 +21,11 @@ LOG_DECAY_FLOOR = -60.0
 Gradients = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
-def _chunked(x_THE: Tensor) -> Tensor:
+def _chunked(x_THE: Tensor, chunk: int) -> Tensor:
     """To [N, H, C, E]. Padding has k = 0 and g = 0, so it leaves the state alone."""
-    if short := -len(x_THE) % CHUNK:
+    if short := -len(x_THE) % chunk:
         x_THE = pad(x_THE, (0, 0, 0, 0, 0, short))
-    return x_THE.unflatten(0, (-1, CHUNK)).transpose(1, 2)
+    return x_THE.unflatten(0, (-1, chunk)).transpose(1, 2)
 
 
 def _unchunked(x_NHCE: Tensor, tokens: int) -> Tensor:
@@ -53,19 +52,20 @@ def _add_product(out: Tensor, left: Tensor, right: Tensor) -> Tensor:
 
 
 def delta_rule(
-    ctx: Context, q_TGK: Tensor, k_TGK: Tensor, v_THV: Tensor, g_TH: Tensor, beta_TH: Tensor
+    ctx: TileContext, q_TGK: Tensor, k_TGK: Tensor, v_THV: Tensor, g_TH: Tensor, beta_TH: Tensor
 ) -> tuple[Tensor, Callable[[Tensor], Gradients]]:
     """The pullback gives the gradients of q, k, v, g and log(beta)."""
     tokens, groups, key_size = q_TGK.shape
-    q_NGCK, k_NGCK = _chunked(q_TGK).contiguous(), _chunked(k_TGK).contiguous()
-    beta_NHC1 = _chunked(beta_TH[..., None]).contiguous()
-    log_NHC1 = _chunked(g_TH[..., None]).cumsum(2)
+    chunk = ctx.delta_chunk
+    q_NGCK, k_NGCK = _chunked(q_TGK, chunk).contiguous(), _chunked(k_TGK, chunk).contiguous()
+    beta_NHC1 = _chunked(beta_TH[..., None], chunk).contiguous()
+    log_NHC1 = _chunked(g_TH[..., None], chunk).cumsum(2)
     from_start_NHC1, to_end_NHC1 = _decay(log_NHC1), _decay(log_NHC1[:, :, -1:] - log_NHC1)
     whole_NH11 = from_start_NHC1[:, :, -1:]
     decay_NHCC = (log_NHC1 - log_NHC1.mT).clamp_(LOG_DECAY_FLOOR, 0).exp_().tril_()
     kk_NGCC, qk_NGCC = k_NGCK @ k_NGCK.mT, q_NGCK @ k_NGCK.mT
     system_NHCC = _per_value_head(kk_NGCC, decay_NHCC).mul_(beta_NHC1)
-    identity = torch.eye(CHUNK, dtype=q_TGK.dtype, device=q_TGK.device)
+    identity = torch.eye(chunk, dtype=q_TGK.dtype, device=q_TGK.device)
     inverse_NHCC = ctx.round(torch.linalg.solve_triangular(system_NHCC, identity, upper=False, unitriangular=True))
 
     def scaled() -> tuple[Tensor, Tensor, Tensor]:
@@ -75,7 +75,7 @@ def delta_rule(
         return read, write, query
 
     read_NHCK, write_NHCK, query_NHCK = scaled()
-    v_NHCV = _chunked(v_THV)
+    v_NHCV = _chunked(v_THV, chunk)
     chunks, heads, _, value_size = v_NHCV.shape
     residual_NHCV = torch.mul(v_NHCV, beta_NHC1, out=v_NHCV.new_empty(v_NHCV.shape))
     new_NHCV = torch.empty_like(residual_NHCV)
@@ -92,7 +92,7 @@ def delta_rule(
     o_NHCV = _add_product(query_NHCK @ ctx.round(states_NHKV), _per_value_head(qk_NGCC, decay_NHCC), new_NHCV)
 
     def back(do_THV: Tensor) -> Gradients:
-        do_NHCV = _chunked(do_THV).contiguous()
+        do_NHCV = _chunked(do_THV, chunk).contiguous()
         read_NHCK, write_NHCK, query_NHCK = scaled()
         dnew_NHCV = _per_value_head(qk_NGCC, decay_NHCC).mT @ do_NHCV
         solved_NHCV = torch.empty_like(dnew_NHCV)

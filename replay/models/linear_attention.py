@@ -3,16 +3,17 @@
 Shapes: T tokens, D hidden, C convolution channels, G key heads, H value heads, K and V head sizes.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
 from replay.models import fused
-from replay.models.config import Architecture
+from replay.models.config import Architecture, DeltaShape
+from replay.models.context import Context, Pullback, PullbackToMany, TileContext, along_rollouts
 from replay.models.delta_rule import delta_rule
 from replay.models.ops import (
-    Context,
-    Pullback,
     gated_projection_back,
     inverse_length,
     linear,
@@ -28,32 +29,44 @@ L2_EPS = 1e-6
 
 
 def linear_attention(ctx: Context, model: Architecture, x_TD: Tensor) -> tuple[Tensor, Pullback]:
-    shape, tokens = model.delta, len(x_TD)
-    assert shape is not None
+    assert model.delta is not None
     mixed_TC, z, b_TH, a_TH = (linear(ctx, name, x_TD) for name in _PROJECTIONS)
+    beta_TH = ctx.round(b_TH.sigmoid_())
+    rate_H = -ctx.weight("linear_attn.A_log").exp()
+    g_TH = rate_H * softplus(a_TH.add_(ctx.weight("linear_attn.dt_bias")))
+    o_THV, back_mix = along_rollouts(ctx, partial(_mix, model.delta), [mixed_TC, g_TH, beta_TH])
+    o_THV, back_norm = rms_norm(ctx, "linear_attn.norm.weight", ctx.round(o_THV.contiguous()), model.eps, False)
+    normed = o_THV.flatten(1)
+
+    def back(dy_TD: Tensor) -> Tensor:
+        dz, dnormed = gated_projection_back(ctx, "linear_attn.out_proj", z, normed, dy_TD)
+        dmixed_TC, dg_TH, dlog_beta_TH = back_mix(back_norm(dnormed.view(o_THV.shape)))
+        da_TH = dg_TH * rate_H * a_TH.sigmoid()
+        ctx.add_sum("linear_attn.A_log", dg_TH * g_TH)
+        ctx.add_sum("linear_attn.dt_bias", da_TH)
+        db_TH = ctx.round(dlog_beta_TH * (1 - beta_TH))
+        return linear_back(ctx, _PROJECTIONS, x_TD, [dmixed_TC, dz, db_TH, ctx.round(da_TH)])
+
+    return linear(ctx, "linear_attn.out_proj", silu_gate(ctx, z, normed)), back
+
+
+def _mix(
+    shape: DeltaShape, ctx: TileContext, mixed_TC: Tensor, g_TH: Tensor, beta_TH: Tensor
+) -> tuple[Tensor, PullbackToMany]:
+    """The pullback gives the gradient of log(beta), and not of beta."""
     mixed_TC, back_convolve = _convolve(ctx, mixed_TC)
     q, k, v = mixed_TC.split([shape.keys, shape.keys, shape.values], dim=1)
     q_TGK, back_q = _l2_norm(ctx, q.unflatten(1, (shape.key_heads, -1)), shape.key_size**-0.5)
     k_TGK, back_k = _l2_norm(ctx, k.unflatten(1, (shape.key_heads, -1)), 1.0)
-    beta_TH = ctx.round(b_TH.sigmoid_())
-    rate_H = -ctx.weight("linear_attn.A_log").exp()
-    g_TH = rate_H * softplus(a_TH.add_(ctx.weight("linear_attn.dt_bias")))
-    rule = fused.fused_delta_rule if fused.applies(ctx.rounds, x_TD.is_cuda) else delta_rule
+    rule = fused.fused_delta_rule if fused.applies(ctx.rounds, q.is_cuda) else delta_rule
     o_THV, back_rule = rule(ctx, q_TGK, k_TGK, v.unflatten(1, (shape.value_heads, -1)), g_TH, beta_TH)
-    o_THV, back_norm = rms_norm(ctx, "linear_attn.norm.weight", ctx.round(o_THV.contiguous()), model.eps, False)
-    normed = o_THV.view(tokens, -1)
 
-    def back(dy_TD: Tensor) -> Tensor:
-        dz, dnormed = gated_projection_back(ctx, "linear_attn.out_proj", z, normed, dy_TD)
-        dq_TGK, dk_TGK, dv_THV, dg_TH, dlog_beta_TH = back_rule(back_norm(dnormed.view(o_THV.shape)))
-        da_TH = dg_TH * rate_H * a_TH.sigmoid()
-        ctx.add_gradient("linear_attn.A_log", (dg_TH * g_TH).sum(0))
-        ctx.add_gradient("linear_attn.dt_bias", da_TH.sum(0))
+    def back(do_THV: Tensor) -> list[Tensor]:
+        dq_TGK, dk_TGK, dv_THV, dg_TH, dlog_beta_TH = back_rule(do_THV)
         dmixed_TC = torch.cat([part.flatten(1) for part in (back_q(dq_TGK), back_k(dk_TGK), dv_THV)], dim=1)
-        db_TH = ctx.round(dlog_beta_TH * (1 - beta_TH))
-        return linear_back(ctx, _PROJECTIONS, x_TD, [back_convolve(ctx.round(dmixed_TC)), dz, db_TH, ctx.round(da_TH)])
+        return [back_convolve(ctx.round(dmixed_TC)), dg_TH, dlog_beta_TH]
 
-    return linear(ctx, "linear_attn.out_proj", silu_gate(ctx, z, normed)), back
+    return o_THV, back
 
 
 def _l2_norm(ctx: Context, x_TGK: Tensor, scale: float) -> tuple[Tensor, Pullback]:
@@ -67,7 +80,7 @@ def _l2_norm(ctx: Context, x_TGK: Tensor, scale: float) -> tuple[Tensor, Pullbac
     return y_TGK, back
 
 
-def _convolve(ctx: Context, x_TC: Tensor) -> tuple[Tensor, Pullback]:
+def _convolve(ctx: TileContext, x_TC: Tensor) -> tuple[Tensor, Pullback]:
     """A causal depthwise convolution, then SiLU.
 
     A fused kernel rounds only after the SiLU, and torch's own before it too. A bf16 replay must follow its trainer,

@@ -1,85 +1,61 @@
-"""Operations on one tile of a rollout. Each returns its result and a pullback, which maps the result's gradient
+"""Operations on one pack of tokens. Each returns its result and a pullback, which maps the result's gradient
 to the input's and adds the weights' gradients as it goes.
 
 The backward passes are written by hand, so that the order of every sum and the memory held are ours to fix.
 A pullback may overwrite the gradient that it is given, and runs at most once.
 
-Shapes: T tokens of the tile, D hidden, F the MLP's width, I and O a projection's inputs and outputs,
+Shapes: T tokens of the pack, D hidden, F the MLP's width, I and O a projection's inputs and outputs,
 R an adapter's rank.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from replay.models.context import Context, Pullback
 from replay.models.model import DOWN, UP
 
-Pullback = Callable[[Tensor], Tensor]
+
+def is_narrow(matrix: Tensor) -> bool:
+    """Whether products with it are taken in bf16. They sum in fp32 and round once, like a rounded fp32 product."""
+    return matrix.dtype == torch.bfloat16
 
 
-class Context(Protocol):
-    """What the engine lends a layer for one tile."""
+def times(x_TI: Tensor, matrix_IO: Tensor) -> Tensor:
+    """x @ matrix, in the type of x."""
+    return (x_TI.bfloat16() @ matrix_IO).float() if is_narrow(matrix_IO) else x_TI @ matrix_IO
 
-    @property
-    def tile(self) -> int:
-        """How many tiles of this rollout come before."""
 
-    @property
-    def position(self) -> int: ...
+def rounded_times(ctx: Context, x_TI: Tensor, matrix_IO: Tensor) -> Tensor:
+    """The same, as the trainer would hold it."""
+    product_TO = times(x_TI, matrix_IO)
+    return product_TO if is_narrow(matrix_IO) else ctx.round(product_TO)
 
-    @property
-    def is_last(self) -> bool: ...
 
-    @property
-    def rounds(self) -> bool:
-        """Whether this is a bf16 replay."""
-
-    @property
-    def rounds_convolution(self) -> bool:
-        """Whether it is one of a trainer whose convolution is in bf16 too."""
-
-    def round(self, values: Tensor) -> Tensor:
-        """Marks where the real trainer holds bf16. A bf16 replay rounds in place; any other does nothing."""
-
-    def has(self, name: str) -> bool: ...
-
-    def weight(self, name: str) -> Tensor: ...
-
-    def adapter_scale(self, projection: str) -> float | None:
-        """What multiplies the projection's LoRA term, or None if it has none."""
-
-    def trains(self, name: str) -> bool:
-        """Whether a weight has a gradient."""
-
-    def add_gradient(self, name: str, gradient: Tensor) -> None:
-        """Add to a weight's gradient, unless it is frozen."""
-
-    def add_product(self, name: str, dy_TO: Tensor, x_TI: Tensor) -> None:
-        """Add dy.T @ x to a matrix's gradient. For a frozen one, the product is not formed."""
-
-    def send(self, key: str, value: Tensor) -> None:
-        """Leave a value for the rollout's other tiles."""
-
-    def receive(self, key: str, tile: int, *, consume: bool = False) -> Tensor:
-        """Wait for a value that another tile sends."""
+def _add_times(ctx: Context, total_TO: Tensor, x_TI: Tensor, matrix_IO: Tensor) -> None:
+    if is_narrow(matrix_IO):
+        total_TO.copy_(total_TO.bfloat16().addmm_(x_TI.bfloat16(), matrix_IO))
+    else:
+        ctx.round(total_TO.addmm_(x_TI, matrix_IO))
 
 
 def linear(ctx: Context, name: str, x_TI: Tensor) -> Tensor:
     """W x + b, plus scale * B A x where the projection has an adapter."""
-    y_TO = x_TI @ ctx.weight(f"{name}.weight").T
+    weight_IO = ctx.weight(f"{name}.weight").T
     if ctx.has(f"{name}.bias"):
-        y_TO += ctx.weight(f"{name}.bias")
+        y_TO = ctx.round(times(x_TI, weight_IO).add_(ctx.weight(f"{name}.bias")))
+    else:
+        y_TO = rounded_times(ctx, x_TI, weight_IO)
     scale = ctx.adapter_scale(name)
-    if scale is not None and ctx.rounds:
-        adapted_TO = ctx.round(_down(ctx, name, x_TI) @ ctx.weight(f"{name}.{UP}").T)
-        ctx.round(y_TO).add_(_scaled(ctx, adapted_TO, scale))
-    elif scale is not None:
-        y_TO.addmm_(_down(ctx, name, x_TI), ctx.weight(f"{name}.{UP}").T, alpha=scale)
-    return ctx.round(y_TO)
+    if scale is None:
+        return y_TO
+    down_TR, up_RO = _down(ctx, name, x_TI), ctx.weight(f"{name}.{UP}").T
+    if ctx.rounds:
+        return ctx.round(y_TO.add_(_scaled(ctx, rounded_times(ctx, down_TR, up_RO), scale)))
+    return y_TO.addmm_(down_TR, up_RO, alpha=scale)
 
 
 def _scaled(ctx: Context, values: Tensor, scale: float) -> Tensor:
@@ -92,7 +68,7 @@ def _is_power_of_two(number: float) -> bool:
 
 
 def _down(ctx: Context, name: str, x_TI: Tensor) -> Tensor:
-    return ctx.round(x_TI @ ctx.weight(f"{name}.{DOWN}").T)
+    return rounded_times(ctx, x_TI, ctx.weight(f"{name}.{DOWN}").T)
 
 
 def linear_back(ctx: Context, names: Sequence[str], x_TI: Tensor, gradients: Sequence[Tensor]) -> Tensor:
@@ -100,26 +76,28 @@ def linear_back(ctx: Context, names: Sequence[str], x_TI: Tensor, gradients: Seq
     dx_TI = None
     for name, dy_TO in zip(names, gradients, strict=True):
         weight_OI = ctx.weight(f"{name}.weight")
-        dx_TI = dy_TO @ weight_OI if dx_TI is None else ctx.round(dx_TI).addmm_(dy_TO, weight_OI)
+        if dx_TI is None:
+            dx_TI = rounded_times(ctx, dy_TO, weight_OI)
+        else:
+            _add_times(ctx, dx_TI, dy_TO, weight_OI)
         ddown_TR = _add_own_gradients(ctx, name, x_TI, dy_TO)
         if ddown_TR is not None:
-            ctx.round(dx_TI).addmm_(ddown_TR, ctx.weight(f"{name}.{DOWN}"))
+            _add_times(ctx, dx_TI, ddown_TR, ctx.weight(f"{name}.{DOWN}"))
     assert dx_TI is not None
-    return ctx.round(dx_TI)
+    return dx_TI
 
 
 def _add_own_gradients(ctx: Context, name: str, x_TI: Tensor, dy_TO: Tensor) -> Tensor | None:
     """Those of a projection's weight, bias and adapter. Returns that of A x, if there is an adapter."""
     ctx.add_product(f"{name}.weight", dy_TO, x_TI)
-    if ctx.trains(f"{name}.bias"):
-        ctx.add_gradient(f"{name}.bias", dy_TO.sum(0))
+    ctx.add_sum(f"{name}.bias", dy_TO)
     scale = ctx.adapter_scale(name)
     if scale is None:
         return None
     if ctx.rounds and not _is_power_of_two(scale):
         # Otherwise it makes no difference to scale the rank-sized factors instead.
         dy_TO, scale = _scaled(ctx, dy_TO, scale), 1.0
-    ddown_TR = ctx.round(dy_TO @ ctx.weight(f"{name}.{UP}")).mul_(scale)
+    ddown_TR = rounded_times(ctx, dy_TO, ctx.weight(f"{name}.{UP}")).mul_(scale)
     ctx.add_product(f"{name}.{UP}", dy_TO, _down(ctx, name, x_TI).mul_(scale))
     ctx.add_product(f"{name}.{DOWN}", ddown_TR, x_TI)
     return ddown_TR
@@ -139,10 +117,9 @@ def rms_norm(ctx: Context, name: str, x: Tensor, eps: float, zero_centred: bool)
         ctx.round(unit)
 
     def back(dy: Tensor) -> Tensor:
-        product = (dy * unit).reshape(-1, width)
-        if ctx.trains(name):
-            ctx.add_gradient(name, product.sum(0))
-        along = (product @ gain).view(inverse.shape)
+        product = dy * unit
+        ctx.add_sum(name, product)
+        along = (product.reshape(-1, width) @ gain).view(inverse.shape)
         return ctx.round(dy.mul_(gain).addcmul_(unit, along, value=-1 / width).mul_(inverse))
 
     return ctx.round(unit * gain), back

@@ -76,6 +76,9 @@ class Scores:
     def of_states(cls, states_KD: Array) -> "Scores":
         return cls(np.empty(0), np.empty((0, 0)), np.empty((0, 0)), states_KD)
 
+    def part(self, tokens: slice) -> "Scores":
+        return Scores(self.logp_K[tokens], self.top_logits_KN[tokens], self.top_ids_KN[tokens])
+
     @classmethod
     def join(cls, parts: Sequence["Scores"]) -> "Scores":
         return cls(
