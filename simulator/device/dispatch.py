@@ -127,6 +127,7 @@ class Dispatcher(TorchDispatchMode):
             kernels.contents_of(destination).copy_(kernels.contents_of(source))
         elif source.shape != destination.shape:
             torch.empty(source.shape, device="meta").expand(destination.shape)  # Raises if they do not fit.
+        # A large buffer from `_blank` is zeros unless the host wrote to it, and zeroing it would take real memory.
         if self._shapes_only and not to_device and not (here.nbytes >= LARGE_BYTES and here in self._untouched):
             here.zero_()
         self._count_copy(here, there.nbytes, to_device=to_device, non_blocking=non_blocking)

@@ -42,9 +42,7 @@ class AddressRanges:
 
 
 def untouched_zeros(like: Tensor) -> Tensor:
-    """On the host, with the shape and type of a tensor that may be anywhere."""
-    if like.nbytes < LARGE_BYTES:
-        return torch.zeros(like.shape, dtype=like.dtype)
+    """On the host, with the shape and type of a contiguous tensor that may be anywhere."""
     pages = mmap.mmap(-1, like.nbytes, access=mmap.ACCESS_COPY)
     storage = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
-    return torch.empty(0, dtype=like.dtype).set_(storage, 0, like.shape)
+    return torch.empty(0, dtype=like.dtype).set_(storage, 0, like.shape, like.stride())

@@ -103,7 +103,7 @@ def _each_tensor(value: Any, change: Callable[[Tensor], Any]) -> Any:
 
 def _signature(values: Any, is_pointwise: bool) -> Hashable:
     """All that can decide a result's layout. The numbers given to a pointwise operator count only by their type."""
-    parts: list[Hashable] = []
+    parts: list[Any] = []
     for value in values:
         kind = type(value)
         if kind is DeviceTensor:

@@ -33,9 +33,9 @@ def patched_torch(dispatcher: Dispatcher) -> Iterator[None]:
     functions |= {name: _through_host(getattr(torch, name)) for name in FROM_DATA}
     methods = {name: _naming_internal(getattr(Tensor, name)) for name in METHODS} | _host_methods(dispatcher)
     with ExitStack() as stack:
-        stack.enter_context(patch.multiple(torch, **functions))
-        stack.enter_context(patch.multiple(Tensor, **methods))
-        stack.enter_context(patch.multiple(torch.cuda, **_cuda_functions(dispatcher.usage)))
+        for owner, members in ((torch, functions), (Tensor, methods), (torch.cuda, _cuda_functions(dispatcher.usage))):
+            for name, member in members.items():
+                stack.enter_context(patch.object(owner, name, member))
         yield
 
 

@@ -65,7 +65,7 @@ class DeviceTensor(Tensor):
             self.as_strided_(form.shape, form.strides, offset)
         self.form = form
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"DeviceTensor({self.form})"
 
     def __getitem__(self, index: Any) -> Tensor:
