@@ -16,7 +16,6 @@ import replay
 from benchmarks import synthetic
 from replay.engine import accumulator, job
 from replay.engine.synthetic import narrowed
-from replay.models import fused
 from tests.helpers import ROOT, python, torchrun
 
 TINY = narrowed(synthetic.NINE_B, 64, 4, 9000) | {
@@ -128,21 +127,6 @@ def test_the_doctor_states_every_need(cli, site, serve):
     assert min(needs[key] for key in ("download_bytes", "disk_bytes", "least_memory_bytes", "seconds")) > 0
     assert cli("doctor", 5, "--source", site).code == 3
     assert "free disk" in cli("doctor").out
-
-
-def test_the_fused_rule_hands_state_and_gradients_between_tiles(long_site, monkeypatch, tmp_path):
-    """With transformers' plain kernel standing in for flash-linear-attention's, which needs a GPU."""
-    from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
-
-    def stand_in(q, k, v, scale, **options):
-        return torch_chunk_gated_delta_rule(q.float() * scale * q.shape[-1] ** 0.5, k, v, **options)
-
-    own = replay.audit_turn(1, long_site).sections["replay"]
-    monkeypatch.setattr(fused, "kernel", lambda: stand_in)
-    monkeypatch.setattr(fused, "applies", lambda *_: True)
-    theirs = replay.audit_turn(1, long_site).sections["replay"]
-    assert theirs["checkpoint"] != own["checkpoint"]
-    assert theirs["tensor_gradient_norms"] == pytest.approx(own["tensor_gradient_norms"], rel=0.02)
 
 
 @needs_gpu

@@ -92,11 +92,17 @@ def describe(settings: Settings) -> dict[str, str]:
         "device": torch.cuda.get_device_name(settings.device) if settings.on_gpu else "cpu",
         "precision": settings.precision,
         "bf16_products": "native" if has_native_bf16(settings) else "rounded fp32",
-        "delta_rule": "fla" if fused.applies(settings.precision == "bf16", settings.on_gpu) else "own",
+        **_delta_rule(settings),
     }
     return description | {
         name: os.environ[name] for name in ("MKL_ENABLE_INSTRUCTIONS", "MKL_CBWR") if name in os.environ
     }
+
+
+def _delta_rule(settings: Settings) -> dict[str, str]:
+    """The kernel of this precision. fla's notes are given in every precision, since a bf16 pass may follow."""
+    notes = fused.choose(settings.device).notes if settings.on_gpu else {}
+    return {"delta_rule": "fla" if fused.applies(settings.precision == "bf16", settings.on_gpu) else "own", **notes}
 
 
 def prepare_thread() -> None:
