@@ -31,7 +31,7 @@ ROLLOUTS = 72
 TOKENS = 250_000
 PROMPT_TOKENS = 128
 LENGTH_SPREAD = 0.7
-"""The deviation of a length's logarithm. Rollouts then have about 700 to 13,000 tokens."""
+"""The deviation of a length's logarithm. Rollouts then have about 500 to 10,000 tokens."""
 TOP_OPERATORS = 12
 LOSS = GrpoLoss(ClippedRatio(0.2, 0.2), beta=0.01)
 
