@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 from replay.checkpoints.folders import open_folder
 from replay.checkpoints.tensors import StoredTensor
-from replay.engine import divergence, job, tiles
+from replay.engine import contexts, divergence, job, tiles
 from replay.engine.course import Course
 from replay.engine.engine import Engine
 from replay.engine.logits import _largest
@@ -182,10 +182,12 @@ def test_an_update_in_which_no_token_counts_does_not_advance_the_optimizer(tmp_p
 def test_frozen_weights_are_read_once_and_get_no_gradient(tmp_path, monkeypatch, tied):
     model = adapted(tmp_path, tied=tied)[2]
     reads, summed = Counter(), set()
-    bits, add = StoredTensor.bits, tiles.Accumulator.add
+    bits, add = StoredTensor.bits, contexts.Accumulator.add
     monkeypatch.setattr(StoredTensor, "bits", lambda self, *span: reads.update([(self, span)]) or bits(self, *span))
     monkeypatch.delattr(StoredTensor, "row_bits")
-    monkeypatch.setattr(tiles.Accumulator, "add", lambda self, name, *rest: summed.add(name) or add(self, name, *rest))
+    monkeypatch.setattr(
+        contexts.Accumulator, "add", lambda self, name, *rest: summed.add(name) or add(self, name, *rest)
+    )
     plan = Plan(Lora(), [Stage(ROWS, PPO, ADAM, MINIBATCHES[:2])] * 2)
     engine = Engine(Settings(), Store(), Progress())
     for each in (engine, engine.in_precision("bf16")):
@@ -291,9 +293,15 @@ def test_a_trainer_whose_convolution_is_narrow_is_followed_there(tmp_path):
     y.backward(dy)
 
     def agreement(is_narrow):
-        use = tiles.BlockInUse(None, True, is_narrow, None, None, {"linear_attn.conv1d.weight": kernel.float()})
-        (tile,) = tiles.tiles_of(0, random_row(51, 1).cut(50), 512, trains=True)
-        ours, back = linear_attention._convolve(tiles.TileContext(use, tile), x.detach().float())
+        use = contexts.BlockInUse(
+            None,
+            Settings("bf16", narrow_convolution=is_narrow),
+            None,
+            None,
+            {"linear_attn.conv1d.weight": kernel.float()},
+        )
+        tile = tiles.Tile(0, 0, 0, 50, random_row(51, 1).cut(50))
+        ours, back = linear_attention._convolve(contexts.TileContext(use, tile), x.detach().float())
         return min((ours == y).float().mean(), (back(dy.float()) == x.grad).float().mean())
 
     assert agreement(True) > 0.98

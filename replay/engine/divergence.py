@@ -49,7 +49,9 @@ class TileDivergence:
         self._mean_gap_K = torch.zeros_like(self._log_totals_2K[0])
 
     def add(self, matrices_VD: Sequence[Tensor]) -> None:
-        logits_2KV = torch.stack([times(x_KD, matrix.T) for x_KD, matrix in zip(self._states, matrices_VD, strict=True)])
+        logits_2KV = torch.stack(
+            [times(x_KD, matrix.T) for x_KD, matrix in zip(self._states, matrices_VD, strict=True)]
+        )
         logits_2KV = (logits_2KV.bfloat16() if self._rounds else logits_2KV).double()
         gap_KV = logits_2KV[0] - logits_2KV[1]
         log_totals_2K = torch.logaddexp(self._log_totals_2K, logits_2KV.logsumexp(2))

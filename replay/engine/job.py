@@ -106,7 +106,9 @@ class Job:
         team.finish()
         return gradient
 
-    def _memory_plan(self, blocks: Blocks, loader: Loader, longest: int, team: Team, loaded: LoadedWeights, progress: Progress) -> MemoryPlan:
+    def _memory_plan(
+        self, blocks: Blocks, loader: Loader, longest: int, team: Team, loaded: LoadedWeights, progress: Progress
+    ) -> MemoryPlan:
         free = machine.free_bytes(self.settings, reusable=loaded.nbytes)
         plan = plan_memory(
             self.model.layout.architecture,

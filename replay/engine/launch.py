@@ -37,11 +37,13 @@ def leading(settings: Settings) -> Iterator[Settings | None]:
 
     from replay.engine import machine, team
     from replay.engine.loading import LoadedWeights
+    from replay.models import fused
 
     settings = rank_settings(settings)
     device = machine.prototype(settings).device
     if settings.on_gpu:
         torch.cuda.set_device(device)
+        fused.choose(settings.device)  # On this thread, whose current GPU is the rank's own.
     distributed.init_process_group("cpu:gloo,cuda:nccl" if settings.on_gpu else "gloo", timeout=PATIENCE)
     ranks = team.DistributedTeam()
     reset = team.CURRENT.set(ranks)

@@ -30,7 +30,7 @@ class Loader:
         self._multiplies_in_bf16 = machine.multiplies_in_bf16(settings)
         self._copy_stream = torch.cuda.Stream(settings.device) if settings.on_gpu else None
         self.holds_ready = not settings.on_gpu
-        """A GPU widens a block in no time, and is short of memory, so it holds resident weights as they were fetched."""
+        """A GPU widens a block in no time, and is short of memory, so it holds resident weights as fetched."""
 
     def key(self, piece: Piece) -> PieceKey:
         """All that decides what is held for a piece. A tensor that has trained is in another file."""

@@ -36,7 +36,7 @@ def prototype(settings: Settings) -> Tensor:
 
 
 def large_tensor(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Uninitialised. numpy asks the system for huge pages and torch does not, which makes the first write far faster."""
+    """Uninitialised. Unlike torch, numpy asks the system for huge pages, which are quicker to fill."""
     if device.type != "cpu":
         return torch.empty(size, dtype=dtype, device=device)
     raw = torch.from_numpy(np.empty(size * dtype.itemsize + ALIGNMENT_BYTES, np.uint8))
@@ -51,7 +51,7 @@ def has_native_bf16(settings: Settings) -> bool:
     """Whether the device has instructions for bf16 products. Without them, rounded fp32 products are faster."""
     if settings.on_gpu:
         return torch.cuda.get_device_capability(settings.device) >= FIRST_GPU_WITH_BF16
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()  # Older releases of torch cannot say.
+    capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # Older releases of torch cannot say.
     return torch.backends.mkldnn.is_available() and any(map(capabilities.get, ("amx_bf16", "avx512_bf16")))
 
 

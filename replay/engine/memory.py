@@ -115,7 +115,9 @@ def plan_memory(
         weights = weights.union(embedding)
         more += sum(embedding.values())
     spare -= used + more
-    host_gradients, parked = _fill({key: size for key, size in gradient_bytes.items() if key not in gradients}, host_bytes)
+    host_gradients, parked = _fill(
+        {key: size for key, size in gradient_bytes.items() if key not in gradients}, host_bytes
+    )
 
     is_resident = not streams_weights and len(gradients) == len(owned)
     overlaps_layers = is_resident and threads > 1

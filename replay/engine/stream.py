@@ -59,7 +59,9 @@ class Stream:
         self._team = team
         self._progress = progress
         self._layers = blocks.layers_of(team.rank, team.size)
-        self._uses = {block: BlockInUse(block, settings, workers, stash) for block in blocks.owned(team.rank, team.size)}
+        self._uses = {
+            block: BlockInUse(block, settings, workers, stash) for block in blocks.owned(team.rank, team.size)
+        }
         layers = blocks.layers[self._layers.start : self._layers.stop]
         self._next_forward = dict([*pairwise(layers), *pairwise(blocks.output)])
         self._next_backward = dict([*pairwise(layers[::-1]), *pairwise(blocks.output)])
@@ -186,7 +188,9 @@ class Stream:
         return decoder_layer(ctx, self._architecture, layer, x_TD, stops_at_mlp=layer < self._idle_mixers)
 
     def _layers_forward(self, layers: range, packs: Sequence[Pack]) -> None:
-        kept = {layer: self._admit(packs, kept_values(self._architecture, layer, self._delta_chunk)) for layer in layers}
+        kept = {
+            layer: self._admit(packs, kept_values(self._architecture, layer, self._delta_chunk)) for layer in layers
+        }
 
         def run(task: tuple[int, Pack]) -> None:
             layer, pack = task

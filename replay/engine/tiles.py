@@ -1,7 +1,7 @@
 """The fixed units of work. A tile is a run of one rollout's positions, and a pack is the tiles that share products.
 
 A long rollout's tiles are each a pack of their own. Consecutive short rollouts share one, since a product over few
-tokens spends its time reading the matrix. A row's last bits can depend on its pack, so packs follow from the rows alone.
+tokens spends its time reading the matrix. A row's last bits can depend on its pack, so only the rows decide packs.
 """
 
 from collections.abc import Iterable, Sequence

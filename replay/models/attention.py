@@ -98,7 +98,9 @@ def _future_mask(tokens: int, dtype: torch.dtype, device: torch.device) -> Tenso
     return torch.full((tokens, tokens), -torch.inf, dtype=dtype, device=device).triu_(1)
 
 
-def _attend(ctx: TileContext, q_GME: Tensor, kv_2GTE: Tensor) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor]]]:
+def _attend(
+    ctx: TileContext, q_GME: Tensor, kv_2GTE: Tensor
+) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor]]]:
     tokens = kv_2GTE.shape[2]
     if not ctx.is_last:
         ctx.send("kv", kv_2GTE)

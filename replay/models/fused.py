@@ -20,8 +20,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from replay.models.context import TileContext
 from replay.models.delta_rule import Gradients, delta_rule
-from replay.models.ops import Context
 from replay.wording import brief
 
 TRIAL_TILES = (128, 72)
@@ -64,7 +64,7 @@ def applies(rounds: bool, on_gpu: bool) -> bool:
 
 
 def fused_delta_rule(
-    ctx: Context, q_TGK: Tensor, k_TGK: Tensor, v_THV: Tensor, g_TH: Tensor, beta_TH: Tensor
+    ctx: TileContext, q_TGK: Tensor, k_TGK: Tensor, v_THV: Tensor, g_TH: Tensor, beta_TH: Tensor
 ) -> tuple[Tensor, Callable[[Tensor], Gradients]]:
     """As `delta_rule`, with the kernel's own backward pass."""
     kernel = choose().kernel
@@ -73,7 +73,7 @@ def fused_delta_rule(
 
 
 def _by_kernel(
-    kernel: Kernel, ctx: Context, q_TGK: Tensor, k_TGK: Tensor, v_THV: Tensor, g_TH: Tensor, beta_TH: Tensor
+    kernel: Kernel, ctx: TileContext, q_TGK: Tensor, k_TGK: Tensor, v_THV: Tensor, g_TH: Tensor, beta_TH: Tensor
 ) -> tuple[Tensor, Callable[[Tensor], Gradients]]:
     heads, repeats = v_THV.shape[1], v_THV.shape[1] // q_TGK.shape[1]
     empty_HKV = q_TGK.new_zeros(heads, q_TGK.shape[2], v_THV.shape[2])
@@ -154,7 +154,7 @@ def _over_tiles(rule: Rule, case: Sequence[Tensor], device: str) -> list[Tensor]
     tiles = zip(*(each.to(device, copy=True).split(list(TRIAL_TILES)) for each in case), strict=True)
     sent: dict[tuple[str, int], Tensor] = {}
     passes = [
-        (*rule(cast(Context, _TrialTile(number, sent)), *inputs), do_THV)
+        (*rule(cast(TileContext, _TrialTile(number, sent)), *inputs), do_THV)
         for number, (*inputs, do_THV) in enumerate(tiles)
     ]
     last_first = [(o_THV, *back(do_THV)) for o_THV, back, do_THV in reversed(passes)]
@@ -163,11 +163,12 @@ def _over_tiles(rule: Rule, case: Sequence[Tensor], device: str) -> list[Tensor]
 
 @dataclass(frozen=True)
 class _TrialTile:
-    """The part of a `Context` that a delta rule uses. Nothing is rounded, so ours is the exact side of the trial."""
+    """The part of a `TileContext` that a delta rule uses. Nothing is rounded, so ours is the exact side of the trial."""
 
     tile: int
     sent: dict[tuple[str, int], Tensor]
     rounds = False
+    delta_chunk = 64
 
     @property
     def is_last(self) -> bool:

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from replay.models.attention import attention
 from replay.models.config import Architecture
-from replay.models.linear_attention import linear_attention
 from replay.models.context import Context, Pullback
+from replay.models.linear_attention import linear_attention
 from replay.models.ops import mlp, rms_norm
 
 Branch = Callable[[Tensor], tuple[Tensor, Pullback]]
