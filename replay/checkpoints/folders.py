@@ -40,8 +40,11 @@ def hash_files(folder: Path, names: Iterable[str], progress: Progress) -> dict[s
         progress.advance(sizes[name])
         return sha
 
+    # A large file that began last would leave the other cores idle.
+    largest_first = sorted(sizes, key=lambda name: -sizes[name])
     with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
-        return dict(zip(sizes, pool.map(hashed, sizes), strict=True))
+        hashes = dict(zip(largest_first, pool.map(hashed, largest_first), strict=True))
+    return {name: hashes[name] for name in sizes}
 
 
 def open_published(

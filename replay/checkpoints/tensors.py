@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
 
 import numpy as np
@@ -85,9 +86,21 @@ class StoredTensor:
         out = np.empty(length, dtype)
         with self.path.open("rb") as file:
             file.seek(self.offset + first_byte)
-            if file.readinto(out.data) != out.nbytes:
-                raise InputError(f"{self.path}: {self.name} is cut short; fetch the file again")
+            self._fill(out, file)
         return out
+
+    def _fill(self, out: Array, file: BufferedReader) -> None:
+        if file.readinto(out.data) != out.nbytes:
+            raise InputError(f"{self.path}: {self.name} is cut short; fetch the file again")
+
+    def pieces(self, start: int, stop: int, buffer: Array) -> Iterator[Array]:
+        """The bits of flat elements of whole bytes, read into one buffer. Each piece overwrites the one before."""
+        with self.path.open("rb") as file:
+            file.seek(self.offset + start * self.width)
+            for first, last in spans(stop - start, len(buffer)):
+                piece = buffer[: last - first]
+                self._fill(piece, file)
+                yield piece
 
     def row_bits(self, indices: Array) -> Array:
         """The bits of some rows of a matrix."""

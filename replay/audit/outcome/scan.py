@@ -7,6 +7,7 @@ import numpy as np
 
 from replay.audit.outcome.probes import Entrants, ProbeDraw
 from replay.bf16 import Array, sum_of_squares
+from replay.checkpoints.changes import ChangedBits, rough_sum_of_squares
 from replay.checkpoints.tensors import StoredTensor, Tensors, rounded, spans
 from replay.engine.parallel import ordered_map
 from replay.errors import InputError
@@ -14,16 +15,7 @@ from replay.progress import Progress
 from replay.training.optimizers.capped import CappedStep, is_decayed
 
 SCAN_CHUNK = 2**20
-FP32_RUN = 256
-"""Squares are summed in fp32 over runs this long, and the runs in doubles."""
-
-
-def _size(values: Array) -> float:
-    """The sum of squares, to about 1e-7, five times as fast as with doubles throughout."""
-    whole = len(values) - len(values) % FP32_RUN
-    runs = values[:whole].reshape(-1, FP32_RUN)
-    with np.errstate(all="ignore"):
-        return float(np.vecdot(runs, runs).sum(dtype=np.float64)) + sum_of_squares(values[whole:])
+"""Each chunk draws its own lots, so this decides which probes a seed gives."""
 
 
 def distance_to_rounding(w: Array, bits: Array, tensor: StoredTensor) -> Array:
@@ -89,38 +81,42 @@ class WeightScan:
 
     def _chunk(self, number: int, name: str, start: int, stop: int) -> Change:
         head = self.head[name]
-        old_bits = head.bits(start, stop)
-        new_bits = self.candidate[name].bits(start, stop)
-        old = head.decode(old_bits)
-        at = np.flatnonzero(old_bits != new_bits)
-        new = head.decode(new_bits[at])
-        change = Change(changed=int((new != old[at]).sum()), head_size=_size(old))
+        found = ChangedBits.between(head, self.candidate[name], start, stop)
+        at = found.at
+        new_bits = found.new_bits
+        old = head.decode(found.old_bits)
+        new = head.decode(new_bits)
+        change = Change(changed=int(np.count_nonzero(new != old)), head_size=found.old_size)
         if not math.isfinite(change.head_size):
             raise InputError(f"{head.path}: {name} holds a value that is not finite; check the head")
         finite = np.isfinite(new)
         if not finite.all():
             change.outside = int((~finite).sum())
             change.example = f"{name}{head.index(start + at[~finite][0])} expected a number, found {new[~finite][0]}"
-            at = at[finite]
-            new = new[finite]
-        fall = old[at].astype(np.float64) - new
+            at, old, new, new_bits = (each[finite] for each in (at, old, new, new_bits))
+        fall = old.astype(np.float64) - new
         change.update_size = sum_of_squares(fall)
         if self.before is None or self.optimizer is None:
             return change
 
-        starts_from_head = self.before[name] is head
-        w = old if starts_from_head else self.before[name].values(start, stop)
-        change.start_size = change.head_size if starts_from_head else _size(w)
-        if self.after is None:
-            change.least_size = sum_of_squares(distance_to_rounding(w[at], new_bits[at], head))
+        if self.before[name] is head and self.after is None:
+            change.start_size = change.head_size
+            w = old
         else:
-            master = self.after[name].values(start, stop)
-            at = np.flatnonzero(master != w)
-            new = master[at]
-            fall = w[at].astype(np.float64) - new
+            whole = self.before[name].values(start, stop)
+            change.start_size = rough_sum_of_squares(whole)
+            if self.after is not None:
+                master = self.after[name].values(start, stop)
+                at = np.flatnonzero(master != whole)
+                new = master[at]
+            w = whole[at]
+        if self.after is None:
+            change.least_size = sum_of_squares(distance_to_rounding(w, new_bits, head))
+        else:
+            fall = w.astype(np.float64) - new
             change.least_size = sum_of_squares(fall)
-        if allowed := self.optimizer.value_range(w[at], is_decayed(name, head.shape)):
-            self._bound(change, head, start + at, w[at], new, allowed)
+        if allowed := self.optimizer.value_range(w, is_decayed(name, head.shape)):
+            self._bound(change, head, start + at, w, new, allowed)
         if self.draw:
             lots = np.random.default_rng([self.seed, number]).random(len(at))
             # The limit only falls, so reading it early from another thread cannot change the draw.
