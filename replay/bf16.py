@@ -19,7 +19,8 @@ def widen(bits: Array) -> Array:
 def narrow(values: Array) -> Array:
     """Round finite fp32 values to the nearest bf16, ties to even."""
     bits = values.view(np.uint32)
-    rounded = (bits >> 16) & 1
+    rounded = bits >> 16
+    rounded &= 1
     rounded += 0x7FFF
     rounded += bits
     rounded >>= 16

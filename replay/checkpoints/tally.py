@@ -10,12 +10,15 @@ from replay.bf16 import Array, sum_of_squares
 
 
 def _count(values: Array) -> int:
-    return int(np.count_nonzero(values))
+    """How many are not zero. numpy counts booleans several times as fast as floats."""
+    return int(np.count_nonzero(values if values.dtype == bool else values != 0))
 
 
 def _change(base: Array, new: Array) -> Array:
     with np.errstate(all="ignore"):
-        return np.nan_to_num(new.astype(np.float64) - base, posinf=0, neginf=0)
+        change = new.astype(np.float64)
+        change -= base
+    return change if np.isfinite(change).all() else np.nan_to_num(change, posinf=0, neginf=0)
 
 
 @dataclass(frozen=True)
@@ -37,23 +40,27 @@ class Tally:
 
     @classmethod
     def of(cls, base: Array, first: Array, second: Array, has_large_gradient: Array | None = None) -> "Tally":
-        at = np.flatnonzero((first != base) | (second != base))
-        first_change = _change(base[at], first[at])
-        second_change = _change(base[at], second[at])
+        has_moved = (first != base) | (second != base)
+        at = slice(None) if has_moved.all() else np.flatnonzero(has_moved)
+        base, first, second = base[at], first[at], second[at]
+        first_change = _change(base, first)
+        second_change = _change(base, second)
         products = first_change * second_change
-        large = products[:0] if has_large_gradient is None else products[has_large_gradient[at]]
+        in_both = products != 0
+        is_opposed = products < 0
+        is_large = np.zeros_like(in_both) if has_large_gradient is None else has_large_gradient[at]
         return cls(
-            moved=len(at),
-            differing=_count(first[at] != second[at]),
+            moved=len(base),
+            differing=_count(first != second),
             moved_first=_count(first_change),
             moved_second=_count(second_change),
             product=float(products.sum()),
             first_size=sum_of_squares(first_change),
             second_size=sum_of_squares(second_change),
-            both=_count(products),
-            opposed=_count(products < 0),
-            large_gradient=_count(large),
-            large_gradient_opposed=_count(large < 0),
+            both=_count(in_both),
+            opposed=_count(is_opposed),
+            large_gradient=_count(in_both & is_large),
+            large_gradient_opposed=_count(is_opposed & is_large),
         )
 
     def __add__(self, other: "Tally") -> "Tally":

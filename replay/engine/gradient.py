@@ -83,12 +83,18 @@ class Gradient:
 
     def read(self, tensor: str, start: int, stop: int) -> Array:
         """Flat elements of one tensor's gradient, in the precision of the replay. A frozen tensor has none."""
-        out = np.zeros(stop - start, self._dtype)
+        parts = []
         for block, piece in self._pieces[tensor]:
             first, last = max(start, piece.start), min(stop, piece.start + piece.size)
             if first < last:
                 offset = self._placements[block.key].gradient[piece.name] + first - piece.start
-                out[first - start : last - start] += self._values(block, offset, last - first)
+                parts.append((first - start, self._values(block, offset, last - first)))
+        if len(parts) == 1 and len(whole := parts[0][1]) == stop - start:
+            # Adding zero turns -0 into 0, as the sum below does. A resident gradient's own memory is left alone.
+            return np.add(whole, 0, out=whole if whole.flags.owndata else None)
+        out = np.zeros(stop - start, self._dtype)
+        for place, values in parts:
+            out[place : place + len(values)] += values
         return out
 
     def unit_gradients(self, tensor: str, active_units: Array, run: slice = slice(None)) -> Array:

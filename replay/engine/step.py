@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,6 +16,11 @@ from replay.training.clipping import clip_factor, total_norm
 from replay.training.plan import Optimizer
 
 GradientReader = Callable[[str, int, int], Array]
+Measured = Callable[[str, Array, Array], Sequence[Array]]
+"""The arrays whose norms an optimizer wants, from a tensor's name, its weights and its clipped gradient."""
+Chunk = tuple[str, int, int]
+Squares = dict[str, list[list[float]]]
+"""For each tensor and each of its chunks, some sums of squares."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +31,14 @@ class OptimizerState:
 
 
 class Step:
-    """Making one takes the gradient's norms, and whatever others the optimizer needs to size its step."""
+    """Making one takes the gradient's norms, and whatever others the optimizer needs to size its step.
+
+    One pass over the gradient gives them all, unless it turns out to be clipped.
+    """
+
+    gradient_norms: dict[str, float]
+    preclip_norm: float
+    clip: np.float32
 
     def __init__(
         self,
@@ -48,22 +60,19 @@ class Step:
         self._gradient = gradient
         self._threads = threads
         self._progress = progress or Progress()
+        self._has_norms = False
 
-        norms = self._norms("Taking norms", lambda *chunk: [self.raw_gradient(*chunk)])
-        self.gradient_norms = {name: norm for name, (norm,) in norms.items()}
-        self.preclip_norm = total_norm(self.gradient_norms.values())
-        if not math.isfinite(self.preclip_norm):
-            raise InputError("the batch's gradient is not finite, so it has no step; check its rewards and the head")
-        self.clip = clip_factor(self.preclip_norm, optimizer.max_gradient_norm)
         shapes = {name: tensor.shape for name, tensor in self.weights.items()}
         self.rule = optimizer.rule(shapes, self._measure, state.updates_done)
+        if not self._has_norms:
+            self._take_norms(None)
 
     @property
     def size(self) -> int:
         """The number of weights that train."""
         return sum(tensor.size for tensor in self.weights.values())
 
-    def chunks(self) -> list[tuple[str, int, int]]:
+    def chunks(self) -> list[Chunk]:
         """Every trainable weight, as a name, a start and a stop."""
         return [(name, *span) for name, tensor in self.weights.items() for span in spans(tensor.size)]
 
@@ -78,28 +87,66 @@ class Step:
         ]
         if self.is_idle:
             return w, moments
-        return self.rule.apply(name, w, raw_gradient * self.clip, moments)
+        return self.rule.apply(name, w, self._clipped(raw_gradient), moments)
 
     def result(self, name: str, start: int, stop: int) -> tuple[Array, Sequence[Array]]:
         """New fp32 weights and moments for flat elements of one tensor."""
         return self.apply(name, start, self.weights[name].values(start, stop), self.raw_gradient(name, start, stop))
 
-    def _measure(self, arrays: Callable[[str, Array, Array], Sequence[Array]]) -> dict[str, list[float]]:
-        def of_chunk(name: str, start: int, stop: int) -> Sequence[Array]:
-            clipped = self.raw_gradient(name, start, stop) * self.clip
-            return arrays(name, self.weights[name].values(start, stop), clipped)
+    def _clipped(self, raw_gradient: Array) -> Array:
+        return raw_gradient if self.clip == 1 else raw_gradient * self.clip
 
-        return self._norms("Sizing the step", of_chunk)
+    def _measure(self, arrays: Measured) -> dict[str, list[float]]:
+        if not self._has_norms and (unclipped := self._take_norms(arrays)):
+            return unclipped
 
-    def _norms(self, label: str, arrays: Callable[[str, int, int], Sequence[Array]]) -> dict[str, list[float]]:
-        def squares(chunk: tuple[str, int, int]) -> list[float]:
+        def of_chunk(chunk: Chunk) -> list[float]:
             name, start, stop = chunk
-            self._progress.advance(stop - start)
-            return [sum_of_squares(array) for array in arrays(name, start, stop)]
+            g = self._clipped(self.raw_gradient(*chunk))
+            return [sum_of_squares(each) for each in arrays(name, self.weights[name].values(start, stop), g)]
 
+        squares: Squares = defaultdict(list)
+        for name, sums in self._each_chunk("Sizing the step", of_chunk):
+            squares[name].append(sums)
+        return _norms(squares)
+
+    def _take_norms(self, arrays: Measured | None) -> dict[str, list[float]] | None:
+        """Set the gradient's norms and the clip. Returns the arrays' norms too, if the gradient is not clipped."""
+        limit = self.optimizer.max_gradient_norm
+        so_far = 0.0
+
+        def of_chunk(chunk: Chunk) -> list[float]:
+            name, start, stop = chunk
+            g = self.raw_gradient(*chunk)
+            own = sum_of_squares(g)
+            # The sum only grows, so reading it early from another thread can waste work, but cannot change a norm.
+            if arrays is None or not math.sqrt(so_far + own) < limit:
+                return [own]
+            measured = arrays(name, self.weights[name].values(start, stop), g)
+            return [own, *(own if each is g else sum_of_squares(each) for each in measured)]
+
+        of_gradient: Squares = defaultdict(list)
+        of_arrays: Squares = defaultdict(list)
+        for name, (own, *others) in self._each_chunk("Taking norms", of_chunk):
+            so_far += own
+            of_gradient[name].append([own])
+            of_arrays[name].append(others)
+        self.gradient_norms = {name: norm for name, (norm,) in _norms(of_gradient).items()}
+        self.preclip_norm = total_norm(self.gradient_norms.values())
+        if not math.isfinite(self.preclip_norm):
+            raise InputError("the batch's gradient is not finite, so it has no step; check its rewards and the head")
+        self.clip = clip_factor(self.preclip_norm, limit)
+        self._has_norms = True
+        is_whole = all(sums for chunks in of_arrays.values() for sums in chunks)
+        return _norms(of_arrays) if is_whole and self.clip == 1 else None
+
+    def _each_chunk(self, label: str, task: Callable[[Chunk], list[float]]) -> Iterator[tuple[str, list[float]]]:
         chunks = self.chunks()
         self._progress.start(label, self.size)
-        sums: dict[str, list[list[float]]] = defaultdict(list)
-        for (name, _, _), each in zip(chunks, ordered_map(squares, chunks, self._threads), strict=True):
-            sums[name].append(each)
-        return {name: [math.sqrt(sum(column)) for column in zip(*rows, strict=True)] for name, rows in sums.items()}
+        for (name, start, stop), sums in zip(chunks, ordered_map(task, chunks, self._threads), strict=True):
+            self._progress.advance(stop - start)
+            yield name, sums
+
+
+def _norms(squares: Squares) -> dict[str, list[float]]:
+    return {name: [math.sqrt(sum(column)) for column in zip(*rows, strict=True)] for name, rows in squares.items()}

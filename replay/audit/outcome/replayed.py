@@ -1,59 +1,29 @@
 """An outcome's plan replayed, and our new weights compared with the published ones or with our own in another type."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
 
+from replay.audit.outcome.comparison import Comparison, OurUpdate
 from replay.audit.outcome.probes import MAX_UNITS
 from replay.audit.outcome.weights import PublishedWeights
 from replay.audit.replays import Replays
 from replay.audit.step import Outcome, PublishedStep, Role
-from replay.bf16 import Array, sum_of_squares
-from replay.checkpoints.tally import Tally
-from replay.checkpoints.tensors import StoredTensor, encode, rounded, spans
-from replay.checkpoints.writing import rewrite
+from replay.bf16 import sum_of_squares
 from replay.engine.accumulator import NO_PROBES, Probes
 from replay.engine.engine import Engine
 from replay.engine.parallel import ordered_map
 from replay.engine.run import Run, Start, Update
 from replay.findings import Attempt
-from replay.hashing import digest
-from replay.models.layout import OUTPUT, tied_original
 from replay.models.model import Model
 from replay.training.losses.dual_clip import DualClipLoss
 from replay.training.optimizers.capped import CappedRule
 from replay.training.plan import Plan, Stage
 from replay.training.rows import Row
-
-LARGE_GRADIENT = 0.5
-"""As a share of the whole gradient's root mean square."""
-
-OtherUpdate = Callable[[str, int, int], tuple[Array | None, Array | None]]
-"""Another update's new weights and new master, where it has them, for flat elements of one tensor."""
-
-
-@dataclass
-class Comparison:
-    """Our update against another, by tensor."""
-
-    weights: dict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
-    master: dict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
-    checkpoint_id: str = ""
-    """Of our own new weights."""
-
-    @property
-    def total(self) -> Tally:
-        return sum(self.weights.values(), Tally())
-
-    @property
-    def master_total(self) -> Tally:
-        return sum(self.master.values(), Tally())
 
 
 class Replayed:
@@ -115,47 +85,21 @@ class Replayed:
 
     def against_published(self) -> Comparison:
         """Our new checkpoint against the published one, or against the head where that is withheld."""
-        if self._against_published is not None:
-            return self._against_published
-        self._start("Stepping")
-        pair = Attempt(self.weights.comparable).or_none()
-        candidate = pair[1].tensors if pair else None
-        master = self.weights.masters.after()
-        comparison = Comparison()
-
-        def theirs(name: str, start: int, stop: int) -> tuple[Array | None, Array | None]:
-            weights = candidate[name].values(start, stop) if candidate else None
-            return weights, master[name].values(start, stop) if master else None
-
-        def replacement(tensor: StoredTensor) -> Iterator[Array] | None:
-            if tensor.name == OUTPUT and (embedding := tied_original(self._head)):
-                return self._compare(Comparison(), theirs, embedding)
-            if tensor.name not in self.replays.first().step.weights:
-                return None
-            return self._compare(comparison, theirs, tensor.name)
-
-        comparison.checkpoint_id = digest(rewrite(self._head, replacement, self.weights.options.out))
-        self._against_published = comparison
-        return comparison
+        if self._against_published is None:
+            ours = self._start("Stepping")
+            pair = Attempt(self.weights.comparable).or_none()
+            candidate = pair[1].tensors if pair else None
+            master = self.weights.masters.after()
+            self._against_published = ours.against_published(candidate, master, self.weights.options.out)
+        return self._against_published
 
     def noise(self) -> Comparison:
         """How our own two precisions compare."""
-        if self._noise is not None:
-            return self._noise
-        second = self.replays.second().step
-        has_master = bool(self.weights.masters.after())
-        comparison = Comparison()
-        self._start("Measuring noise")
-
-        def ours(name: str, start: int, stop: int) -> tuple[Array | None, Array | None]:
-            values, _ = second.result(name, start, stop)
-            return rounded(values, self._head.tensors[name].dtype), values if has_master else None
-
-        for name in second.weights:
-            for _ in self._compare(comparison, ours, name):
-                pass
-        self._noise = comparison
-        return comparison
+        if self._noise is None:
+            second = self.replays.second().step
+            has_master = bool(self.weights.masters.after())
+            self._noise = self._start("Measuring noise").against_step(second, has_master=has_master)
+        return self._noise
 
     def gradient_noise(self) -> float:
         """The distance between the two precisions' gradients."""
@@ -167,36 +111,11 @@ class Replayed:
 
         return math.sqrt(sum(ordered_map(gap, first.chunks(), self._threads)))
 
-    def _start(self, label: str) -> None:
+    def _start(self, label: str) -> OurUpdate:
         self.weights.masters.before()
-        self._progress.start(label, self.replays.first().step.size)
-
-    def _compare(self, into: Comparison, other: OtherUpdate, name: str) -> Iterator[Array]:
-        """Our new bits of one tensor, tallied as they go by."""
         step = self.replays.first().step
-        large_gradient = LARGE_GRADIENT * step.preclip_norm / math.sqrt(step.size)
-        compare_chunk = partial(self._compare_chunk, name, other, large_gradient)
-        for bits, weights, master in ordered_map(compare_chunk, spans(step.weights[name].size), self._threads):
-            into.weights[name] += weights
-            into.master[name] += master
-            self._progress.advance(len(bits))
-            yield bits
-
-    def _compare_chunk(
-        self, name: str, other: OtherUpdate, large_gradient: float, span: tuple[int, int]
-    ) -> tuple[Array, Tally, Tally]:
-        step = self.replays.first().step
-        head = self._head.tensors[name]
-        old = head.values(*span)
-        w = step.weights[name].values(*span)
-        g = step.raw_gradient(name, *span)
-        new, _ = step.apply(name, span[0], w, g)
-        bits = encode(new, head.dtype)
-        their_weights, their_master = other(name, *span)
-        if their_weights is None:
-            their_weights = old
-        weights = Tally.of(old, head.decode(bits), their_weights, np.abs(g) >= large_gradient)
-        return bits, weights, Tally() if their_master is None else Tally.of(w, new, their_master)
+        self._progress.start(label, step.size)
+        return OurUpdate(self._head, step, self._threads, self._progress)
 
 
 def _sample(total: int, sample: int | None, seed: int) -> Sequence[int]:

@@ -25,7 +25,7 @@ def distance_to_rounding(w: Array, bits: Array, tensor: StoredTensor) -> Array:
     own = tensor.decode(magnitude).astype(np.float64)
     far = (own + tensor.decode(magnitude + 1)) / 2
     near = np.where(magnitude == 0, -far, (own + tensor.decode(np.maximum(magnitude, 1) - 1)) / 2)
-    along = np.where(bits & sign_bit, -w, w).astype(np.float64)
+    along = w * np.copysign(1, tensor.decode(bits))
     return np.maximum(0, np.maximum(near - along, along - far))
 
 

@@ -71,7 +71,9 @@ class CappedStep(ABC):
 
     def adam_step(self, w: Array, g: Array, decayed: bool) -> Array:
         """With zero moments the betas cancel, and what is left is nearly the gradient's sign."""
-        step = g / (np.abs(g) + np.float32(self.eps))
+        step = np.abs(g)
+        step += np.float32(self.eps)
+        np.divide(g, step, out=step)
         if decayed:
             step += np.float32(self.weight_decay) * w
         step *= np.float32(self.lr)
@@ -128,4 +130,5 @@ class CappedRule:
 
     def apply(self, name: str, w: Array, g: Array, moments: Sequence[Array]) -> tuple[Array, Sequence[Array]]:
         heading = self.optimizer.heading(w, g, name in self.decayed)
-        return w - np.float32(self.factors[name]) * heading, ()
+        fall = np.float32(self.factors[name]) * heading
+        return np.subtract(w, fall, out=fall), ()
