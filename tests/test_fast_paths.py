@@ -85,6 +85,27 @@ def test_the_survey_counts_and_draws_as_a_plain_one(tmp_path, monkeypatch, threa
     np.testing.assert_array_equal(draw.drawn()["w"], (at[winners], fall[winners]))
 
 
+@pytest.mark.parametrize("move", [3e-7, 1e-3])
+@pytest.mark.parametrize("has_faults", [False, True])
+def test_joining_chunks_changes_no_finding(tmp_path, monkeypatch, move, has_faults):
+    monkeypatch.setattr(scan, "SCAN_CHUNK", 1000)
+    head = stored(tmp_path / "head", {"w": normal(20_501)})
+    values = head["w"].values() + np.float32(move)
+    if has_faults:
+        values[[1500, 2500]] = 1, np.inf
+    candidate = stored(tmp_path / "candidate", {"w": values})
+    survey = scan.WeightScan(head, candidate, head, replace(SIGN, lr=2 * move), None)
+    joined = survey.run(1, Progress())["w"]
+    assert survey.run(3, Progress())["w"] == joined
+    assert joined.changed
+    assert joined.outside == 2 * has_faults
+    monkeypatch.setattr(scan, "CHUNKS_AT_ONCE", 1)
+    apart = survey.run(1, Progress())["w"]
+    assert (apart.changed, apart.outside, apart.example) == (joined.changed, joined.outside, joined.example)
+    for size in ("head_size", "start_size", "update_size", "least_size"):
+        assert getattr(apart, size) == pytest.approx(getattr(joined, size), rel=1e-6, abs=0)
+
+
 def plain_norm(values):
     return math.sqrt(sum(float((values[slice(*span)].astype(np.float64) ** 2).sum()) for span in spans(len(values))))
 

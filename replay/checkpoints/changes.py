@@ -1,5 +1,6 @@
-"""Where two versions of a tensor hold other bits. A step changes few weights, so they are compared a word at a time."""
+"""Where two versions of a tensor hold other bits. A step changes few weights, so most need no decoding."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,6 +33,10 @@ def changed_positions(old: Array, *versions: Array) -> Array:
     return np.flatnonzero(changed)
 
 
+class TooManyChangesError(Exception):
+    """The caller asked for a span to be given up once this much of it had changed."""
+
+
 @dataclass(frozen=True)
 class ChangedBits:
     """Of a span of one tensor."""
@@ -44,13 +49,19 @@ class ChangedBits:
     """The rough sum of squares of all the span's old values, changed or not."""
 
     @classmethod
-    def between(cls, old: StoredTensor, new: StoredTensor, start: int, stop: int) -> "ChangedBits":
-        """For two tensors of one shape and one of the weight types, and a span that is not empty."""
+    def between(
+        cls, old: StoredTensor, new: StoredTensor, start: int, stop: int, most: float = math.inf
+    ) -> "ChangedBits":
+        """For two tensors of one shape and one of the weight types, and a span that is not empty.
+
+        Raises TooManyChangesError as soon as the changed words hold more than `most` weights.
+        """
         bits_type = np.dtype(f"<u{old.width}")
         per_word = WORD.itemsize // old.width
         buffers = np.empty((2, PIECE_BYTES // old.width), bits_type)
         pieces = zip(old.pieces(start, stop, buffers[0]), new.pieces(start, stop, buffers[1]), strict=True)
         found = []
+        held = 0
         old_size = 0.0
         for number, (piece, _) in enumerate(pieces):
             # Zeros fill a last word. They are alike in both versions, and add nothing to a sum.
@@ -59,14 +70,18 @@ class ChangedBits:
             pair = buffers[:, :padded]
             words = pair.view(WORD)
             (at,) = (words[0] != words[1]).nonzero()
-            found.append((number * PIECE_BYTES // WORD.itemsize + at, words[0].take(at), words[1].take(at)))
+            held += len(at) * per_word
+            if held > most:
+                raise TooManyChangesError
+            found.append((number * buffers.shape[1] + at * per_word, words[0].take(at), words[1].take(at)))
             old_size += _size_of_first(pair, old)
-        word_at, old_words, new_words = map(np.concatenate, zip(*found, strict=True))
+        word_starts, old_words, new_words = map(np.concatenate, zip(*found, strict=True))
         old_bits = old_words.view(bits_type)
         new_bits = new_words.view(bits_type)
         (kept,) = (old_bits != new_bits).nonzero()
         word = kept // per_word
-        return cls(kept + (word_at[word] - word) * per_word, old_bits[kept], new_bits[kept], old_size)
+        at = word_starts.take(word) + (kept - word * per_word)
+        return cls(at, old_bits.take(kept), new_bits.take(kept), old_size)
 
 
 def _size_of_first(pair: Array, tensor: StoredTensor) -> float:

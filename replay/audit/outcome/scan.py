@@ -1,13 +1,14 @@
 """One pass over the head and the candidate at disk speed: what changed, by how much, and whether it could have."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from replay.audit.outcome.probes import Entrants, ProbeDraw
 from replay.bf16 import Array, sum_of_squares
-from replay.checkpoints.changes import ChangedBits, rough_sum_of_squares
+from replay.checkpoints.changes import ChangedBits, TooManyChangesError, rough_sum_of_squares
 from replay.checkpoints.tensors import StoredTensor, Tensors, rounded, spans
 from replay.engine.parallel import ordered_map
 from replay.errors import InputError
@@ -16,6 +17,8 @@ from replay.training.optimizers.capped import CappedStep, is_decayed
 
 SCAN_CHUNK = 2**20
 """Each chunk draws its own lots, so this decides which probes a seed gives."""
+CHUNKS_AT_ONCE = 8
+"""A step changes so few weights of one chunk that calling numpy on them costs as much as the work."""
 
 
 def distance_to_rounding(w: Array, bits: Array, tensor: StoredTensor) -> Array:
@@ -68,20 +71,37 @@ class WeightScan:
     seed: int = 0
 
     def run(self, threads: int, progress: Progress) -> dict[str, Change]:
-        chunks = [(name, *span) for name, tensor in self.head.items() for span in spans(tensor.size, SCAN_CHUNK)]
+        length = SCAN_CHUNK * CHUNKS_AT_ONCE if self._can_join_chunks() else SCAN_CHUNK
+        parts = [(name, *span) for name, tensor in self.head.items() for span in spans(tensor.size, length)]
         changes = {name: Change() for name in self.head}
         progress.start("Bounding weights", sum(tensor.size for tensor in self.head.values()))
-        results = ordered_map(lambda number: self._chunk(number, *chunks[number]), range(len(chunks)), threads)
-        for (name, start, stop), change in zip(chunks, results, strict=True):
+        results = ordered_map(lambda number: self._part(number, *parts[number]), range(len(parts)), threads)
+        for (name, start, stop), change in zip(parts, results, strict=True):
             if self.draw and change.entrants:
                 self.draw.add(change.entrants)
             changes[name].add(change)
             progress.advance(stop - start)
         return changes
 
-    def _chunk(self, number: int, name: str, start: int, stop: int) -> Change:
+    def _can_join_chunks(self) -> bool:
+        """Lots are drawn by the chunk, and a master must be held whole."""
+        before = self.before or self.head
+        return not self.draw and self.after is None and all(before[name] is self.head[name] for name in self.head)
+
+    def _part(self, number: int, name: str, start: int, stop: int) -> Change:
+        """Joined chunks are taken one by one after all if they would fill more memory than one can, or hold a fault."""
+        with suppress(TooManyChangesError):
+            change = self._change(number, name, start, stop)
+            if not change.outside or stop - start <= SCAN_CHUNK:
+                return change
+        change = Change()
+        for first, last in spans(stop - start, SCAN_CHUNK):
+            change.add(self._change(number, name, start + first, start + last))
+        return change
+
+    def _change(self, number: int, name: str, start: int, stop: int) -> Change:
         head = self.head[name]
-        found = ChangedBits.between(head, self.candidate[name], start, stop)
+        found = ChangedBits.between(head, self.candidate[name], start, stop, most=SCAN_CHUNK)
         at = found.at
         new_bits = found.new_bits
         old = head.decode(found.old_bits)
