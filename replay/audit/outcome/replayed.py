@@ -25,6 +25,8 @@ from replay.training.optimizers.capped import CappedRule
 from replay.training.plan import Plan, Stage
 from replay.training.rows import Row
 
+__all__ = ["Comparison", "Replayed"]
+
 
 class Replayed:
     """Its methods can take hours the first time that they are called."""
