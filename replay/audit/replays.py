@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 
+from replay.engine import machine
 from replay.engine.accumulator import NO_PROBES, Probes
 from replay.engine.engine import Engine
+from replay.engine.gradient import Gradient
 from replay.engine.run import Run, Scored, Start, Update
 from replay.training.plan import Plan
 
@@ -47,6 +49,20 @@ class Replays:
             self.first().gradient.release()
             self._second = self._runs[1].update(self._stack, self._probes)
         return self._second
+
+    def make_room(self, host_bytes: int) -> None:
+        """Move the gradient to disk, if the host has not this much free beside it."""
+        if machine.free_host_bytes(self.engines[0].settings) < host_bytes:
+            (self._second or self.first()).gradient.release()
+
+    def second_of_rows(self, rows: Sequence[int]) -> Scored:
+        """Some rows in the second precision, against the first's reference scores. It is not kept."""
+        return self._runs[1].forward_again(self.first().scored, rows)
+
+    def second_at_probes(self, rows: Sequence[int], unit_of_row: Sequence[int]) -> tuple[Scored, Gradient]:
+        """The same, with their gradient at the probes."""
+        probes = Probes(self._probes.positions, unit_of_row)
+        return self._runs[1].probe_again(self._stack, self.first().scored, rows, probes)
 
     def scored(self) -> Scored:
         if self._sample is None:

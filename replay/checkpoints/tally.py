@@ -66,6 +66,12 @@ class Tally:
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
 
+    def scaled(self, factor: float) -> "Tally":
+        """As if over that many times the weights."""
+        return Tally(
+            *(round(each * factor) if isinstance(each, int) else each * factor for each in vars(self).values())
+        )
+
     @property
     def agreement(self) -> float:
         return 1 - self.differing / self.moved if self.moved else 1.0

@@ -83,6 +83,11 @@ def free_bytes(settings: Settings, reusable: int = 0) -> int:
     return max(0, int((available + reusable) * (GPU_MEMORY_SHARE if settings.on_gpu else DEFAULT_MEMORY_SHARE)))
 
 
+def free_host_bytes(settings: Settings) -> int:
+    """The same for work in numpy. With a GPU, --max-memory is about that alone."""
+    return host_spill_bytes(settings) if settings.on_gpu else free_bytes(settings)
+
+
 def describe(settings: Settings) -> dict[str, str]:
     """All that can change a replay's bytes, besides its inputs."""
     description = {

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from replay.checkpoints.tensors import Tensors
 from replay.engine.accumulator import NO_PROBES, Probes
@@ -86,6 +86,27 @@ class Run:
         scores = self.policy([objective.tokens for objective in objectives], stage.loss.readout, "Scoring the head")
         self._engine.loaded.clear()
         return Scored.of(rows, terms, scores)
+
+    def forward_again(self, earlier: Scored, rows: Sequence[int]) -> Scored:
+        """Some rows of an update that another run made. Their pre-pass is taken from it, the reference's included."""
+        terms = [earlier.terms[row] for row in rows]
+        tokens = [term.objective.tokens for term in terms]
+        scores = self.policy(tokens, self._plan.stages[0].loss.readout, "Sampling the noise")
+        self._engine.loaded.clear()
+        return Scored.of(rows, terms, scores)
+
+    def probe_again(
+        self, stack: ExitStack, earlier: Scored, rows: Sequence[int], probes: Probes
+    ) -> tuple[Scored, Gradient]:
+        """The same with a backward pass, for a gradient that is formed at the probes alone."""
+        terms = [earlier.terms[row] for row in rows]
+        readout = self._plan.stages[0].loss.readout
+        passes = self._engine.gradient(
+            self._model, frozenset(probes.positions), terms, readout, replace(probes, alone=True)
+        )
+        gradient, scores = stack.enter_context(passes)
+        self._engine.loaded.clear()
+        return Scored.of(rows, terms, scores), gradient
 
     def update(self, stack: ExitStack, probes: Probes = NO_PROBES) -> Update:
         """It can be read as long as the stack."""

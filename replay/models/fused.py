@@ -163,7 +163,7 @@ def _over_tiles(rule: Rule, case: Sequence[Tensor], device: str) -> list[Tensor]
 
 @dataclass(frozen=True)
 class _TrialTile:
-    """The part of a `TileContext` that a delta rule uses. Nothing is rounded, so ours is the exact side of the trial."""
+    """The part of a `TileContext` that a delta rule uses. Nothing is rounded, so ours is the exact side."""
 
     tile: int
     sent: dict[tuple[str, int], Tensor]

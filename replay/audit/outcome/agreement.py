@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from replay.audit.outcome.comparison import Comparison
+from replay.audit.outcome.noise_sample import CLEARING_SHARE
 from replay.checkpoints.tally import Tally
 from replay.checkpoints.tensors import spans
 from replay.findings import Findings, check
@@ -14,7 +16,8 @@ from replay.trust import Basis
 from replay.wording import count, join_truncated
 
 if TYPE_CHECKING:
-    from replay.audit.outcome.replayed import Comparison, Replayed
+    from replay.audit.outcome.noise_estimate import NoiseEstimate
+    from replay.audit.outcome.replayed import Replayed
 
 NOISE_FACTOR = 2.0
 TENSOR_NOISE_FACTOR = 5.0
@@ -27,6 +30,8 @@ ENOUGH_WEIGHTS = 64
 """A tensor in which fewer moved is never accused."""
 LEAST_COSINE = 0.5
 """Between our two precisions. Below it, the noise is too high to judge by."""
+LEAST_ESTIMATED_COSINE = 0.7
+"""The same for an estimate, which errs towards too little noise."""
 
 # A tensor can be accused only if our own two precisions agree on it this well:
 STEADY_COSINE = 0.8
@@ -44,7 +49,7 @@ MASTER_SLACK = 0.01
 """Of the step's length."""
 
 
-def is_near_exact(comparison: "Comparison") -> bool:
+def is_near_exact(comparison: Comparison) -> bool:
     """No more differs than between two fp32 runs. Those few weights are scattered, and never most of one tensor's."""
     total = comparison.total
     if total.differing > max(FEW_WEIGHTS, total.moved // NEAR_EXACT_ONE_IN) or total.large_gradient_opposed:
@@ -116,6 +121,37 @@ def outliers(replayed: "Replayed") -> list[str]:
     ]
 
 
+def is_cleared(comparison: Comparison, estimate: "NoiseEstimate") -> bool:
+    """Whether every test of `weights` passes with a good deal less noise than was estimated."""
+    theirs, noise = comparison.total, estimate.at_probes.total
+    if not noise.moved or noise.cosine < LEAST_ESTIMATED_COSINE:
+        return False
+    differing = estimate.clearing(noise.differing)
+    stray = estimate.clearing(noise.large_gradient_opposed) + STRAY_LARGE_OPPOSED * theirs.large_gradient
+    if _exceeds(theirs.differing, differing, NOISE_FACTOR):
+        return False
+    if _exceeds(theirs.large_gradient_opposed, stray, TENSOR_NOISE_FACTOR):
+        return False
+    usual = differing / (estimate.weights_per_count * noise.moved)
+    for name, tally in comparison.weights.items():
+        own = estimate.clearing(estimate.at_probes.weights.get(name, Tally()).differing)
+        if _exceeds(tally.differing, max(own, usual * tally.moved), TENSOR_NOISE_FACTOR):
+            return False
+        # A tensor may have few probes or none, so each is taken to be one that our two precisions agree on.
+        if contradiction(tally, Tally(both=tally.moved_first)):
+            return False
+    return True
+
+
+def _shares(theirs: Tally, noise: Tally) -> str:
+    return f"{theirs.unexplained:.1%} of the update is unexplained, and noise leaves {noise.unexplained:.1%}"
+
+
+def estimated_from(replayed: "Replayed") -> str:
+    """Words for a noise that rests on a sample."""
+    return f"estimated from {len(replayed.sampled_rows):,} of {count(len(replayed.stage.rows), 'rollout')}"
+
+
 @check("weights.agreement")
 def weights(found: Findings, source: Callable[[], "Replayed"]) -> str:
     """The candidate is our replay, or lies within noise of it."""
@@ -130,6 +166,10 @@ def weights(found: Findings, source: Callable[[], "Replayed"]) -> str:
     agree = f"{theirs.agreement:.2%} of {count(theirs.moved, 'moved weight')} agree"
     if is_near_exact(comparison):
         return f"{agree}; {theirs.differing:,} differ"
+    estimate = replayed.noise_estimate()
+    if estimate and is_cleared(comparison, estimate):
+        noise = estimate.at_probes.total
+        return f"{agree}, within noise ({noise.agreement:.2%}, {estimated_from(replayed)}); {_shares(theirs, noise)}"
 
     noise = replayed.noise().total
     basis = Basis.NOISE if _support_differs(replayed) else Basis.RECORD
@@ -137,7 +177,7 @@ def weights(found: Findings, source: Callable[[], "Replayed"]) -> str:
         if fault := contradiction(tally, replayed.noise().weights[name]):
             is_stuck_at_zero = not tally.moved_second and _starts_as_zeros(replayed, name)
             found.note(Basis.INFERENCE if is_stuck_at_zero else basis, f"{name}: {fault}")
-    shares = f"{theirs.unexplained:.1%} of the update is unexplained, and noise leaves {noise.unexplained:.1%}"
+    shares = _shares(theirs, noise)
     stray = noise.large_gradient_opposed + STRAY_LARGE_OPPOSED * theirs.large_gradient
     if noise.cosine < LEAST_COSINE:
         found.note(
@@ -165,6 +205,10 @@ def master(found: Findings, source: Callable[[], "Replayed"]) -> str:
     cosine = f"the master's change has cosine {theirs.cosine:.4f} with ours"
     if theirs.distance <= MASTER_SLACK * length:
         return f"{cosine}, and lies within {MASTER_SLACK:.0%} of it"
+    if estimate := replayed.noise_estimate():
+        distance = CLEARING_SHARE * estimate.comparison().master_total.distance
+        if theirs.distance <= MASTER_SLACK * length + NOISE_FACTOR * distance:
+            return f"{cosine}, within noise ({estimated_from(replayed)})"
     noise = replayed.noise().master_total
     if theirs.distance > MASTER_SLACK * length + NOISE_FACTOR * noise.distance:
         away = f"{theirs.distance:.3g} from ours, where noise gives {noise.distance:.3g}"
@@ -175,13 +219,22 @@ def master(found: Findings, source: Callable[[], "Replayed"]) -> str:
 def section(replayed: "Replayed") -> dict[str, Any]:
     """The report's `weights`."""
     comparison = replayed.against_published()
-    noise = replayed.noise() if replayed.replays.noise_was_measured else None
+    measured = replayed.noise() if replayed.replays.noise_was_measured else None
     tensors = {
-        name: tally.figures() | {"noise_agreement": noise.weights[name].agreement if noise else None}
+        name: tally.figures() | {"noise_agreement": measured.weights[name].agreement if measured else None}
         for name, tally in comparison.weights.items()
     }
     return comparison.total.figures() | {
-        "noise": noise.total.figures() | {"precision": replayed.replays.second_precision} if noise else None,
-        "outliers": outliers(replayed) if noise else [],
+        "noise": _noise_figures(replayed, measured),
+        "outliers": outliers(replayed) if measured else [],
         "tensors": tensors,
     }
+
+
+def _noise_figures(replayed: "Replayed", measured: Comparison | None) -> dict[str, Any] | None:
+    precision = {"precision": replayed.replays.second_precision}
+    if measured:
+        return measured.total.figures() | precision | {"estimated_from": None}
+    if replayed.sampled_rows and (estimate := replayed.noise_estimate()):
+        return estimate.comparison().total.figures() | precision | {"estimated_from": list(replayed.sampled_rows)}
+    return None

@@ -6,16 +6,18 @@ Shapes: U units, each a rollout or a run of them; P probed weights.
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from replay.audit.outcome.agreement import is_near_exact
 from replay.audit.outcome.fitting import PRIOR_SPREAD, fit_changes
-from replay.audit.outcome.regression import regression_of
+from replay.audit.outcome.noise_sample import CLEARING_SHARE
+from replay.audit.outcome.regression import SecondUnits, regression_of
 from replay.audit.outcome.sign_fit import fit_signs
 from replay.bf16 import Array
-from replay.findings import Findings, check
+from replay.findings import Attempt, Findings, check
 from replay.trust import Basis, nothing_to_check
 from replay.wording import count
 
@@ -29,6 +31,13 @@ DOUBTED_EFFECT = 1 / 3
 """For a doubt: twice the most that bf16 changed the size of an honest row's gradient, on the benchmark's models."""
 DOUBTED_Z = 4.5
 """Noise is correlated between weights, and takes an honest row of `benchmarks.detection` to about z = 4."""
+STRAYING_EFFECT = CLEARING_SHARE * DOUBTED_EFFECT
+LEAST_STRAYING_Z, MOST_STRAYING_Z = 2.5, CLEARING_SHARE * DOUBTED_Z
+"""A unit that strays this far in a fit with a sample's noise calls for the whole second replay."""
+NEEDLESS_REPLAYS = 0.1
+"""The share of honest turns that may have such a unit by chance."""
+HOPELESS_ERROR = 0.5
+"""With more, the prior holds a unit too near to 1 for it to stray."""
 TESTABLE_ERROR = 0.11
 """With this standard error, a weight that is off by 1 clears LEAST_Z by three errors."""
 Z_95 = 1.96
@@ -106,9 +115,9 @@ def _fragility(replayed: "Replayed", rows: range) -> float:
     return float(energy.max() / energy.sum()) if energy.sum() else 0.0
 
 
-def _fit(replayed: "Replayed", active_U: Array, *, measures_noise: bool) -> list[Attributed]:
+def _fit(replayed: "Replayed", active_U: Array, second: SecondUnits | None) -> list[Attributed]:
     linear = replayed.rules.optimizer.is_linear and replayed.weights.masters.after() is not None
-    data = regression_of(replayed, active_U, linear=linear, measures_noise=measures_noise)
+    data = regression_of(replayed, active_U, second, linear=linear)
     if len(data.fall_P) < LEAST_PROBES_PER_UNIT * len(active_U):
         raise nothing_to_check("too few weights moved to tell the rollouts apart")
     if linear:
@@ -129,23 +138,43 @@ def attribute(replayed: "Replayed") -> list[Attributed]:
 
     A faint rollout can be dropped from a step that still matches ours almost exactly, so such a step is fitted too.
     That fit assumes next to no noise, which spares the second replay, and so it can only clear: if it would name a
-    unit, the noise is measured and the step is fitted again.
+    unit, the noise is measured and the step is fitted again. The same holds for a fit with a sample's noise.
     """
     comparison = replayed.against_published()
     is_reproduced = comparison.checkpoint_id == replayed.outcome.candidate_id.value
     if is_reproduced and not replayed.probed_changes:
         raise nothing_to_check("the replay gives the published checkpoint; no changed weight is at hand to fit")
     replayed.weights.comparable()
-    terms = replayed.replays.scored().terms
-    active_U = np.flatnonzero([any(terms[row].has_gradient for row in rows) for rows in replayed.units])
+    active_U = replayed.active_units()
     if len(active_U) < LEAST_UNITS:
         raise nothing_to_check(f"fewer than {LEAST_UNITS} rollouts have a gradient")
     is_master_near = comparison.master_total.unexplained < MASTER_UNEXPLAINED
     if is_reproduced or (is_near_exact(comparison) and is_master_near):
-        units = _fit(replayed, active_U, measures_noise=False)
+        units = _fit(replayed, active_U, None)
         if not any(unit.is_named for unit in units):
             return units
-    return _fit(replayed, active_U, measures_noise=True)
+    elif units_by_sample := _cleared_by_sample(replayed, active_U):
+        return units_by_sample
+    gradient = replayed.replays.second().gradient
+    second = SecondUnits(np.arange(len(active_U)), lambda name, run: gradient.unit_gradients(name, active_U, run))
+    return _fit(replayed, active_U, second)
+
+
+def _cleared_by_sample(replayed: "Replayed", active_U: Array) -> list[Attributed] | None:
+    """The fit with a sample's noise, unless the whole second replay might name a unit."""
+    sample = replayed.noise_sample()
+    if sample is None or sample.gradients is None:
+        return None
+    second = SecondUnits(sample.gradients.places_S, sample.gradients.second_units, sample.gradients.scale())
+    units = Attempt(lambda: _fit(replayed, active_U, second)).or_none()
+    if units is None or not any(unit.is_testable for unit in units):
+        return None
+    # The more units are faint enough to stray that far by chance, the larger the z that the furthest will have.
+    faint = sum(STRAYING_EFFECT / LEAST_STRAYING_Z < unit.error < HOPELESS_ERROR for unit in units)
+    by_chance = NormalDist().inv_cdf(1 - NEEDLESS_REPLAYS / 2 / max(faint, 1))
+    straying_z = min(max(by_chance, LEAST_STRAYING_Z), MOST_STRAYING_Z)
+    strays = any(abs(unit.weight - 1) >= STRAYING_EFFECT and unit.z >= straying_z for unit in units)
+    return None if strays else units
 
 
 def suspects(units: Iterable[Attributed]) -> list[Attributed]:

@@ -141,12 +141,12 @@ def _replay(step: PublishedStep[Outcome], weights: PublishedWeights, stack: Exit
     return Replayed(step, weights, stack)
 
 
-def _judge_replay(replayed: "Attempt[Replayed]", weights: PublishedWeights, draft: _Draft) -> list[Check]:
+def _replay_checks(
+    replayed: "Attempt[Replayed]", weights: PublishedWeights, units: Attempt[list[attribution.Attributed]]
+) -> list[Check]:
     """The checks that run the model. The weights go first: if they need a second precision, the figures share it."""
-    is_whole = weights.options.replays
-    units = Attempt(lambda: attribution.attribute(replayed()))
     of_weights = []
-    if is_whole:
+    if weights.options.replays:
         of_weights = [agreement.weights(replayed), attribution.rollout_weights(units)]
         if not replayed.error and not weights.masters.before.error and weights.masters.after():
             of_weights.append(agreement.master(replayed))
@@ -161,7 +161,17 @@ def _judge_replay(replayed: "Attempt[Replayed]", weights: PublishedWeights, draf
         of_rows.append(figures.support(replayed))
     if rules and rules.loss.derail:
         of_rows.append(figures.derail(replayed))
-    checks = [*of_rows, loss, step_size, gradient_norm, *of_weights]
+    return [*of_rows, loss, step_size, gradient_norm, *of_weights]
+
+
+def _judge_replay(replayed: "Attempt[Replayed]", weights: PublishedWeights, draft: _Draft) -> list[Check]:
+    is_whole = weights.options.replays
+    units = Attempt(lambda: attribution.attribute(replayed()))
+    checks = _replay_checks(replayed, weights, units)
+    if not replayed.error and replayed().sampled_rows and replayed().replays.noise_was_measured:
+        # The estimate did not clear the turn, so nothing may rest on it.
+        units = Attempt(lambda: attribution.attribute(replayed()))
+        checks = _replay_checks(replayed, weights, units)
 
     if replayed.error:
         return checks
@@ -225,7 +235,9 @@ def _describe_replay(replayed: "Replayed", draft: _Draft) -> None:
     draft.sections["weights"] = section = agreement.section(replayed)
     line = f"{section['agreement']:.2%} of the {section['moved']:,} weights that moved agree with our replay"
     if noise := section["noise"]:
-        line += f" (our two precisions: {noise['agreement']:.2%}); {section['unexplained']:.0%} of the update is "
+        basis = f", {agreement.estimated_from(replayed)}" if noise["estimated_from"] else ""
+        line += f" (our two precisions: {noise['agreement']:.2%}{basis}); "
+        line += f"{section['unexplained']:.0%} of the update is "
         line += f"unexplained, against {noise['unexplained']:.0%} for noise"
     draft.summary.append(f"{line}.")
 

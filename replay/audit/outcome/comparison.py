@@ -28,6 +28,11 @@ OtherUpdate = Callable[[str, int, int], tuple[Array | None, Array | None]]
 """Another update's new bits and new master, where it has them, for flat elements of one tensor."""
 
 
+def large_gradient(step: Step) -> float:
+    """The least gradient that noise should not reverse."""
+    return LARGE_GRADIENT * step.preclip_norm / math.sqrt(step.size)
+
+
 @dataclass
 class Comparison:
     """Our update against another, by tensor."""
@@ -88,8 +93,7 @@ class OurUpdate:
 
     def _compare(self, into: Comparison, other: OtherUpdate, name: str) -> Iterator[Array]:
         """Our new bits of one tensor, tallied as they go by."""
-        large_gradient = LARGE_GRADIENT * self.step.preclip_norm / math.sqrt(self.step.size)
-        compare_chunk = partial(self._compare_chunk, name, other, large_gradient)
+        compare_chunk = partial(self._compare_chunk, name, other, large_gradient(self.step))
         for bits, weights, master in ordered_map(compare_chunk, spans(self.step.weights[name].size), self.threads):
             into.weights[name] += weights
             into.master[name] += master
@@ -97,7 +101,7 @@ class OurUpdate:
             yield bits
 
     def _compare_chunk(
-        self, name: str, other: OtherUpdate, large_gradient: float, span: tuple[int, int]
+        self, name: str, other: OtherUpdate, large: float, span: tuple[int, int]
     ) -> tuple[Array, Tally, Tally]:
         head = self.head.tensors[name]
         before = self.step.weights[name]
@@ -111,5 +115,5 @@ class OurUpdate:
             their_bits = old_bits
         at = changed_positions(old_bits, bits, their_bits)
         old, ours, theirs = (head.decode(each[at]) for each in (old_bits, bits, their_bits))
-        weights = Tally.of(old, ours, theirs, np.abs(g[at]) >= large_gradient)
+        weights = Tally.of(old, ours, theirs, np.abs(g[at]) >= large)
         return bits, weights, Tally() if their_master is None else Tally.of(w, new, their_master)

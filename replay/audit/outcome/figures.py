@@ -5,18 +5,20 @@ Shapes: K kept output tokens of one row. An index counts the scored rows, which 
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
+from statistics import median_low
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from replay.audit.outcome.noise_sample import CLEARING_SHARE
 from replay.audit.step import Stated
 from replay.bf16 import Array, root_mean_square
 from replay.findings import Findings, check, contrast
 from replay.training.derail import Derail, is_liable, kept_tokens
 from replay.training.losses.dual_clip import DualClipObjective, k3
-from replay.training.rows import mean
+from replay.training.rows import RowLoss, mean
 from replay.trust import Basis, nothing_to_check
 from replay.wording import count
 
@@ -40,20 +42,28 @@ EDGE_LOGQ = 4
 """A token at the support's edge has a log q near minus this, and may fall on either side."""
 EDGE_TOKENS = 2
 COUNT_DEVIATIONS = 4
+ROWS_FOR_BIAS = 5
+"""Fewer sampled rows cannot tell a bias that all rows share from their own scatter."""
 
 # The least gaps that can be a mismatch. A real trainer's kernels may be noisier than our bf16.
 ACCUSING_LOGPROB = 0.02
 ACCUSING_K3 = 0.01
 ACCUSING_WINDOW = 0.25
 
-Noise = Callable[[], float]
-"""Measuring it takes a second replay, so it is called only for a gap above the floor."""
+
+@dataclass(frozen=True)
+class Noise:
+    """A figure's noise. Each way takes a pass of the model, so it is called only for a gap that needs it."""
+
+    measure: Callable[[], float]
+    estimate: Callable[[], float | None] = lambda: None
+    """From a sample of the rows, if there is one."""
 
 
 def _judge(found: Findings, text: str, gap: float, floor: float, noise: Noise, accusing: float) -> None:
-    if gap <= floor:
+    if gap <= floor or gap <= floor + CLEARING_SHARE * WITHIN_NOISE * (noise.estimate() or 0):
         return
-    measured = noise()
+    measured = noise.measure()
     if gap <= floor + WITHIN_NOISE * measured:
         return
     basis = Basis.RECORD if gap >= max(accusing, BEYOND_NOISE * measured) else Basis.NOISE
@@ -94,19 +104,40 @@ def _mean_noise(replayed: "Replayed", per_token: "PerToken") -> list[float]:
     return [max(usual, abs(float(gap.mean())), root_mean_square(gap) / math.sqrt(len(gap))) for gap in gaps]
 
 
+def _sampled_token_noise(replayed: "Replayed", per_token: "PerToken") -> list[Array]:
+    """The gaps of each sampled row. There are none without a sample."""
+    sample = replayed.noise_sample()
+    rows = enumerate(sample.scored.rows) if sample else ()
+    first = replayed.replays.scored()
+    return [per_token(sample.scored, index) - per_token(first, row) for index, row in rows if sample]
+
+
+def _estimated_mean_noise(replayed: "Replayed", per_token: "PerToken") -> list[float] | None:
+    """As `_mean_noise`, from the sampled rows' bias and usual scatter, and each row's own length."""
+    gaps = _sampled_token_noise(replayed, per_token)
+    if not gaps:
+        return None
+    bias = median_low(float(gap.mean()) for gap in gaps) if len(gaps) >= ROWS_FOR_BIAS else 0.0
+    scatter = median_low(map(root_mean_square, gaps))
+    lengths = np.array([len(scores.logp_K) for scores in replayed.replays.scored().scores])
+    own = np.hypot(bias, scatter / np.sqrt(np.maximum(lengths, 1)))
+    return np.maximum(own, root_mean_square(own)).tolist()
+
+
 def _row_means(
     found: Findings, replayed: "Replayed", stated: Sequence[Stated[float]], per_token: "PerToken", accusing: float
 ) -> float:
     """Judge each scored row's mean, and return the largest gap."""
-    noises = cache(partial(_mean_noise, replayed, per_token))
+    measured = cache(partial(_mean_noise, replayed, per_token))
+    estimated = cache(partial(_estimated_mean_noise, replayed, per_token))
 
-    def noise(index: int) -> float:
-        return noises()[index]
+    def noise(index: int) -> Noise:
+        return Noise(lambda: measured()[index], lambda: each[index] if (each := estimated()) else None)
 
     worst = 0.0
     for index, row in enumerate(replayed.rows):
         ours = mean(per_token(replayed.replays.scored(), index))
-        _figure(found, stated[row], ours, NEAR_EXACT, partial(noise, index), accusing)
+        _figure(found, stated[row], ours, NEAR_EXACT, noise(index), accusing)
         worst = max(worst, abs(ours - stated[row].or_else(ours)))
     return worst
 
@@ -129,6 +160,10 @@ def k3_means(found: Findings, source: "Source") -> str:
     return f"{count(len(replayed.rows), 'k3 mean')} agree within noise; the largest gap is {worst:.1e}"
 
 
+def _gaps(first: Sequence[RowLoss], second: Sequence[RowLoss], name: str) -> Array:
+    return np.array([(getattr(a, name) or 0) - (getattr(b, name) or 0) for a, b in zip(first, second, strict=True)])
+
+
 @check("replay.support")
 def support(found: Findings, source: "Source") -> str:
     """Each row's tokens outside the sampler's support, and its mean log-prob within it."""
@@ -137,26 +172,40 @@ def support(found: Findings, source: "Source") -> str:
     published = replayed.outcome.rows()
 
     @cache
-    def noise(name: str) -> float:
-        pairs = zip(losses, replayed.replays.second_scored().losses, strict=True)
-        return root_mean_square(np.array([(getattr(a, name) or 0) - (getattr(b, name) or 0) for a, b in pairs]))
+    def measure(name: str) -> float:
+        return root_mean_square(_gaps(losses, replayed.replays.second_scored().losses, name))
+
+    @cache
+    def estimate(name: str) -> float | None:
+        """The mean gap is less than the root mean square, and one wild row moves it less."""
+        if sample := replayed.noise_sample():
+            return mean(np.abs(_gaps([losses[row] for row in sample.scored.rows], sample.scored.losses, name)))
+        return None
+
+    def noise(name: str) -> Noise:
+        return Noise(partial(measure, name), partial(estimate, name))
 
     for row, loss in zip(replayed.rows, losses, strict=True):
         stated = published[row]
         kept = len(loss.dlogp_K)
         outside = loss.outside_tokens or 0
         floor = max(EDGE_TOKENS, kept * CLOSE_SHARE)
-        _figure(found, stated.outside_tokens, outside, floor, partial(noise, "outside_tokens"))
+        _figure(found, stated.outside_tokens, outside, floor, noise("outside_tokens"))
         if loss.logq_mean is not None and stated.logq_mean.value is not None:
             flips = 1 + abs(outside - stated.outside_tokens.or_else(outside))
             floor = EDGE_LOGQ * flips / (kept - outside)
-            _figure(found, stated.logq_mean, loss.logq_mean, floor, partial(noise, "logq_mean"))
+            _figure(found, stated.logq_mean, loss.logq_mean, floor, noise("logq_mean"))
     return "the tokens outside the sampler's support, and the log-probs within it, agree within noise"
 
 
 def _window_noise(replayed: "Replayed", rule: Derail, index: int) -> float:
     gap_K = _token_noise(replayed, _logp, index)
     return max(root_mean_square(rule.window_means(gap_K)), root_mean_square(gap_K) / math.sqrt(rule.window))
+
+
+def _estimated_window_noise(replayed: "Replayed", rule: Derail) -> float | None:
+    gaps = _sampled_token_noise(replayed, _logp)
+    return median_low(map(root_mean_square, gaps)) / math.sqrt(rule.window) if gaps else None
 
 
 @check("replay.derail")
@@ -182,7 +231,8 @@ def derail(found: Findings, source: "Source") -> str:
         # How far our windows are from allowing this cut: none below the threshold before it, and its own below.
         gap = max(-float(margins[:at].min(initial=0)), float(margins[at : at + 1].max(initial=0)))
         text = contrast(stated.origin, rule.index(_logp(scored, index)), stated.value)
-        _judge(found, text, gap, NEAR_EXACT, partial(_window_noise, replayed, rule, index), ACCUSING_WINDOW)
+        noise = Noise(partial(_window_noise, replayed, rule, index), partial(_estimated_window_noise, replayed, rule))
+        _judge(found, text, gap, NEAR_EXACT, noise, ACCUSING_WINDOW)
     return f"the cuts of {count(len(liable), 'capped, losing rollout')} follow from the head's log-probs"
 
 
@@ -230,6 +280,10 @@ def loss(found: Findings, source: "Source") -> str:
         of_kl = kl_weights * _mean_noise(replayed, _k3) if kl_weights.any() else kl_weights
         return max(abs(float(gaps.sum())), float(np.hypot.reduce(np.maximum(np.abs(gaps), of_kl))))
 
+    def estimate() -> float | None:
+        of_k3 = _estimated_mean_noise(replayed, _k3) if kl_weights.any() else None
+        return float(np.hypot.reduce(kl_weights * of_k3)) if of_k3 else None
+
     ours = scored.objective_loss
     published = replayed.outcome.rows.or_none()
     if published is not None and replayed.rules.loss.support:
@@ -242,7 +296,7 @@ def loss(found: Findings, source: "Source") -> str:
             elif ours_is_empty and not theirs_is_empty:
                 ours -= term.weight * row.advantage
     stated_loss = replayed.outcome.update.loss
-    _figure(found, stated_loss, ours, floor, noise)
+    _figure(found, stated_loss, ours, floor, Noise(noise, estimate))
     return f"the objective is {scored.objective_loss:.6g}; published {stated_loss.require():.6g}"
 
 
@@ -252,7 +306,13 @@ def gradient_norm(found: Findings, source: "Source") -> str:
     replayed = _whole_replay(source)
     ours = replayed.replays.first().step.preclip_norm
     stated = replayed.outcome.update.gradient_norm
-    _figure(found, stated, ours, ours * CLOSE_SHARE, lambda: 2 * replayed.gradient_noise() / WITHIN_NOISE)
+
+    def estimate() -> float | None:
+        estimated = replayed.noise_estimate()
+        return 2 * estimated.gradient_distance / WITHIN_NOISE if estimated else None
+
+    noise = Noise(lambda: 2 * replayed.gradient_noise() / WITHIN_NOISE, estimate)
+    _figure(found, stated, ours, ours * CLOSE_SHARE, noise)
     return f"the pre-clip norm is {ours:.6g}; published {stated.require():.6g}"
 
 
@@ -268,7 +328,8 @@ def step_size(found: Findings, source: "Source") -> str:
         return abs(raw - replayed.rule_of(replayed.replays.second()).raw_norm)
 
     if stated.raw_step_norm is not None:
-        _figure(found, stated.raw_step_norm, raw, raw * CLOSE_SHARE, norm_noise)
+        _figure(found, stated.raw_step_norm, raw, raw * CLOSE_SHARE, Noise(norm_noise))
     floor = changed * CLOSE_SHARE + COUNT_DEVIATIONS * math.sqrt(changed)
-    _figure(found, stated.changed_weights, changed, floor, lambda: abs(changed - replayed.noise().total.moved_second))
+    count_noise = Noise(lambda: abs(changed - replayed.noise().total.moved_second))
+    _figure(found, stated.changed_weights, changed, floor, count_noise)
     return f"the step has norm {raw:.4g} and changes {count(changed, 'weight')}, about as published"

@@ -1,5 +1,6 @@
 """Probes: the changed weights, drawn with the auditor's seed, at which the replay notes each rollout's gradient."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,21 @@ PROBES_PER_UNIT = 256
 """A unit's standard error goes as the root of units over probes."""
 MAX_NOTED_VALUES = 2**28
 """Units times probes: 1.1 GB of scratch for each fp32 replay."""
+READ_VALUES = 2**22
+"""Units times probes read at once. Noise is measured within each such run of a tensor's probes."""
+NOISE_FLOOR = 0.3
+"""Of a tensor's usual gradient, for noise that does not shrink with a weight's own."""
+
+
+def probe_runs(probes: int, units: int) -> list[slice]:
+    """One tensor's probes, in even runs that are small enough to read for all units."""
+    runs = math.ceil(probes * units / READ_VALUES)
+    return [slice(run * probes // runs, (run + 1) * probes // runs) for run in range(runs)]
+
+
+def probe_sizes(lengths: Array) -> Array:
+    """What each probe's noise goes with, from the length of its units' gradients."""
+    return np.hypot(lengths, NOISE_FLOOR * np.median(lengths))
 
 
 def probes_wanted(rows: int) -> int:

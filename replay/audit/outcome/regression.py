@@ -4,28 +4,28 @@ Shapes: U units that have a gradient, P probed weights.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from replay.bf16 import Array
+from replay.audit.outcome.probes import probe_runs, probe_sizes
+from replay.bf16 import Array, root_mean_square
 
 if TYPE_CHECKING:
     from replay.audit.outcome.replayed import Replayed
 
 MAX_VALUES = 2**26
 """Units times probes that the fit holds in memory: 268 MB. Past that, only the most telling probes are kept."""
-READ_VALUES = 2**22
-"""Units times probes read at once. Noise is measured within each such run of a tensor's probes."""
+WORKING_COPIES = 2
+"""Of those values, counting all that the fit makes from them."""
 LEAST_PROBES = 8
 """Fewer in a tensor do not measure its noise."""
 SOLE_SHARE = 0.99
 """One unit that gives this much of a weight's gradient is alone there, which says nothing of ratios."""
 LEAST_GRADIENT = 0.1
 """In units of the optimizer's eps. Below it, weight decay sets a weight's direction."""
-NOISE_FLOOR = 0.3
-"""Of a tensor's usual gradient, for noise that does not shrink with a weight's own."""
 OWN_NOISE_SHARE = 0.5
 """How much of a probe's variance comes from its own units' gaps between our precisions, and not from its size. On the
 models of `benchmarks.detection`, a half left the trainer's noise smaller and lighter in its tails than none did."""
@@ -46,14 +46,25 @@ class Regression:
     """Our second precision's gradient less our first's."""
     tensor_of_P: Array
     drift_U: Array
-    """How far each unit's gradient grew or shrank between our two precisions."""
+    """How far each unit's gradient grew or shrank between our two precisions. Outside a sample, the usual."""
+
+
+@dataclass(frozen=True)
+class SecondUnits:
+    """The gradients of some units in our second precision: of all, or of a sample."""
+
+    places: Array
+    """Among the units that have a gradient."""
+    read: Callable[[str, slice], Array]
+    scale: float = 1.0
+    """How many times their gap the whole batch's is."""
 
 
 def _squares(x_UP: Array) -> Array:
     return np.einsum("up,up->p", x_UP, x_UP, dtype=np.float64)
 
 
-def _noise(size_P: Array, gaps_UP: Array) -> Array:
+def _noise(size_P: Array, gaps_UP: Array, scale: float) -> Array:
     """Each probe's noise. The units' gaps say how it is spread over the probes, and their sum how large it is."""
     own_P = _squares(gaps_UP)
     if not own_P.any():
@@ -61,29 +72,30 @@ def _noise(size_P: Array, gaps_UP: Array) -> Array:
     by_size_P = size_P**2 * np.mean(own_P / size_P**2)
     variance_P = OWN_NOISE_SHARE * own_P + (1 - OWN_NOISE_SHARE) * by_size_P
     variance_P *= np.mean(gaps_UP.sum(axis=0, dtype=np.float64) ** 2 / variance_P)
-    return np.maximum(np.sqrt(variance_P), LEAST_NOISE * size_P)
+    return np.maximum(scale * np.sqrt(variance_P), LEAST_NOISE * size_P)
 
 
 class _Builder:
     """Fills one array a run of probes at a time, so that the whole is never held twice."""
 
-    def __init__(self, replayed: "Replayed", active_U: Array, *, linear: bool, measures_noise: bool) -> None:
+    def __init__(self, replayed: "Replayed", active_U: Array, second: SecondUnits | None, *, linear: bool) -> None:
         self._replayed = replayed
         self._active_U = active_U
         self._linear = linear
         self._first = replayed.replays.first()
-        self._second = replayed.replays.second() if measures_noise else None
-        (self._second or self._first).gradient.release()
+        self._second = second
+        self._places = second.places if second else np.arange(len(active_U))
         probes = sum(len(at) for at, _ in replayed.probed_changes.values())
         room = min(probes, MAX_VALUES // len(active_U))
+        replayed.replays.make_room(WORKING_COPIES * room * len(active_U) * np.float32().itemsize)
         self._kept_share = room / max(probes, 1)
         self._x_PU = np.empty((room, len(active_U)), np.float32)
         self._fall_P = np.empty(room)
         self._gap_P = np.empty(room)
         self._tensor_of_P = np.empty(room, np.int64)
         self._filled = 0
-        self._along_U = np.zeros(len(active_U))
-        self._size_U = np.zeros(len(active_U))
+        self._along = np.zeros(len(self._places))
+        self._size = np.zeros(len(self._places))
 
     def add(self, number: int, name: str, run: slice) -> None:
         """Take in a run of one tensor's probes."""
@@ -97,15 +109,16 @@ class _Builder:
             return
         x_UP = x_UP.take(usable, axis=1)
         fall_P = fall_P[usable]
-        size_P = np.hypot(length_P[usable], NOISE_FLOOR * np.median(length_P[usable]))
+        size_P = probe_sizes(length_P[usable])
+        own_UP = x_UP if len(self._places) == len(x_UP) else x_UP[self._places]
         if self._second is None:
-            gaps_UP = np.zeros_like(x_UP)
+            gaps_UP = np.zeros_like(own_UP)
         else:
-            gaps_UP = self._second.gradient.unit_gradients(name, self._active_U, run).take(usable, axis=1) - x_UP
-        self._along_U += np.einsum("up,up,p->u", x_UP, gaps_UP, size_P**-2)
-        self._size_U += np.einsum("up,up,p->u", x_UP, x_UP, size_P**-2)
+            gaps_UP = self._second.read(name, run).take(usable, axis=1) - own_UP
+        self._along += np.einsum("up,up,p->u", own_UP, gaps_UP, size_P**-2)
+        self._size += np.einsum("up,up,p->u", own_UP, own_UP, size_P**-2)
 
-        noise_P = _noise(size_P, gaps_UP)
+        noise_P = _noise(size_P, gaps_UP, self._second.scale if self._second else 1.0)
         if self._linear:
             step = self._first.step
             factor = max(self._replayed.rule_of(self._first).factors[name] * float(step.clip), TINY)
@@ -132,20 +145,22 @@ class _Builder:
     def finish(self) -> Regression:
         """All that was taken in."""
         filled = slice(self._filled)
+        drift = self._along / self._size.clip(TINY)
+        drift_U = np.full(len(self._active_U), root_mean_square(drift))
+        drift_U[self._places] = drift
         return Regression(
             x_UP=self._x_PU[filled].T,
             fall_P=self._fall_P[filled],
             gap_P=self._gap_P[filled],
             tensor_of_P=self._tensor_of_P[filled],
-            drift_U=self._along_U / self._size_U.clip(TINY),
+            drift_U=drift_U,
         )
 
 
-def regression_of(replayed: "Replayed", active_U: Array, *, linear: bool, measures_noise: bool) -> Regression:
-    """Read the probes back. To measure the noise, the batch is replayed in the second precision if it has not been."""
-    builder = _Builder(replayed, active_U, linear=linear, measures_noise=measures_noise)
+def regression_of(replayed: "Replayed", active_U: Array, second: SecondUnits | None, *, linear: bool) -> Regression:
+    """Read the probes back. Without a second precision, the noise is taken to be next to none."""
+    builder = _Builder(replayed, active_U, second, linear=linear)
     for number, (name, (at_P, _)) in enumerate(replayed.probed_changes.items()):
-        runs = math.ceil(len(at_P) * len(replayed.units) / READ_VALUES)
-        for run in range(runs):
-            builder.add(number, name, slice(run * len(at_P) // runs, (run + 1) * len(at_P) // runs))
+        for run in probe_runs(len(at_P), len(replayed.units)):
+            builder.add(number, name, run)
     return builder.finish()

@@ -9,11 +9,13 @@ from itertools import groupby
 import numpy as np
 
 from replay.audit.outcome.comparison import Comparison, OurUpdate
+from replay.audit.outcome.noise_estimate import NoiseEstimate, estimate_noise
+from replay.audit.outcome.noise_sample import NoiseSample, SampledGradients, draw_units
 from replay.audit.outcome.probes import MAX_UNITS
 from replay.audit.outcome.weights import PublishedWeights
 from replay.audit.replays import Replays
 from replay.audit.step import Outcome, PublishedStep, Role
-from replay.bf16 import sum_of_squares
+from replay.bf16 import Array, sum_of_squares
 from replay.engine.accumulator import NO_PROBES, Probes
 from replay.engine.engine import Engine
 from replay.engine.parallel import ordered_map
@@ -24,8 +26,6 @@ from replay.training.losses.dual_clip import DualClipLoss
 from replay.training.optimizers.capped import CappedRule
 from replay.training.plan import Plan, Stage
 from replay.training.rows import Row
-
-__all__ = ["Comparison", "Replayed"]
 
 
 class Replayed:
@@ -41,6 +41,8 @@ class Replayed:
         self._threads = settings.cpu_threads
         self._against_published: Comparison | None = None
         self._noise: Comparison | None = None
+        self._noise_sample: NoiseSample | None = None
+        self._noise_estimate: NoiseEstimate | None = None
 
         reference = weights.checkpoints.get(Role.REFERENCE) if self.rules.loss.kl else None
         # Without the master the step is only a stand-in, of which nothing but the gradient's norm is used.
@@ -94,6 +96,53 @@ class Replayed:
             master = self.weights.masters.after()
             self._against_published = ours.against_published(candidate, master, self.weights.options.out)
         return self._against_published
+
+    def active_units(self) -> Array:
+        """Those that have a gradient."""
+        terms = self.replays.scored().terms
+        return np.flatnonzero([any(terms[row].has_gradient for row in rows) for rows in self.units])
+
+    @property
+    def sampled_rows(self) -> Sequence[int]:
+        """The rows from which the noise has been estimated, if it has."""
+        return self._noise_sample.scored.rows if self._noise_sample else ()
+
+    def noise_sample(self) -> NoiseSample | None:
+        """None once the noise has been measured in full, or if no sample would save much."""
+        if self.replays.noise_was_measured or not self.weights.options.replays:
+            return None
+        if self._noise_sample is None:
+            drawn = draw_units(self.units, self.stage.rows, self.replays.scored(), self.weights.seed)
+            self._noise_sample = self._run_sample(drawn) if drawn else None
+        return self._noise_sample
+
+    def _run_sample(self, drawn: Sequence[int]) -> NoiseSample:
+        rows = [row for unit in drawn for row in self.units[unit]]
+        if not self.probed_changes:
+            return NoiseSample(self.replays.second_of_rows(rows), None)
+        unit_of_row = [number for number, unit in enumerate(drawn) for _ in self.units[unit]]
+        scored, gradient = self.replays.second_at_probes(rows, unit_of_row)
+        first = self.replays.first()
+        active_U = self.active_units()
+        slopes = [float(loss.squared_slopes_K().sum()) for loss in first.scored.losses]
+        slopes_U = np.array([sum(slopes[row] for row in self.units[unit]) for unit in active_U])
+        places_S = np.searchsorted(active_U, drawn)
+        return NoiseSample(scored, SampledGradients(first.gradient, gradient, active_U, places_S, slopes_U))
+
+    def noise_estimate(self) -> NoiseEstimate | None:
+        """What `noise` and `gradient_noise` would give. None if there is no sample, or there are no probes."""
+        sample = self.noise_sample() if self.probed_changes else None
+        if sample is None or sample.gradients is None:
+            return None
+        if self._noise_estimate is None:
+            self._noise_estimate = estimate_noise(
+                sample.gradients,
+                self.replays.first().step,
+                self._head.tensors,
+                self.against_published(),
+                has_master=bool(self.weights.masters.after()),
+            )
+        return self._noise_estimate
 
     def noise(self) -> Comparison:
         """How our own two precisions compare."""
