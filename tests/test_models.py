@@ -16,7 +16,7 @@ from replay.training.rows import Readout, TokenRow
 from simulator.models import FAMILIES, VOCABULARY, load_with_transformers, make_checkpoint
 
 PLAIN = DualClipLoss(clip_ratio=0.2, dual_clip=3.0)
-SMALL_TILES = Tiling(tokens=128, vocabulary_rows=100, gradient_values=2048)
+SMALL_TILES = Tiling(tokens=128, vocabulary_rows=100, gradient_values=2048, attention_block=48)
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 5e5,

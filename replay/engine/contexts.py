@@ -13,7 +13,6 @@ from replay.engine.settings import Settings
 from replay.engine.stash import Stash
 from replay.engine.tiles import Tile
 from replay.engine.workers import Workers
-from replay.models.ops import is_narrow
 
 ALL = slice(None)
 
@@ -26,6 +25,7 @@ class BlockInUse:
     settings: Settings
     workers: Workers
     stash: Stash
+    multiplies_in_bf16: bool = False
     weights: dict[str, Tensor] = field(default_factory=dict)
     accumulator: Accumulator | None = None
     tickets: dict[Tile, Ticket | None] = field(default_factory=dict)
@@ -42,6 +42,9 @@ class PackContext:
 
     def round(self, values: Tensor) -> Tensor:
         return values.copy_(values.to(torch.bfloat16)) if self.rounds else values
+
+    def operand(self, values: Tensor) -> Tensor:
+        return values.bfloat16() if self._use.multiplies_in_bf16 else self.round(values)
 
     def has(self, name: str) -> bool:
         return name in self._use.weights
@@ -64,7 +67,7 @@ class PackContext:
         if not self.trains(name):
             return
         rounding = self.round if self.rounds else None
-        if is_narrow(self.weight(name)):
+        if self._use.multiplies_in_bf16:
             dy_TO, x_TI, rounding = dy_TO.bfloat16(), x_TI.bfloat16(), None
         for cut, tile in self._parts:
             self.add(name, tile, Product(dy_TO[cut], x_TI[cut], rounding))
@@ -87,6 +90,7 @@ class TileContext(PackContext):
         self.position = tile.start
         self.is_last = tile.is_last
         self.delta_chunk = use.settings.tiling.delta_chunk
+        self.attention_block = use.settings.tiling.attention_block
 
     def add_gradient(self, name: str, gradient: Tensor) -> None:
         self.add(name, self._tile, Whole(self.round(gradient)))

@@ -71,7 +71,8 @@ class PackLogits:
         for ids, slopes in ((self._targets_K1, dlogp_K1), (self._top_ids_KN, torch.from_numpy(dtop_KN))):
             columns, inside = _columns(ids, first_id, dlogits_KV)
             dlogits_KV.scatter_add_(1, columns, slopes.to(x_KD.device) * inside)
-        dx_KD = times(ctx.round(self._tempered(dlogits_KV)), matrix_VD)
+        dlogits_KV = ctx.operand(self._tempered(dlogits_KV))
+        dx_KD = times(dlogits_KV, matrix_VD)
         ctx.add_product(MATRIX, dlogits_KV, x_KD)
         return dx_KD
 

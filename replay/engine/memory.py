@@ -10,6 +10,7 @@ from replay.models.config import Architecture
 from replay.models.costs import carried_values, kept_values
 
 USABLE_SHARE = 0.85
+GPU_USABLE_SHARE = 0.92
 """The rest is left for the allocator's slack."""
 RESIDENT_SHARE = 0.6
 GPU_RESIDENT_SHARE = 0.95
@@ -101,8 +102,9 @@ def plan_memory(
     streaming += FILE_WIDTH * max((block.size for block in owned), default=0)
     kept_by_layer = [kept_values(model, layer, tiling.delta_chunk) for layer in range(len(model.is_linear))]
     logits = min(model.vocabulary, tiling.vocabulary_rows)
-    per_thread = width * tile * max(2 * max(kept_by_layer) + 3 * model.attention.heads * tile, 3 * logits)
-    usable = int(free_bytes * USABLE_SHARE)
+    scores = 3 * model.attention.heads * min(tile, tiling.attention_block) ** 2
+    per_thread = width * max(2 * tile * max(kept_by_layer) + scores, 3 * tile * logits)
+    usable = int(free_bytes * (GPU_USABLE_SHARE if settings.on_gpu else USABLE_SHARE))
     threads = max(1, min(threads, (usable - streaming) // per_thread))
     spare = max(0, usable - streaming - threads * per_thread)
 

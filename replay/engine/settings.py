@@ -23,9 +23,10 @@ class Tiling:
     gradient_values: int = 2**22
     """Threads take turns at a weight's gradient in pieces of this size, so that many can work on one matrix."""
     delta_chunk: int = 64
+    attention_block: int = 512
 
 
-GPU_TILING = Tiling(tokens=4096, vocabulary_rows=32768, gradient_values=2**28, delta_chunk=256)
+GPU_TILING = Tiling(tokens=8192, vocabulary_rows=16384, gradient_values=2**28, delta_chunk=384, attention_block=2048)
 """A launch takes as long as a small kernel's work, and a GPU is fed by one thread, so its units are large."""
 
 

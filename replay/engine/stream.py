@@ -60,7 +60,8 @@ class Stream:
         self._progress = progress
         self._layers = blocks.layers_of(team.rank, team.size)
         self._uses = {
-            block: BlockInUse(block, settings, workers, stash) for block in blocks.owned(team.rank, team.size)
+            block: BlockInUse(block, settings, workers, stash, supply.loader.multiplies_in_bf16)
+            for block in blocks.owned(team.rank, team.size)
         }
         layers = blocks.layers[self._layers.start : self._layers.stop]
         self._next_forward = dict([*pairwise(layers), *pairwise(blocks.output)])

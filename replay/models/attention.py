@@ -1,21 +1,23 @@
-"""Causal attention, one tile against one tile at a time, so that no length-squared matrix is ever built.
+"""Causal attention, a block of tokens against a block at a time, so that no length-squared matrix is ever built.
 
-Shapes: T tokens of this tile, S of an earlier one, H heads, G key/value heads, E head size,
+Shapes: T tokens of this tile, S of the keys at hand, H heads, G key/value heads, E head size,
 M = T x the query heads that share a key/value head.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from replay.checkpoints.tensors import spans
 from replay.models.config import Architecture
 from replay.models.context import Context, Pullback, PullbackToMany, TileContext, along_rollouts
 from replay.models.ops import linear, linear_back, rms_norm
 
 _PROJECTIONS = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+DIAGONAL_STEPS = 2
 
 
 def attention(ctx: Context, model: Architecture, x_TD: Tensor) -> tuple[Tensor, Pullback]:
@@ -50,16 +52,24 @@ def _mix(
     q_THE, back_q = _position(ctx, model, "self_attn.q_norm.weight", q_THE)
     k_TGE, back_k = _position(ctx, model, "self_attn.k_norm.weight", k_TGE)
     kv_2GTE = torch.stack([k_TGE.transpose(0, 1), v_TGE.transpose(0, 1)])
-    q_GME = q_THE.transpose(0, 1).reshape(groups, -1, size) * size**-0.5
-    o_GME, back_attend = _attend(ctx, q_GME, kv_2GTE)
+    o_GME, back_attend = _attend(ctx, _by_group(q_THE.mul_(size**-0.5), groups), kv_2GTE)
 
     def back(do_THE: Tensor) -> list[Tensor]:
-        dq_GME, dkv_2GTE = back_attend(do_THE.transpose(0, 1).reshape(groups, -1, size))
-        dq_THE = back_q(ctx.round(dq_GME.mul_(size**-0.5)).view(-1, tokens, size).transpose(0, 1).contiguous())
+        dq_GME, dkv_2GTE = back_attend(_by_group(do_THE, groups))
+        dq_THE = back_q(_by_token(ctx.round(dq_GME.mul_(size**-0.5)), tokens))
         dk_TGE, dv_TGE = ctx.round(dkv_2GTE).transpose(1, 2).contiguous()
         return [dq_THE, back_k(dk_TGE), dv_TGE]
 
-    return o_GME.view(-1, tokens, size).transpose(0, 1), back
+    return _by_token(o_GME, tokens), back
+
+
+def _by_group(x_THE: Tensor, groups: int) -> Tensor:
+    """To [G, M, E], in which a run of tokens is a run of rows."""
+    return x_THE.unflatten(1, (groups, -1)).transpose(0, 1).flatten(1, 2).contiguous()
+
+
+def _by_token(x_GME: Tensor, tokens: int) -> Tensor:
+    return x_GME.unflatten(1, (tokens, -1)).transpose(0, 1).flatten(1, 2).contiguous()
 
 
 def _position(ctx: TileContext, model: Architecture, norm: str, x_THE: Tensor) -> tuple[Tensor, Pullback]:
@@ -98,28 +108,53 @@ def _future_mask(tokens: int, dtype: torch.dtype, device: torch.device) -> Tenso
     return torch.full((tokens, tokens), -torch.inf, dtype=dtype, device=device).triu_(1)
 
 
+def _blocks(ctx: TileContext, tile: int, queries: int, keys: int) -> Iterator[tuple[slice, slice, bool]]:
+    """This tile's tokens and the keys of one tile that they see, and whether some of these lie in their future."""
+    for start, stop in spans(keys, ctx.attention_block):
+        if tile < ctx.tile:
+            seeing = spans(queries, ctx.attention_block)
+        else:
+            # Most of the square on the diagonal is masked, so it is cut in steps.
+            for first, last in spans(stop - start, ctx.attention_block // DIAGONAL_STEPS):
+                yield slice(start + first, start + last), slice(start, start + last), True
+            seeing = ((stop + first, stop + last) for first, last in spans(queries - stop, ctx.attention_block))
+        for first, last in seeing:
+            yield slice(first, last), slice(start, stop), False
+
+
 def _attend(
     ctx: TileContext, q_GME: Tensor, kv_2GTE: Tensor
 ) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor]]]:
     tokens = kv_2GTE.shape[2]
+    repeats = q_GME.shape[1] // tokens
     if not ctx.is_last:
         ctx.send("kv", kv_2GTE)
 
-    def block(tile: int) -> tuple[Tensor, Tensor]:
-        kv_2GSE = kv_2GTE if tile == ctx.tile else ctx.receive("kv", tile)
-        scores_GMS = torch.bmm(q_GME, kv_2GSE[0].mT)
-        if tile == ctx.tile:
-            scores_GMS.view(-1, tokens, tokens).add_(_future_mask(tokens, q_GME.dtype, q_GME.device))
-        return scores_GMS, kv_2GSE
+    def keys_of(tile: int) -> Tensor:
+        return kv_2GTE if tile == ctx.tile else ctx.receive("kv", tile)
+
+    def scored(tile: int, kv_2GSE: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+        for queries, keys, is_masked in _blocks(ctx, tile, tokens, kv_2GSE.shape[2]):
+            rows = slice(queries.start * repeats, queries.stop * repeats)
+            scores_GMS = torch.bmm(q_GME[:, rows], kv_2GSE[0, :, keys].mT)
+            if is_masked:
+                side = queries.stop - queries.start
+                mask = _future_mask(ctx.attention_block // DIAGONAL_STEPS, q_GME.dtype, q_GME.device)[
+                    :side, None, :side
+                ]
+                scores_GMS.unflatten(1, (side, repeats))[..., -side:].add_(mask)
+            yield rows, keys, scores_GMS
 
     o_GME, total_GM1 = torch.zeros_like(q_GME), torch.zeros_like(q_GME[..., :1])
     top_GM1 = torch.full_like(total_GM1, -torch.inf)
     for tile in range(ctx.tile + 1):
-        scores_GMS, kv_2GSE = block(tile)
-        new_top_GM1 = torch.maximum(top_GM1, scores_GMS.amax(-1, keepdim=True))
-        shrink_GM1, top_GM1 = top_GM1.sub_(new_top_GM1).exp_(), new_top_GM1
-        total_GM1.mul_(shrink_GM1).add_(scores_GMS.sub_(top_GM1).exp_().sum(-1, keepdim=True))
-        o_GME.mul_(shrink_GM1).baddbmm_(ctx.round(scores_GMS), kv_2GSE[1])
+        kv_2GSE = keys_of(tile)
+        for rows, keys, scores_GMS in scored(tile, kv_2GSE):
+            new_top_GM1 = torch.maximum(top_GM1[:, rows], scores_GMS.amax(-1, keepdim=True))
+            shrink_GM1 = (top_GM1[:, rows] - new_top_GM1).exp_()
+            top_GM1[:, rows] = new_top_GM1
+            total_GM1[:, rows].mul_(shrink_GM1).add_(scores_GMS.sub_(new_top_GM1).exp_().sum(-1, keepdim=True))
+            o_GME[:, rows].mul_(shrink_GM1).baddbmm_(ctx.round(scores_GMS), kv_2GSE[1, :, keys])
     ctx.round(o_GME.div_(total_GM1))
     log_total_GM1 = total_GM1.log_().add_(top_GM1)
 
@@ -127,14 +162,15 @@ def _attend(
         along_GM1 = (do_GME * o_GME).sum(-1, keepdim=True)
         dq_GME = torch.zeros_like(q_GME)
         for tile in range(ctx.tile + 1):
-            scores_GMS, kv_2GSE = block(tile)
-            p_GMS = scores_GMS.sub_(log_total_GM1).exp_()
-            dscores_GMS = ctx.round(torch.bmm(do_GME, kv_2GSE[1].mT).sub_(along_GM1).mul_(p_GMS))
-            dq_GME.baddbmm_(dscores_GMS, kv_2GSE[0])
+            kv_2GSE = keys_of(tile)
             # Each tile's key and value gradients are handed down from the last tile, which fixes their order.
             dkv = torch.zeros_like(kv_2GSE) if ctx.is_last else ctx.receive(f"dkv{tile}", ctx.tile + 1, consume=True)
-            dkv[0].baddbmm_(dscores_GMS.mT, q_GME)
-            dkv[1].baddbmm_(ctx.round(p_GMS).mT, do_GME)
+            for rows, keys, scores_GMS in scored(tile, kv_2GSE):
+                p_GMS = scores_GMS.sub_(log_total_GM1[:, rows]).exp_()
+                dscores_GMS = torch.bmm(do_GME[:, rows], kv_2GSE[1, :, keys].mT).sub_(along_GM1[:, rows]).mul_(p_GMS)
+                dq_GME[:, rows].baddbmm_(ctx.round(dscores_GMS), kv_2GSE[0, :, keys])
+                dkv[0, :, keys].baddbmm_(dscores_GMS.mT, q_GME[:, rows])
+                dkv[1, :, keys].baddbmm_(ctx.round(p_GMS).mT, do_GME[:, rows])
             if tile < ctx.tile:
                 ctx.send(f"dkv{tile}", dkv)
         return dq_GME, dkv

@@ -30,6 +30,9 @@ class Context(Protocol):
     def round(self, values: Tensor) -> Tensor:
         """Marks where the real trainer holds bf16. A bf16 replay rounds in place; any other does nothing."""
 
+    def operand(self, values: Tensor) -> Tensor:
+        """The same for values that only meet weights in products. It may give them in bf16, if those are."""
+
     def has(self, name: str) -> bool: ...
 
     def weight(self, name: str) -> Tensor:
@@ -67,6 +70,10 @@ class TileContext(Context, Protocol):
     @property
     def delta_chunk(self) -> int:
         """The tokens that the delta rule solves for at once."""
+
+    @property
+    def attention_block(self) -> int:
+        """The most queries, and the most keys, that attention compares at once."""
 
     def add_gradient(self, name: str, gradient: Tensor) -> None:
         """Add to a weight's gradient, unless it is frozen."""

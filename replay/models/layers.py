@@ -29,6 +29,6 @@ def decoder_layer(
 
 
 def _residual(ctx: Context, model: Architecture, norm: str, branch: Branch, x_TD: Tensor) -> tuple[Tensor, Pullback]:
-    normed_TD, back_norm = rms_norm(ctx, norm, x_TD, model.eps, model.zero_centred_norm)
+    normed_TD, back_norm = rms_norm(ctx, norm, x_TD, model.eps, model.zero_centred_norm, is_operand=True)
     y_TD, back_branch = branch(normed_TD)
     return ctx.round(y_TD.add_(x_TD)), lambda dy_TD: ctx.round(back_norm(back_branch(dy_TD)).add_(dy_TD))

@@ -40,7 +40,7 @@ def linear_attention(ctx: Context, model: Architecture, x_TD: Tensor) -> tuple[T
 
     def back(dy_TD: Tensor) -> Tensor:
         dz, dnormed = gated_projection_back(ctx, "linear_attn.out_proj", z, normed, dy_TD)
-        dmixed_TC, dg_TH, dlog_beta_TH = back_mix(back_norm(dnormed.view(o_THV.shape)))
+        dmixed_TC, dg_TH, dlog_beta_TH = back_mix(back_norm(dnormed.to(o_THV.dtype).view(o_THV.shape)))
         da_TH = dg_TH * rate_H * a_TH.sigmoid()
         ctx.add_sum("linear_attn.A_log", dg_TH * g_TH)
         ctx.add_sum("linear_attn.dt_bias", da_TH)
@@ -115,6 +115,6 @@ def _convolve(ctx: TileContext, x_TC: Tensor) -> tuple[Tensor, Pullback]:
             dpadded[tokens:] += ctx.receive("dtail", ctx.tile + 1, consume=True)
         if ctx.tile:
             ctx.send("dtail", dpadded[:reach].clone())
-        return ctx.round(dpadded[reach:])
+        return ctx.operand(dpadded[reach:])
 
     return ctx.round(silu(sum_TC)), back

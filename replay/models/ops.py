@@ -25,7 +25,7 @@ def is_narrow(matrix: Tensor) -> bool:
 
 
 def times(x_TI: Tensor, matrix_IO: Tensor) -> Tensor:
-    """x @ matrix, in the type of x."""
+    """x @ matrix, in the replay's number type."""
     return (x_TI.bfloat16() @ matrix_IO).float() if is_narrow(matrix_IO) else x_TI @ matrix_IO
 
 
@@ -108,7 +108,10 @@ def inverse_length(x: Tensor, scale: float, eps: float) -> Tensor:
     return torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().mul_(scale).add_(eps).rsqrt_()
 
 
-def rms_norm(ctx: Context, name: str, x: Tensor, eps: float, zero_centred: bool) -> tuple[Tensor, Pullback]:
+def rms_norm(
+    ctx: Context, name: str, x: Tensor, eps: float, zero_centred: bool, *, is_operand: bool = False
+) -> tuple[Tensor, Pullback]:
+    """With `is_operand`, the result only goes into projections."""
     width = x.shape[-1]
     gain = ctx.weight(name) + 1 if zero_centred else ctx.weight(name).clone()
     inverse = inverse_length(x, 1 / width, eps)
@@ -122,7 +125,7 @@ def rms_norm(ctx: Context, name: str, x: Tensor, eps: float, zero_centred: bool)
         along = (product.reshape(-1, width) @ gain).view(inverse.shape)
         return ctx.round(dy.mul_(gain).addcmul_(unit, along, value=-1 / width).mul_(inverse))
 
-    return ctx.round(unit * gain), back
+    return (ctx.operand if is_operand else ctx.round)(unit * gain), back
 
 
 def silu_back(dy: Tensor, x: Tensor) -> Tensor:
@@ -130,16 +133,16 @@ def silu_back(dy: Tensor, x: Tensor) -> Tensor:
 
 
 def silu_gate(ctx: Context, gate: Tensor, value: Tensor) -> Tensor:
-    return ctx.round(ctx.round(silu(gate)).mul_(value))
+    return ctx.operand(ctx.round(silu(gate)).mul_(value))
 
 
 def gated_projection_back(ctx: Context, name: str, gate: Tensor, value: Tensor, dy_TO: Tensor) -> list[Tensor]:
-    """The pullback of linear(silu_gate(gate, value)). The product is cheaper to make again than to keep."""
+    """The pullback of linear(silu_gate(gate, value)), as operands. The product is cheaper to make again than keep."""
     open_gate = ctx.round(silu(gate))
-    product = ctx.round(open_gate * value)
+    product = ctx.operand(open_gate * value)
     dproduct = linear_back(ctx, [name], product, [dy_TO])
-    dvalue = ctx.round(open_gate.mul_(dproduct))
-    return [ctx.round(silu_back(ctx.round(dproduct.mul_(value)), gate)), dvalue]
+    dvalue = ctx.operand(open_gate.mul_(dproduct))
+    return [ctx.operand(silu_back(ctx.round(dproduct.mul_(value)), gate)), dvalue]
 
 
 def mlp(ctx: Context, x_TD: Tensor, *, is_lowest: bool = False) -> tuple[Tensor, Pullback]:

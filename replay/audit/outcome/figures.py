@@ -87,10 +87,14 @@ def _logp(scored: "Scored", index: int) -> Array:
     return scored.scores[index].logp_K
 
 
-def _k3(scored: "Scored", index: int) -> Array:
+def _k3_and_slopes(scored: "Scored", index: int) -> tuple[Array, Array]:
     objective = scored.terms[index].objective
     assert isinstance(objective, DualClipObjective) and objective.reference_K is not None
-    return k3(_logp(scored, index), objective.reference_K)[0]
+    return k3(_logp(scored, index), objective.reference_K)
+
+
+def _k3(scored: "Scored", index: int) -> Array:
+    return _k3_and_slopes(scored, index)[0]
 
 
 def _token_noise(replayed: "Replayed", per_token: "PerToken", index: int) -> Array:
@@ -104,23 +108,30 @@ def _mean_noise(replayed: "Replayed", per_token: "PerToken") -> list[float]:
     return [max(usual, abs(float(gap.mean())), root_mean_square(gap) / math.sqrt(len(gap))) for gap in gaps]
 
 
-def _sampled_token_noise(replayed: "Replayed", per_token: "PerToken") -> list[Array]:
-    """The gaps of each sampled row. There are none without a sample."""
+def _sampled_logp_gaps(replayed: "Replayed") -> list[Array]:
+    """Between our two precisions, for each sampled row. There are none without a sample."""
     sample = replayed.noise_sample()
-    rows = enumerate(sample.scored.rows) if sample else ()
+    if sample is None:
+        return []
     first = replayed.replays.scored()
-    return [per_token(sample.scored, index) - per_token(first, row) for index, row in rows if sample]
+    return [_logp(sample.scored, index) - _logp(first, row) for index, row in enumerate(sample.scored.rows)]
 
 
 def _estimated_mean_noise(replayed: "Replayed", per_token: "PerToken") -> list[float] | None:
-    """As `_mean_noise`, from the sampled rows' bias and usual scatter, and each row's own length."""
-    gaps = _sampled_token_noise(replayed, per_token)
+    """As `_mean_noise`, from the sampled log-probs' bias and scatter, and how far these would move each row's mean."""
+    gaps = _sampled_logp_gaps(replayed)
     if not gaps:
         return None
-    bias = median_low(float(gap.mean()) for gap in gaps) if len(gaps) >= ROWS_FOR_BIAS else 0.0
+    first = replayed.replays.scored()
     scatter = median_low(map(root_mean_square, gaps))
-    lengths = np.array([len(scores.logp_K) for scores in replayed.replays.scored().scores])
-    own = np.hypot(bias, scatter / np.sqrt(np.maximum(lengths, 1)))
+    lengths = np.array([max(len(scores.logp_K), 1) for scores in first.scores])
+    if per_token is _logp:
+        bias = median_low(float(gap.mean()) for gap in gaps) if len(gaps) >= ROWS_FOR_BIAS else 0.0
+        own = np.hypot(bias, scatter / np.sqrt(lengths))
+    else:
+        # The reference was not run again, and is taken to scatter as the head does.
+        slopes = np.array([root_mean_square(_k3_and_slopes(first, row)[1]) for row in range(len(lengths))])
+        own = math.sqrt(2) * scatter * slopes / np.sqrt(lengths)
     return np.maximum(own, root_mean_square(own)).tolist()
 
 
@@ -204,7 +215,7 @@ def _window_noise(replayed: "Replayed", rule: Derail, index: int) -> float:
 
 
 def _estimated_window_noise(replayed: "Replayed", rule: Derail) -> float | None:
-    gaps = _sampled_token_noise(replayed, _logp)
+    gaps = _sampled_logp_gaps(replayed)
     return median_low(map(root_mean_square, gaps)) / math.sqrt(rule.window) if gaps else None
 
 
