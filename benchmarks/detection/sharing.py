@@ -48,7 +48,10 @@ def _movable(model: Model, learning_rate: float) -> dict[str, Array]:
 
 @contextmanager
 def shared_replays(learning_rate: float) -> Iterator[None]:
-    """Within this, audits must be of one head. One that probes a weight that no step could move replays for itself."""
+    """Within this, audits must be of one head. Each runs its own sample of the noise.
+
+    One that probes a weight that no step could move replays for itself.
+    """
     replay_anew = Engine.gradient
     kept: dict[object, tuple[Gradient, list[Scores]]] = {}
 
@@ -57,7 +60,7 @@ def shared_replays(learning_rate: float) -> Iterator[None]:
         engine: Engine, model: Model, trained: frozenset[str], terms: Sequence[Term], readout: Readout, probes: Probes
     ) -> Iterator[tuple[Any, list[Scores]]]:
         movable = _movable(model, learning_rate)
-        if not all(np.isin(at, movable[name]).all() for name, at in probes.positions.items()):
+        if probes.alone or not all(np.isin(at, movable[name]).all() for name, at in probes.positions.items()):
             with replay_anew(engine, model, trained, terms, readout, probes) as result:
                 yield result
             return

@@ -6,9 +6,11 @@ import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 import replay
 from benchmarks.detection.table import Trial
+from replay.audit.replays import Replays
 from simulator import lies
 from simulator.batches import Task, make_batch
 from simulator.lies import Lie
@@ -60,17 +62,23 @@ class Bench:
 
     def audit(self, told: Told) -> Trial:
         """What the audit makes of the lie."""
-        report = replay.audit_turn(EPOCH, self.publish(told.lie), threads=1)
+        site = self.publish(told.lie)
+        with patch.object(Replays, "second_scored", autospec=True, side_effect=Replays.second_scored) as second_scored:
+            report = replay.audit_turn(EPOCH, site, threads=1)
         rows = {each["row"]: each for each in report.sections.get("attribution", {}).get("rows", [])}
         own = rows.get(told.row, {})
         others = [each for row, each in rows.items() if row != told.row]
         failed = [check.id for check in report.checks if check.status == "fail"]
         by_bounds = {"weights.bounds", "weights.frozen", "weights.figures"} & set(failed)
         weights = report.sections["weights"]
+        is_estimated = bool(weights["noise"] and weights["noise"]["estimated_from"])
+        is_cleared_lie = is_estimated and report.verdict.value == "consistent" and told.lie is not lies.HONEST
         config = json.loads((self.trainer.head / "config.json").read_text())
         return {
             "layers": config.get("text_config", config)["num_hidden_layers"],
             "verdict": report.verdict.value,
+            "by_sample_alone": is_estimated and not second_scored.called,
+            "verdict_without_sample": _verdict_without_sample(site, report) if is_cleared_lie else None,
             "depth": "weights" if by_bounds else "full",
             "flags": [
                 f"{check.id}: {check.detail}" for check in report.checks if check.status == "fail" or check.undecided
@@ -88,6 +96,13 @@ class Bench:
             "named": "kind" in own,
             "doubted": own.get("doubted", False),
         }
+
+
+def _verdict_without_sample(site: Path, report: replay.Report) -> str:
+    """What the whole second replay says, at the same probes."""
+    seed = report.sections.get("attribution", {}).get("seed")
+    with patch("replay.audit.outcome.replayed.draw_units", return_value=[]):
+        return replay.audit_turn(EPOCH, site, threads=1, seed=seed).verdict.value
 
 
 def catalogue(publisher: Publisher, trainer: Trainer, seed: int) -> dict[str, Told]:
