@@ -7,9 +7,9 @@ import pytest
 
 from replay.audit.outcome import agreement
 from replay.audit.outcome.attribution import Attributed, coverage, rollout_weights, suspects
+from replay.audit.outcome.comparison import Comparison
 from replay.audit.outcome.fitting import fit_changes
 from replay.audit.outcome.probes import MAX_NOTED_VALUES, Entrants, ProbeDraw, noted_values, probes_wanted
-from replay.audit.outcome.replayed import Comparison
 from replay.audit.outcome.sign_fit import fit_signs
 from replay.audit.step import Stated
 from replay.checkpoints.tally import Tally

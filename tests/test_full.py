@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import replay
-from replay.audit.outcome import attribution, regression, replayed
+from replay.audit.outcome import attribution, probes, regression, replayed
 from replay.checkpoints.folders import open_folder
 from replay.progress import Progress
 from simulator import lies
@@ -64,7 +64,7 @@ def test_a_reweighted_rollout_is_named(told, weight, kind):
 
 def test_a_rollout_at_under_two_thirds_of_its_weight_is_doubted_from_the_most_telling_probes(told, monkeypatch):
     monkeypatch.setattr(regression, "MAX_VALUES", 24 * 4000)
-    monkeypatch.setattr(regression, "READ_VALUES", 24 * 500)
+    monkeypatch.setattr(probes, "READ_VALUES", 24 * 500)
     report = told(lies.reweighted(7, 0.58))
     assert (report.verdict, report.sections["suspects"]) == ("inconclusive", [])
     assert report.sections["attribution"]["doubted"] == [7]

@@ -4,6 +4,7 @@ import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import torch
 import replay
 from benchmarks import launches
 from benchmarks.hollow import WEIGHTS, hollow_files, sparse_checkpoint
+from replay.engine import gradient, limits, machine
 from replay.engine.settings import Settings
 from replay.models.model import Model
 from replay.store.store import Store
@@ -247,3 +249,52 @@ def test_a_rounds_training_is_replayed(audited, tmp_path):
     run = one_round(tmp_path / "run", options={"family": "llama"})
     report, _ = audited(run.site, audit=replay.audit_round)
     assert (report.verdict, report.sections["weights"]["update_cosine"] > 0.999) == ("consistent", True)
+
+
+def counted_pass(folder, max_memory=None, host_bytes=10**11, precision="bf16"):
+    """With shapes alone, on three packs. No resume point is saved."""
+    head, reference = (Model.of(sparse_checkpoint(folder / role, TWO_MIXERS)) for role in ("head", "reference"))
+    settings = Settings(precision, "cuda", max_memory=max_memory)
+    with (
+        patch.object(limits, "free_memory", lambda: host_bytes),
+        patch.object(gradient, "SAVE_OVERHEAD", 0),
+        hollow_files(folder) as traffic,
+        pretend_device(shapes_only=True) as usage,
+    ):
+        launches.one_pass(head, reference, [9000, 300, 70], settings, Store(folder / "store"))
+    weights = sum(tensor.nbytes for tensor in head.tensors.values())
+    return usage, traffic, [traffic.read[folder / role / WEIGHTS] / weights for role in ("head", "reference")]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_with_room_each_weight_is_read_once_and_goes_up_pinned_on_its_own_stream(tmp_path, precision):
+    usage, traffic, times_read = counted_pass(tmp_path, precision=precision)
+    assert (times_read, traffic.written.total()) == ([1, 1], 0)
+    loaded = [copied for route, copied in usage.copied.items() if route.pinned and route.non_blocking and route.stream]
+    assert sum(loaded) == traffic.read.total()
+    assert (usage.flops[torch.bfloat16] > 0) == (precision == "bf16")
+
+
+def test_a_gpu_spills_to_the_host_before_the_disk(tmp_path):
+    usage, traffic, times_read = counted_pass(tmp_path / "large host", max_memory=10**6)
+    assert (usage.bytes_to_host > 10**6, traffic.written.total(), times_read[0] > 1) == (True, 0, True)
+    clear_tensor_caches()
+    assert counted_pass(tmp_path / "small host", max_memory=10**6, host_bytes=0)[1].written.total() > 10**6
+
+
+def test_spilling_to_the_host_or_the_disk_gives_the_same_bytes(audited, long_site, monkeypatch):
+    to_host, _ = audited(long_site, max_memory=10**6)
+    monkeypatch.setattr(machine, "HOST_SPILL_SHARE", 0)
+    assert figures(audited(long_site, max_memory=10**6)[0]) == figures(to_host)
+
+
+def test_only_a_gpus_bf16_replay_allows_tf32_and_every_switch_is_put_back():
+    def switches():
+        matmul = torch.backends.cuda.matmul
+        return matmul.allow_tf32, matmul.allow_bf16_reduced_precision_reduction
+
+    before = switches()
+    for precision, device in itertools.product(("fp32", "bf16"), ("cpu", "cuda")):
+        with machine.repeatable(Settings(precision, device)):
+            assert switches() == ((precision, device) == ("bf16", "cuda"), False)
+        assert switches() == before

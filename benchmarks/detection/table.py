@@ -51,4 +51,9 @@ def table(trials: list[Trial]) -> Iterator[str]:
     yield f"Largest z of another row beside a reweighted one: {_largest(t['largest_other_z'] for t in reweighted)}."
     passed = [trial["row_z"] for trial in reweighted if trial["verdict"] == "consistent"]
     yield f"Largest z of a reweighted row that stayed consistent: {_largest(passed)}."
+    alone = sum(trial["by_sample_alone"] for trial in honest)
+    yield f"Honest turns cleared by a sample of the noise alone: {alone} of {len(honest)}."
+    unsampled = [verdict for trial in trials if (verdict := trial["verdict_without_sample"])]
+    caught = sum(verdict != "consistent" for verdict in unsampled)
+    yield f"Other turns that a sample cleared: {len(unsampled)}, of which the whole second replay stops {caught}."
     yield f"Processor time: {sum(trial['seconds'] for trial in trials) / 60:.1f} minutes."

@@ -34,6 +34,8 @@ class Disk:
     out: int = 0
     elsewhere: Mapping[Path, int] = field(default_factory=dict)
     """The part of the download that goes to the Hub's cache, by folder."""
+    for_second_replay: int = 0
+    """The part of the scratch that only a whole second replay takes. An audit starts without room for it."""
 
     @property
     def total(self) -> int:
@@ -79,15 +81,17 @@ def disk_needed(outcome: Outcome, checkpoints: StepCheckpoints, roles: list[Role
     if config is None:
         return Disk(download, rebuilt, elsewhere=elsewhere)
     _, model = config
-    # Weights that are compared may need a second gradient, to measure the noise.
-    gradients = 2 if Role.CANDIDATE in roles else 1
-    scratch = scratch_bytes(model, outcome.row_lengths(), options.settings, gradients)
+    scratch = scratch_bytes(model, outcome.row_lengths(), options.settings, gradients=1)
+    second = 0
     if Role.CANDIDATE in roles:
-        # Each gradient holds its probes, and one block, which may have them all, is held twice while it is replaced.
-        noted = noted_values(len(outcome.row_lengths()), parameters(model))
-        scratch += (gradients + 1) * noted * options.settings.value_bytes
+        width = options.settings.value_bytes
+        noted = noted_values(len(outcome.row_lengths()), parameters(model)) * width
+        second = parameters(model) * width + noted
+        # The gradient holds its probes, and so does the sample of the noise. One block, which may have them all, is
+        # held twice while it is replaced.
+        scratch += 3 * noted + second
     out = BF16_BYTES * parameters(model) if options.out else 0
-    return Disk(download, rebuilt, scratch, out, elsewhere)
+    return Disk(download, rebuilt, scratch, out, elsewhere, second)
 
 
 def _share_a_disk(first: Path, second: Path) -> bool:
@@ -111,7 +115,7 @@ def disk_shortfall(disk: Disk, store: Store, out: Path | None) -> str | None:
         if amount > free_disk(folder):
             needs = f"the download from the Hub needs {size(amount)} and {size(free_disk(folder))} is free"
             return f"{folder}: {needs}; free some disk, or set HF_HOME to a larger one"
-    needed = needed_beside(root)
+    needed = needed_beside(root) - disk.for_second_replay
     if needed > free:
         remedy = "free some disk, or set REPLAY_CACHE to a larger one"
         if disk.scratch:

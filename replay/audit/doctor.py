@@ -23,6 +23,8 @@ COMPARING_PASSES = 2.0
 """The step and the comparison together, in units of sizing the step."""
 NOISE_PASS_COST = 1.25
 """A bf16 replay rounds as it goes, which makes it this much slower than the first."""
+SAMPLE_PASS_COST = 0.85
+"""The same for a sample of the noise, which forms the gradient at the probes alone, against a training pass."""
 HASHING_THREADS = 4
 DAY_SECONDS = 24 * 3600
 
@@ -72,6 +74,10 @@ def examine(step: PublishedStep[Outcome], options: Options) -> Report:
         f"Download: {size(disk.download)}" + (f" for the {', '.join(roles)}." if roles else "."),
         f"Disk: at most {size(disk.in_store)}, of which {size(disk.scratch)} is scratch; {size(free)} is free.",
     ]
+    if disk.for_second_replay:
+        summary.append(
+            f"Of the scratch, {size(disk.for_second_replay)} is only for a whole second replay, which is rare."
+        )
     for folder, amount in disk.elsewhere.items():
         summary.append(f"The Hub's cache: {size(amount)} more under {folder}; {size(free_disk(folder))} is free.")
     if cost and cost.least_memory_bytes and cost.memory_budget_bytes:
@@ -114,7 +120,7 @@ def duration(seconds: float) -> str:
 def _time(cost: Cost) -> str:
     text = f"Time, without the download: about {duration(cost.seconds)}"
     if cost.seconds_with_noise > cost.seconds:
-        text += f", or {duration(cost.seconds_with_noise)} if the noise must be measured"
+        text += f", or {duration(cost.seconds_with_noise)} if a sample of the noise does not clear the turn"
     return f"{text}."
 
 
@@ -143,6 +149,7 @@ def _cost(
     outcome = step.evidence
     if found is None or outcome.row_lengths.error:
         return None
+    from replay.audit.outcome.noise_sample import usual_share
     from replay.engine import estimate, machine
 
     config, model = found
@@ -161,6 +168,8 @@ def _cost(
 
     lengths = _sampled(lengths, options.sample)
     passes = estimate.pass_seconds(model, lengths, settings, speeds, training=options.replays)
+    if options.replays:
+        seconds += SAMPLE_PASS_COST * usual_share(len(lengths)) * passes
     if Role.REFERENCE in roles:
         passes += estimate.pass_seconds(model, lengths, settings, speeds, training=False)
     if options.replays:

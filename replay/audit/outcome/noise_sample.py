@@ -15,7 +15,7 @@ from itertools import groupby
 import numpy as np
 
 from replay.audit.outcome.probes import probe_runs, probe_sizes
-from replay.bf16 import Array
+from replay.bf16 import Array, sum_of_squares
 from replay.engine.gradient import Gradient
 from replay.engine.run import Scored
 from replay.training.rows import Row
@@ -33,6 +33,11 @@ UNEVENNESS = 1.5
 DRAW_STREAM = 1
 """Keeps this draw apart from the others that use the auditor's seed."""
 TINY = 1e-300
+
+
+def usual_share(rollouts: int) -> float:
+    """Of a batch's tokens: about what the draw takes, if the rollouts are of one length."""
+    return min(MOST_TOKENS, max(ENOUGH_TOKENS, ENOUGH_UNITS / rollouts))
 
 
 def draw_units(units: Sequence[range], rows: Sequence[Row], scored: Scored, seed: int) -> list[int]:
@@ -72,7 +77,7 @@ class ProbedGap:
 
 @dataclass
 class _Energies:
-    """Sums of squares over the probes, each in units of its own size, so that no tensor outweighs the rest."""
+    """Sums of squares over the probes, in units of their sizes, so that no tensor outweighs the rest."""
 
     gradient_U: Array
     gap_S: Array
@@ -114,8 +119,10 @@ class SampledGradients:
         gradient_P = x_UP.sum(axis=0, dtype=np.float64)
         energies.gradient_U += np.einsum("up,up,p->u", x_UP, x_UP, weight_P, dtype=np.float64)
         energies.gap_S += np.einsum("up,up,p->u", gaps_SP, gaps_SP, weight_P, dtype=np.float64)
-        energies.batch += float(np.sum(gradient_P**2 * weight_P))
-        energies.sample += float(np.sum(x_SP.sum(axis=0, dtype=np.float64) ** 2 * weight_P))
+        # What the units have in common sets each probe's size, so a weight for each would hide how much of it cancels.
+        weight = len(size_P) / max(sum_of_squares(size_P), TINY)
+        energies.batch += sum_of_squares(gradient_P) * weight
+        energies.sample += sum_of_squares(x_SP.sum(axis=0, dtype=np.float64)) * weight
         return gradient_P, gaps_SP.sum(axis=0, dtype=np.float64)
 
     def gaps(self) -> dict[str, ProbedGap]:
