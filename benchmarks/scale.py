@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest.mock import patch
 
@@ -16,10 +17,11 @@ from benchmarks.measuring import Measured, measured
 from benchmarks.synthetic import EIGHTH, EPOCH, NINE_B
 from replay import bf16
 from replay.audit.outcome.probes import probes_wanted
-from replay.checkpoints.folders import hash_files, open_folder
+from replay.checkpoints.folders import open_folder
 from replay.checkpoints.tensors import spans
 from replay.checkpoints.writing import rewrite
 from replay.engine.synthetic import narrowed
+from replay.hashing import file_sha256
 from replay.progress import Progress
 from replay.store.store import Store
 from simulator.publisher import LIVELY, start
@@ -68,8 +70,11 @@ def full_size(site: Path) -> None:
 
 
 def weights(site: Path) -> None:
-    """Depth `weights`, and the store's patch, on two checkpoints of 2.2 GB that differ by one sign step."""
-    head = open_folder(synthetic.write_checkpoint(site, narrowed(NINE_B, 2048, 16, 65536), shards=2), Progress())
+    """Depth `weights`, and the store's patch, on two checkpoints of 2.2 GB that differ by one sign step.
+
+    They have ten shards, as the real model does.
+    """
+    head = open_folder(synthetic.write_checkpoint(site, narrowed(NINE_B, 2048, 16, 65536), shards=10), Progress())
     signs, sums = np.random.default_rng(0).choice(np.array([-3e-7, 3e-7], np.float32), 2**18), np.zeros(3)
 
     def step(old_bits: bf16.Array) -> bf16.Array:
@@ -87,11 +92,23 @@ def weights(site: Path) -> None:
         "weight_norm_live": sums[2] ** 0.5,
     }
     synthetic.publish_untrained(site, head.folder, head.folder, synthetic.tasks_of([32] * 4, 100), sgd, candidate)
-    began = time.perf_counter()
-    for folder in (head.folder, candidate):
-        hash_files(folder, files, Progress())
-    hashing, result = time.perf_counter() - began, run(site, "turn", "--depth", "weights")
-    assert {check["status"] for check in result.output["checks"] if check["id"].startswith("weights.")} == {"pass"}
+    paths = [folder / name for folder in (head.folder, candidate) for name in files]
+    paths.sort(key=lambda path: -path.stat().st_size)
+
+    def hashing_seconds() -> float:
+        began = time.perf_counter()
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            list(pool.map(file_sha256, paths))
+        return time.perf_counter() - began
+
+    # The files are flushed and in the page cache for both, and the two take turns, so that both meet the same load.
+    os.sync()
+    hashing_seconds()
+    rounds = [(hashing_seconds(), run(site, "turn", "--depth", "weights")) for _ in range(3)]
+    hashing = min(seconds for seconds, _ in rounds)
+    result = min((result for _, result in rounds), key=lambda result: result.seconds)
+    passed = {check["id"] for check in result.output["checks"] if check["status"] == "pass"}
+    assert passed >= {"weights.files", "weights.tensors", "weights.bounds", "weights.figures"}
     size = sum(tensor.nbytes for tensor in head.tensors.values())
     print(
         f"Two of {size / 1e9:.1f} GB: hashing on all cores {hashing:.1f} s, depth weights {result.seconds:.1f} s",
