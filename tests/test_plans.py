@@ -293,9 +293,10 @@ def test_a_trainer_whose_convolution_is_narrow_is_followed_there(tmp_path):
     y.backward(dy)
 
     def agreement(is_narrow):
+        arithmetic = contexts.Arithmetic(SMALL_TILES, True, is_narrow, multiplies_in_bf16=False)
         use = contexts.BlockInUse(
             None,
-            Settings("bf16", narrow_convolution=is_narrow),
+            arithmetic,
             None,
             None,
             {"linear_attn.conv1d.weight": kernel.float()},

@@ -61,9 +61,11 @@ def parameters(model: Architecture) -> int:
 
 def scratch_bytes(model: Architecture, lengths: Sequence[int], settings: Settings, gradients: int) -> int:
     """One wave's activations, some whole gradients, and a copy of the largest block while it is replaced."""
-    blocks = [block.size for block in Blocks.of_layout(Layout(model), settings.tiling).owned()]
+    blocks = [block.size for block in Blocks.of_layout(Layout(model), settings.tiling(model.hidden)).owned()]
     wave = min(sum(lengths), max([STREAMED_WAVE_TOKENS, *lengths]))
-    boundaries = wave * boundary_values(model, range(len(model.is_linear)), settings.tiling, training=True)
+    boundaries = wave * boundary_values(
+        model, range(len(model.is_linear)), settings.tiling(model.hidden), training=True
+    )
     return (gradients * sum(blocks) + max(blocks) + boundaries) * settings.value_bytes
 
 

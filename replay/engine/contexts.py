@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from replay.engine import machine
 from replay.engine.accumulator import Accumulator, Ticket
 from replay.engine.addends import Addend, Product, Whole
 from replay.engine.blocks import Block
-from replay.engine.settings import Settings
+from replay.engine.settings import Settings, Tiling
 from replay.engine.stash import Stash
 from replay.engine.tiles import Tile
 from replay.engine.workers import Workers
@@ -17,15 +18,30 @@ from replay.engine.workers import Workers
 ALL = slice(None)
 
 
+@dataclass(frozen=True)
+class Arithmetic:
+    """How a pass computes."""
+
+    tiling: Tiling
+    rounds: bool
+    rounds_convolution: bool
+    multiplies_in_bf16: bool
+
+    @classmethod
+    def of(cls, settings: Settings, hidden: int) -> "Arithmetic":
+        rounds = settings.precision == "bf16"
+        rounds_convolution = rounds and settings.narrow_convolution
+        return cls(settings.tiling(hidden), rounds, rounds_convolution, machine.multiplies_in_bf16(settings))
+
+
 @dataclass
 class BlockInUse:
     """A block during a sweep. Weights come and go, so a pullback looks them up here instead of holding them."""
 
     block: Block
-    settings: Settings
+    arithmetic: Arithmetic
     workers: Workers
     stash: Stash
-    multiplies_in_bf16: bool = False
     weights: dict[str, Tensor] = field(default_factory=dict)
     accumulator: Accumulator | None = None
     tickets: dict[Tile, Ticket | None] = field(default_factory=dict)
@@ -34,17 +50,20 @@ class BlockInUse:
 class PackContext:
     """`cuts` says where each tile lies in the tensors at hand. Each tile adds its own gradient, in its own turn."""
 
-    def __init__(self, use: BlockInUse, tiles: Sequence[Tile], cuts: Sequence[slice]) -> None:
+    def __init__(
+        self, use: BlockInUse, tiles: Sequence[Tile], cuts: Sequence[slice], *, pulls_back: bool = True
+    ) -> None:
         self._use = use
+        self.pulls_back = pulls_back
         self._parts = list(zip(cuts, tiles, strict=True))
-        self.rounds = use.settings.precision == "bf16"
-        self.rounds_convolution = self.rounds and use.settings.narrow_convolution
+        self.rounds = use.arithmetic.rounds
+        self.rounds_convolution = use.arithmetic.rounds_convolution
 
     def round(self, values: Tensor) -> Tensor:
         return values.copy_(values.to(torch.bfloat16)) if self.rounds else values
 
     def operand(self, values: Tensor) -> Tensor:
-        return values.bfloat16() if self._use.multiplies_in_bf16 else self.round(values)
+        return values.bfloat16() if self._use.arithmetic.multiplies_in_bf16 else self.round(values)
 
     def has(self, name: str) -> bool:
         return name in self._use.weights
@@ -67,7 +86,7 @@ class PackContext:
         if not self.trains(name):
             return
         rounding = self.round if self.rounds else None
-        if self._use.multiplies_in_bf16:
+        if self._use.arithmetic.multiplies_in_bf16:
             dy_TO, x_TI, rounding = dy_TO.bfloat16(), x_TI.bfloat16(), None
         for cut, tile in self._parts:
             self.add(name, tile, Product(dy_TO[cut], x_TI[cut], rounding))
@@ -79,18 +98,18 @@ class PackContext:
             use.accumulator.add(name, use.tickets[tile], use.workers, addend)
 
     def tiles(self) -> list[tuple[slice, "TileContext"]]:
-        return [(cut, TileContext(self._use, tile)) for cut, tile in self._parts]
+        return [(cut, TileContext(self._use, tile, pulls_back=self.pulls_back)) for cut, tile in self._parts]
 
 
 class TileContext(PackContext):
-    def __init__(self, use: BlockInUse, tile: Tile) -> None:
-        super().__init__(use, [tile], [ALL])
+    def __init__(self, use: BlockInUse, tile: Tile, *, pulls_back: bool = True) -> None:
+        super().__init__(use, [tile], [ALL], pulls_back=pulls_back)
         self._tile = tile
         self.tile = tile.index
         self.position = tile.start
         self.is_last = tile.is_last
-        self.delta_chunk = use.settings.tiling.delta_chunk
-        self.attention_block = use.settings.tiling.attention_block
+        self.delta_chunk = use.arithmetic.tiling.delta_chunk
+        self.attention_block = use.arithmetic.tiling.attention_block
 
     def add_gradient(self, name: str, gradient: Tensor) -> None:
         self.add(name, self._tile, Whole(self.round(gradient)))

@@ -93,14 +93,15 @@ def _from_states(
     engine: Engine, models: Sequence[Model], files: Sequence[ScoreFiles], rows: Sequence[TokenRow]
 ) -> list[float]:
     settings = engine.settings
+    tiling = settings.tiling(models[0].layout.architecture.hidden)
     device = machine.prototype(settings).device
     tiles: list[list[TileDivergence]] = []
     for row in rows:
         new_KD, old_KD = (torch.from_numpy(read_scores(each, row).states_KD).to(device) for each in files)
-        cuts = [slice(*span) for span in spans(len(new_KD), settings.tiling.tokens)]
+        cuts = [slice(*span) for span in spans(len(new_KD), tiling.tokens)]
         tiles.append([TileDivergence(new_KD[cut], old_KD[cut], rounds=settings.precision == "bf16") for cut in cuts])
     loaders = [Loader(model, settings) for model in models]
-    slices = zip(*(Blocks.of(model, (), settings.tiling).output for model in models), strict=True)
+    slices = zip(*(Blocks.of(model, (), tiling).output for model in models), strict=True)
     threads = _threads_that_fit(models[0], settings)
     with machine.repeatable(settings), closing(Workers(threads, machine.prepare_thread)) as crew:
         for blocks in slices:
@@ -110,7 +111,8 @@ def _from_states(
 
 
 def _threads_that_fit(model: Model, settings: Settings) -> int:
-    architecture, tiling = model.layout.architecture, settings.tiling
+    architecture = model.layout.architecture
+    tiling = settings.tiling(architecture.hidden)
     slice_rows = min(architecture.vocabulary, tiling.vocabulary_rows)
     # Both models' slices, and the next two on their way in.
     matrices = 4 * slice_rows * architecture.hidden * settings.value_bytes

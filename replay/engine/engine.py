@@ -15,7 +15,7 @@ from replay.engine.gradient import Gradient
 from replay.engine.job import Job, Term
 from replay.engine.loading import LoadedWeights
 from replay.engine.scorefiles import ScoreFiles, row_key
-from replay.engine.settings import Settings
+from replay.engine.settings import Settings, Tiling
 from replay.engine.team import CURRENT, Team
 from replay.engine.tiles import packed_rows
 from replay.errors import SourceError
@@ -46,7 +46,7 @@ class Engine:
     def score(self, model: Model, rows: Sequence[TokenRow], readout: Readout, label: str) -> list[Scores]:
         """Scores are cached for each row, so the reference model sees a rollout only once."""
         folder = self.store.folder("scores") / self.key(model)
-        packs = [rows[run.start : run.stop] for run in packed_rows(rows, self.settings.tiling)]
+        packs = [rows[run.start : run.stop] for run in packed_rows(rows, self._tiling(model))]
         cache = ScoreFiles(folder, readout, packs)
         missing = [pack for pack in packs if any(cache.get(row) is None for row in pack)]
         if wanted := [row for pack in missing for row in pack]:
@@ -67,7 +67,7 @@ class Engine:
         """Scratch files are removed if the caller finishes. If not, the same call goes on from them."""
         rows = [term.objective.tokens for term in terms]
         key = digest([self.key(model), sorted(trainables), _fingerprint(terms, readout, probes)])
-        runs = packed_rows(rows, self.settings.tiling, [term.has_gradient for term in terms])
+        runs = packed_rows(rows, self._tiling(model), [term.has_gradient for term in terms])
         with self._scratch(key) as scratch:
             job = Job(
                 label=f"{'Sampling the noise' if probes.alone else 'Replaying'} in {self.settings.precision}",
@@ -91,8 +91,11 @@ class Engine:
 
     def key(self, model: Model) -> str:
         """Names all that decides the bytes of a result, besides its rows."""
-        setup = machine.describe(self.settings), asdict(self.settings.tiling), self.settings.narrow_convolution
+        setup = machine.describe(self.settings), asdict(self._tiling(model)), self.settings.narrow_convolution
         return digest([__version__, ARITHMETIC_VERSION, model.key, *setup])
+
+    def _tiling(self, model: Model) -> Tiling:
+        return self.settings.tiling(model.layout.architecture.hidden)
 
     @contextmanager
     def _scratch(self, key: str) -> Iterator[Path]:

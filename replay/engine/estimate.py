@@ -108,7 +108,7 @@ def memory_plan(
     """With an adapter, the model's own weights have no gradient."""
     return plan_memory(
         model,
-        Blocks.of_layout(Layout(model), settings.tiling, trains=not has_adapter),
+        Blocks.of_layout(Layout(model), settings.tiling(model.hidden), trains=not has_adapter),
         settings,
         free_bytes=machine.free_bytes(settings),
         threads=machine.thread_count(settings),
@@ -120,14 +120,14 @@ def memory_plan(
 
 def streamed_weights(model: Architecture, settings: Settings, plan: MemoryPlan) -> int:
     """How many are read again in each wave."""
-    blocks = Blocks.of_layout(Layout(model), settings.tiling)
+    blocks = Blocks.of_layout(Layout(model), settings.tiling(model.hidden))
     streamed = [block for block in blocks.owned() if block.key not in plan.resident_weights]
     return sum(block.size for block in streamed if block not in blocks.embedding)
 
 
 def kept_tokens(model: Architecture, settings: Settings, plan: MemoryPlan) -> float:
     """Of a wave: those whose activations there is room for."""
-    chunk = settings.tiling.delta_chunk
+    chunk = settings.tiling(model.hidden).delta_chunk
     values_per_token = sum(kept_values(model, layer, chunk) for layer in range(len(model.is_linear)))
     return plan.keep_bytes / (settings.value_bytes * values_per_token)
 
@@ -137,7 +137,7 @@ def pass_seconds(
 ) -> float:
     """How long one pass over rows of these lengths takes, with all weights training or with none."""
     plan = memory_plan(model, lengths, settings, training=training)
-    blocks = Blocks.of_layout(Layout(model), settings.tiling)
+    blocks = Blocks.of_layout(Layout(model), settings.tiling(model.hidden))
     flops = forward_flops(model, lengths)
     planned = waves(lengths, 0, plan.wave_tokens)
     idle_threads = machine.thread_count(settings) / plan.threads

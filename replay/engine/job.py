@@ -16,7 +16,7 @@ from replay.engine.gradient import Gradient
 from replay.engine.loading import BlockSupply, LoadedWeights, Loader
 from replay.engine.memory import MemoryPlan, plan_memory, waves
 from replay.engine.scorefiles import ScoreFiles
-from replay.engine.settings import Settings
+from replay.engine.settings import Settings, Tiling
 from replay.engine.stash import Stash
 from replay.engine.stream import Stream
 from replay.engine.team import Team
@@ -66,6 +66,10 @@ class Job:
     pack_sizes: Sequence[int] = ()
     """How many consecutive rows share each pack. By default none do."""
 
+    @property
+    def _tiling(self) -> Tiling:
+        return self.settings.tiling(self.model.layout.architecture.hidden)
+
     @cached_property
     def _runs(self) -> list[range]:
         sizes = self.pack_sizes or [1] * len(self.rows)
@@ -78,11 +82,11 @@ class Job:
     def run(self, team: Team, loaded: LoadedWeights, progress: Progress) -> Gradient:
         """Do this rank's part. The scores are left in their files."""
         settings = self.settings
-        blocks = Blocks.of(self.model, self.trainables, settings.tiling)
+        blocks = Blocks.of(self.model, self.trainables, self._tiling)
         loader = Loader(self.model, settings)
         lengths = [sum(len(self.rows[row].tokens) for row in run) for run in self._runs]
         plan = self._memory_plan(blocks, loader, max(lengths), team, loaded, progress)
-        gradient = Gradient(blocks.owned(), self.scratch, self.probes, settings.tiling, machine.prototype(settings))
+        gradient = Gradient(blocks.owned(), self.scratch, self.probes, self._tiling, machine.prototype(settings))
         done = team.least(self._resume_point(gradient, blocks, team))
         first = sum(run.stop <= done for run in self._runs)
         if done:
@@ -140,7 +144,7 @@ class Job:
         packs = []
         for run in self._runs[runs.start : runs.stop]:
             trains = bool(self.terms) and self.terms[run.start].has_gradient
-            packs += packs_of(run, self.rows, self.settings.tiling, trains=trains)
+            packs += packs_of(run, self.rows, self._tiling, trains=trains)
         return packs
 
     def _run_wave(self, stream: Stream, parts: Sequence[range], gradient: Gradient) -> None:

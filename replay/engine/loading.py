@@ -27,7 +27,7 @@ class Loader:
         self._model = model
         self._settings = settings
         self._prototype = machine.prototype(settings)
-        self.multiplies_in_bf16 = machine.multiplies_in_bf16(settings)
+        self._multiplies_in_bf16 = machine.multiplies_in_bf16(settings)
         self._copy_stream = torch.cuda.Stream(settings.device) if settings.on_gpu else None
         self.holds_ready = not settings.on_gpu
         """A GPU widens a block in no time, and is short of memory, so it holds resident weights as fetched."""
@@ -51,7 +51,7 @@ class Loader:
         return self._settings.precision == "bf16" and len(shape) > 1
 
     def _ready_type(self, shape: Sequence[int]) -> torch.dtype:
-        return torch.bfloat16 if self.multiplies_in_bf16 and len(shape) == 2 else self._prototype.dtype
+        return torch.bfloat16 if self._multiplies_in_bf16 and len(shape) == 2 else self._prototype.dtype
 
     def fetch(self, piece: Piece) -> Tensor:
         stored = self._model.tensors[piece.tensor]

@@ -20,7 +20,7 @@ FILE_WIDTH = 2
 STREAMED_WAVE_TOKENS = 16384
 """A wave this long hides the cost of streaming every weight and gradient once, so it is worth spilling for."""
 MAX_WAVE_TOKENS = 65536
-RESIDENT_WAVE_TILES = 8
+RESIDENT_WAVE_TOKENS = 4096
 """For each thread. Longer waves would only touch more memory, as nothing is streamed."""
 
 
@@ -91,7 +91,7 @@ def plan_memory(
     keeps_embedding: bool = False,
 ) -> MemoryPlan:
     """`held_bytes` is what a resident block's weights take. By default they are those of a bf16 checkpoint."""
-    width, tiling, layers = settings.value_bytes, settings.tiling, blocks.layers_of(rank, ranks)
+    width, tiling, layers = settings.value_bytes, settings.tiling(model.hidden), blocks.layers_of(rank, ranks)
     tile = min(tiling.tokens, longest_row)
     owned = blocks.owned(rank, ranks)
     held_width = FILE_WIDTH if settings.on_gpu else width
@@ -128,7 +128,7 @@ def plan_memory(
         boundary += width * sum(carried_values(model, layer, tiling.tokens) for layer in layers)
     kept = width * (sum(kept_by_layer[layer] for layer in layers) + model.vocabulary) if training else 0
     if is_resident:
-        wave = min(spare // (boundary + kept), RESIDENT_WAVE_TILES * threads * ranks * tiling.tokens)
+        wave = min(spare // (boundary + kept), max(RESIDENT_WAVE_TOKENS, tiling.tokens) * threads * ranks)
     else:
         wave = min(max(spare // boundary, STREAMED_WAVE_TOKENS), MAX_WAVE_TOKENS)
     stash = min(spare, max(wave, longest_row) * boundary)

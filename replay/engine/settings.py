@@ -26,6 +26,9 @@ class Tiling:
     attention_block: int = 512
 
 
+WIDE_HIDDEN = 2048
+WIDE_TILING = Tiling(tokens=1024)
+"""A product first copies its matrix, which for a wide model comes from main memory. More tokens share that cost."""
 GPU_TILING = Tiling(tokens=8192, vocabulary_rows=16384, gradient_values=2**28, delta_chunk=384, attention_block=2048)
 """A launch takes as long as a small kernel's work, and a GPU is fed by one thread, so its units are large."""
 
@@ -48,9 +51,13 @@ class Settings:
         if self.threads is not None and self.threads < 1:
             raise InputError(f"--threads: {self.threads} is too few; use 1 or more")
 
-    @property
-    def tiling(self) -> Tiling:
-        return self.forced_tiling or (GPU_TILING if self.on_gpu else Tiling())
+    def tiling(self, hidden: int) -> Tiling:
+        """For a model of this width."""
+        if self.forced_tiling:
+            return self.forced_tiling
+        if self.on_gpu:
+            return GPU_TILING
+        return WIDE_TILING if hidden >= WIDE_HIDDEN else Tiling()
 
     @property
     def value_bytes(self) -> int:

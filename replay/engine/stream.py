@@ -14,7 +14,7 @@ from replay.bf16 import Array
 from replay.engine import machine
 from replay.engine.addends import Scattered
 from replay.engine.blocks import FINAL_NORM, MATRIX, Block, Blocks, Piece
-from replay.engine.contexts import BlockInUse, PackContext
+from replay.engine.contexts import Arithmetic, BlockInUse, PackContext
 from replay.engine.gradient import Gradient
 from replay.engine.loading import BlockSupply
 from replay.engine.logits import PackLogits
@@ -53,15 +53,15 @@ class Stream:
         self._plan = plan
         self._supply = supply
         self._prototype = machine.prototype(settings)
-        self._delta_chunk = settings.tiling.delta_chunk
+        arithmetic = Arithmetic.of(settings, self._architecture.hidden)
+        self._delta_chunk = arithmetic.tiling.delta_chunk
         self._workers = workers
         self._stash = stash
         self._team = team
         self._progress = progress
         self._layers = blocks.layers_of(team.rank, team.size)
         self._uses = {
-            block: BlockInUse(block, settings, workers, stash, supply.loader.multiplies_in_bf16)
-            for block in blocks.owned(team.rank, team.size)
+            block: BlockInUse(block, arithmetic, workers, stash) for block in blocks.owned(team.rank, team.size)
         }
         layers = blocks.layers[self._layers.start : self._layers.stop]
         self._next_forward = dict([*pairwise(layers), *pairwise(blocks.output)])
@@ -184,8 +184,8 @@ class Stream:
             x_TD = loader.as_activations(_looked_up(slices, pack.inputs)) if slices else loader.embeddings(pack.inputs)
             self._stash.put(("x", 0, pack), x_TD)
 
-    def _layer(self, layer: int, pack: Pack, x_TD: Tensor) -> tuple[Tensor, Pullback]:
-        ctx = PackContext(self._uses[self._blocks.layers[layer]], pack.tiles, pack.cuts)
+    def _layer(self, layer: int, pack: Pack, x_TD: Tensor, *, pulls_back: bool) -> tuple[Tensor, Pullback]:
+        ctx = PackContext(self._uses[self._blocks.layers[layer]], pack.tiles, pack.cuts, pulls_back=pulls_back)
         return decoder_layer(ctx, self._architecture, layer, x_TD, stops_at_mlp=layer < self._idle_mixers)
 
     def _layers_forward(self, layers: range, packs: Sequence[Pack]) -> None:
@@ -196,7 +196,7 @@ class Stream:
         def run(task: tuple[int, Pack]) -> None:
             layer, pack = task
             take = self._stash.get if pack.trains and pack not in kept[layer] else self._stash.pop
-            y_TD, back = self._layer(layer, pack, take(("x", layer, pack)))
+            y_TD, back = self._layer(layer, pack, take(("x", layer, pack)), pulls_back=pack in kept[layer])
             if pack in kept[layer]:
                 self._pullbacks[layer, pack] = back
             self._stash.put(("x", layer + 1, pack), y_TD)
@@ -213,7 +213,7 @@ class Stream:
         layer, pack = task
         back = self._pullbacks.pop(task, None)
         if back is None:
-            _, back = self._layer(layer, pack, self._stash.pop(("x", layer, pack)))
+            _, back = self._layer(layer, pack, self._stash.pop(("x", layer, pack)), pulls_back=True)
         self._stash.put(("dx", layer, pack), back(self._stash.pop(("dx", layer + 1, pack))))
         self._progress.advance(2 * self._flops(layer, pack))
 

@@ -27,6 +27,10 @@ class Context(Protocol):
     def rounds_convolution(self) -> bool:
         """Whether it is one of a trainer whose convolution is in bf16 too."""
 
+    @property
+    def pulls_back(self) -> bool:
+        """Whether the pullback will be called. If not, what only it would need may be overwritten, which is faster."""
+
     def round(self, values: Tensor) -> Tensor:
         """Marks where the real trainer holds bf16. A bf16 replay rounds in place; any other does nothing."""
 

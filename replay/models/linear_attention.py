@@ -117,4 +117,4 @@ def _convolve(ctx: TileContext, x_TC: Tensor) -> tuple[Tensor, Pullback]:
             ctx.send("dtail", dpadded[:reach].clone())
         return ctx.operand(dpadded[reach:])
 
-    return ctx.round(silu(sum_TC)), back
+    return ctx.round(silu(sum_TC, inplace=not ctx.pulls_back)), back

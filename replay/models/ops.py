@@ -125,7 +125,8 @@ def rms_norm(
         along = (product.reshape(-1, width) @ gain).view(inverse.shape)
         return ctx.round(dy.mul_(gain).addcmul_(unit, along, value=-1 / width).mul_(inverse))
 
-    return (ctx.operand if is_operand else ctx.round)(unit * gain), back
+    y = unit * gain if ctx.pulls_back else unit.mul_(gain)
+    return ctx.operand(y) if is_operand else ctx.round(y), back
 
 
 def silu_back(dy: Tensor, x: Tensor) -> Tensor:
@@ -133,7 +134,7 @@ def silu_back(dy: Tensor, x: Tensor) -> Tensor:
 
 
 def silu_gate(ctx: Context, gate: Tensor, value: Tensor) -> Tensor:
-    return ctx.operand(ctx.round(silu(gate)).mul_(value))
+    return ctx.operand(ctx.round(silu(gate, inplace=not ctx.pulls_back)).mul_(value))
 
 
 def gated_projection_back(ctx: Context, name: str, gate: Tensor, value: Tensor, dy_TO: Tensor) -> list[Tensor]:
