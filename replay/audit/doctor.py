@@ -8,6 +8,7 @@ from datetime import timedelta
 from replay.audit.disk import disk_needed, disk_shortfall, head_config, parameters
 from replay.audit.inputs import StepCheckpoints
 from replay.audit.options import Options
+from replay.audit.outcome.noise_sample import usual_share
 from replay.audit.step import Outcome, PublishedStep, Role
 from replay.engine import limits
 from replay.findings import Findings, check
@@ -149,7 +150,6 @@ def _cost(
     outcome = step.evidence
     if found is None or outcome.row_lengths.error:
         return None
-    from replay.audit.outcome.noise_sample import usual_share
     from replay.engine import estimate, machine
 
     config, model = found

@@ -11,14 +11,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from replay.audit.outcome.probes import probe_runs, probe_sizes
 from replay.bf16 import Array, sum_of_squares
-from replay.engine.gradient import Gradient
-from replay.engine.run import Scored
 from replay.training.rows import Row
+
+if TYPE_CHECKING:
+    from replay.engine.gradient import Gradient
+    from replay.engine.run import Scored
 
 CLEARING_SHARE = 0.75
 MOST_TOKENS = 0.2
@@ -40,7 +43,7 @@ def usual_share(rollouts: int) -> float:
     return min(MOST_TOKENS, max(ENOUGH_TOKENS, ENOUGH_UNITS / rollouts))
 
 
-def draw_units(units: Sequence[range], rows: Sequence[Row], scored: Scored, seed: int) -> list[int]:
+def draw_units(units: Sequence[range], rows: Sequence[Row], scored: "Scored", seed: int) -> list[int]:
     """Whole groups as far as they fit, since rollouts of one prompt share noise. Empty if no sample is worth taking."""
     tokens = [sum(len(scored.terms[row].objective.tokens.tokens) for row in unit) for unit in units]
     active = [number for number, unit in enumerate(units) if any(scored.terms[row].has_gradient for row in unit)]
@@ -89,8 +92,8 @@ class _Energies:
 class SampledGradients:
     """The sample's gradient in the second precision, beside the whole batch's in the first."""
 
-    first: Gradient
-    second: Gradient
+    first: "Gradient"
+    second: "Gradient"
     active_U: Array
     places_S: Array
     """Where the sampled units lie among those that have a gradient."""
@@ -150,7 +153,7 @@ class SampledGradients:
 
 @dataclass(frozen=True)
 class NoiseSample:
-    scored: Scored
+    scored: "Scored"
     """The sampled rows, in the second precision, with the first's reference scores."""
     gradients: SampledGradients | None
     """None where there are no probes, because no weights were published."""
