@@ -49,7 +49,7 @@ def scaled_backward(backward):
         ("loss", lambda site, _: edit(turn_file(site, 2), "training.trajectories.0.loss", plus(0.01))),
         (
             "gradient",
-            lambda _, patch: patch(logits.TileLogits, "backward", scaled_backward(logits.TileLogits.backward)),
+            lambda _, patch: patch(logits.PackLogits, "backward", scaled_backward(logits.PackLogits.backward)),
         ),
         ("step", lambda _, patch: patch(capped, "is_decayed", lambda *_: False) or patch(capped, "CAP_MARGIN", 0.9)),
         ("gate", lambda site, _: edit(turn_file(site, 2), "decision.evaluated.z", plus(1))),

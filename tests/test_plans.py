@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 from replay.checkpoints.folders import open_folder
 from replay.checkpoints.tensors import StoredTensor
-from replay.engine import contexts, divergence, job, tiles
+from replay.engine import contexts, divergence, job, machine, tiles
 from replay.engine.course import Course
 from replay.engine.engine import Engine
 from replay.engine.logits import _largest
@@ -181,6 +181,7 @@ def test_an_update_in_which_no_token_counts_does_not_advance_the_optimizer(tmp_p
 @pytest.mark.parametrize("tied", [False, True])
 def test_frozen_weights_are_read_once_and_get_no_gradient(tmp_path, monkeypatch, tied):
     model = adapted(tmp_path, tied=tied)[2]
+    monkeypatch.setattr(machine, "has_native_bf16", lambda _: False)  # Then both precisions hold weights alike.
     reads, summed = Counter(), set()
     bits, add = StoredTensor.bits, contexts.Accumulator.add
     monkeypatch.setattr(StoredTensor, "bits", lambda self, *span: reads.update([(self, span)]) or bits(self, *span))
