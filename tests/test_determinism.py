@@ -79,7 +79,7 @@ def test_an_interrupted_run_goes_on_from_its_last_wave(cli, long_site, expected,
         patch.setattr(accumulator.Accumulator, "save", failing_save)
         assert cli(*command).code == (130 if isinstance(stop, KeyboardInterrupt) else 2)
     ran = cli(*command)
-    assert "Resuming: 3 of 6" in ran.err
+    assert "Resuming: 2 of 6" in ran.err
     assert figures(ran.report) == expected
 
 
@@ -137,5 +137,6 @@ def test_cuda_repeats_itself_and_agrees_with_the_cpu(long_site, expected, precis
     assert first[2] == pytest.approx(expected[2], rel=tolerance)
 
 
-def test_a_missing_gpu_is_one_line(cli, site):
-    cli("turn", 1, "--source", site, "--device", "cuda:99").assert_refused("--device")
+@pytest.mark.parametrize("command", ["turn", "doctor"])
+def test_a_missing_gpu_is_one_line(cli, site, command):
+    cli(command, 1, "--source", site, "--device", "cuda:99").assert_refused("--device")

@@ -3,7 +3,7 @@
 import itertools
 import sys
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
@@ -11,8 +11,11 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta
 
 import replay
 from replay.engine import machine
+from replay.engine.engine import Engine
 from replay.engine.settings import Settings
 from replay.models import fused
+from replay.progress import Progress
+from replay.store.store import Store
 from simulator.device import pretend_device
 from tests.pretend import forgotten_tensors, untrained_site  # noqa: F401
 
@@ -85,7 +88,7 @@ def test_a_right_kernel_is_tried_once_and_its_versions_are_reported(install):
     assert described("fp32") == {"delta_rule": "own"} | VERSIONS
     assert described("bf16") == {"delta_rule": "fla"} | VERSIONS
     assert [fused.applies(*case) for case in ((True, True), (True, False), (False, True))] == [True, False, False]
-    assert len(calls) == 2 * len(fused.TRIAL_TILES)
+    assert len(calls) == 2 * len(fused.TRIAL_TILES) * len(fused.TRIAL_VALUE_SIZES)
 
 
 FAULTS = {
@@ -112,6 +115,15 @@ def test_an_import_that_fails_is_a_reason_too(tmp_path, monkeypatch):
     (tmp_path / "fla.py").write_text("raise OSError('libcuda.so cannot be found')")
     monkeypatch.syspath_prepend(tmp_path)
     assert described() == {"delta_rule": "own", "fla_unused": "OSError: libcuda.so cannot be found"}
+
+
+def test_the_text_of_a_kernels_error_names_no_cache(monkeypatch):
+    model, keys = SimpleNamespace(key="", layout=SimpleNamespace(architecture=SimpleNamespace(hidden=64))), set()
+    for text in ("/tmp/a/main.c", "/tmp/b/main.c"):
+        monkeypatch.setattr(fused, "_choice", fused.Choice(notes={"fla_unused": text}))
+        with pretend_device():
+            keys.add(Engine(Settings(device="cuda"), Store(), Progress()).key(model))
+    assert len(keys) == 1
 
 
 def test_without_fla_there_is_nothing_to_report(monkeypatch):

@@ -3,16 +3,15 @@
 import shutil
 from collections import namedtuple
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import replay
-from replay.audit.outcome import agreement, replayed
+from replay.audit.outcome import agreement, figures, replayed
 from replay.audit.outcome.comparison import Comparison
 from replay.audit.outcome.noise_estimate import NoiseEstimate
-from replay.audit.outcome.noise_sample import SampledGradients, draw_units
+from replay.audit.outcome.noise_sample import SampledGradients, draw_units, unit_energies
 from replay.checkpoints.tally import Tally
 from replay.engine import job
 from replay.engine.accumulator import Probes
@@ -82,11 +81,30 @@ def test_a_turn_that_is_not_cleared_gets_the_report_of_the_whole_second_replay(t
 
 def test_a_red_turns_figures_are_cleared_by_a_forward_pass_and_a_false_one_is_measured(trainer, tmp_path, jobs):
     site = published(trainer, tmp_path, green=False)
-    assert replay.audit_turn(1, site, seed=1).verdict == "consistent"
+    report = replay.audit_turn(1, site, seed=1)
+    words = f"estimated from {len(report.sections['replay']['noise_sample']['rows'])} of 24 rollouts"
+    assert (report.verdict, words in report.check("replay.logprobs").detail) == ("consistent", True)
+    assert any(words in line for line in report.not_checked)
     assert [each.label for each in jobs] == [*ONE_PASS, "Sampling the noise"]
     edit(turn_file(site, 1), "training.trajectories.2.actor_logprob_mean", plus(0.2))
-    assert failed(replay.audit_turn(1, site, seed=1)) == {"replay.logprobs"}
+    report = replay.audit_turn(1, site, seed=1)
+    assert (failed(report), "estimated" in report.check("replay.k3").detail) == ({"replay.logprobs"}, False)
     assert (jobs[-1].label, len(jobs[-1].rows), jobs[-1].settings.precision) == ("Scoring the head", 24, "bf16")
+
+
+def test_a_row_that_is_noisier_than_the_sample_suggests_is_scored_alone(trainer, tmp_path, jobs, monkeypatch):
+    estimated = figures._estimated_mean_noise
+
+    def with_none_for_one_row(*arguments):
+        return [0 if row == 5 else noise for row, noise in enumerate(estimated(*arguments))]
+
+    monkeypatch.setattr(figures, "_estimated_mean_noise", with_none_for_one_row)
+    monkeypatch.setattr(figures, "NEAR_EXACT", 0)
+    assert replay.audit_turn(1, published(trainer, tmp_path, green=False), seed=1).verdict == "consistent"
+    assert [(each.label, len(each.rows)) for each in jobs[3:]] == [
+        ("Scoring the reference", 1),
+        ("Scoring the head", 1),
+    ]
 
 
 def test_an_audit_starts_without_room_for_a_second_gradient(cli, trainer, tmp_path, monkeypatch):
@@ -98,24 +116,51 @@ def test_an_audit_starts_without_room_for_a_second_gradient(cli, trainer, tmp_pa
     assert replay.audit_turn(1, site, seed=1).verdict == "consistent"
 
 
-def drawn(lengths, seed=0, advantages=None, group=8):
-    rows = [
-        SimpleNamespace(group=n // group, advantage=advantages[n] if advantages else 1) for n in range(len(lengths))
-    ]
-    objectives = [SimpleNamespace(tokens=SimpleNamespace(tokens=range(length))) for length in lengths]
-    scored = SimpleNamespace(terms=[SimpleNamespace(objective=each, has_gradient=True) for each in objectives])
-    return draw_units([range(n, n + 1) for n in range(len(lengths))], rows, scored, seed)
+@pytest.mark.parametrize("is_planted", [False, True])
+def test_no_room_for_the_second_replay_loses_neither_the_first_nor_a_proven_fault(
+    cli, trainer, tmp_path, monkeypatch, is_planted
+):
+    lie = lies.reweighted(7, 0)
+    site = published(trainer, tmp_path, lie=replace(lie, edit=lies.planted("down_proj").edit) if is_planted else lie)
+    with monkeypatch.context() as patch:
+        patch.setattr(replayed, "disk_shortfall", lambda *_: "free some disk")
+        ran = cli("turn", 1, "--source", site, "--json")
+    if is_planted:
+        assert (ran.code, ran.check("weights.bounds")["status"]) == (1, "fail")
+    else:
+        ran.assert_refused("second replay", "free some disk")
+        again = cli("turn", 1, "--source", site, "--json")
+        assert (again.code, "Resuming: 24 of 24" in again.err) == (1, True)
 
 
-def test_the_draw_follows_the_auditors_seed_and_keeps_to_its_share():
+@pytest.mark.parametrize("wild", [slice(1), slice(None)], ids=["one", "all"])
+def test_sampled_rollouts_that_drift_wildly_hide_no_other(trainer, tmp_path, monkeypatch, wild):
+    second_units = SampledGradients.second_units
+
+    def drifting(self, name, run):
+        x_SP = second_units(self, name, run)
+        x_SP[wild] *= 3
+        return x_SP
+
+    monkeypatch.setattr(SampledGradients, "second_units", drifting)
+    monkeypatch.setattr(agreement, "is_cleared", lambda *_: True)
+    report = replay.audit_turn(1, published(trainer, tmp_path, lie=lies.reweighted(7, 0)), seed=1)
+    assert [each["row"] for each in report.sections["suspects"]] == [7]
+
+
+def drawn(lengths, seed=0, energies=None):
+    return draw_units(lengths, np.array(energies or lengths, float), seed)
+
+
+def test_the_draw_follows_the_auditors_seed_keeps_to_its_share_and_prefers_large_gradients():
     draws = [drawn([100] * 72, seed) for seed in range(20)]
-    assert all(len(rows) == 12 and len({row // 8 for row in rows}) == 2 for rows in draws)
+    assert {len(rows) for rows in draws} == {12}
     assert len({row for rows in draws for row in rows}) > 60
     assert len(drawn([100] * 1000)) == 50
     assert drawn([512, 2048, 4096, 8192]) == [0, 1]
     assert drawn([100, 90, 100]) == [1]
-    assert drawn([100]) == []
-    assert set(drawn([100] * 72, advantages=[0] * 64 + [1] * 8)) == set(range(64, 72))
+    assert drawn([100]) == drawn([100] * 9, energies=[0] * 9) == []
+    assert set(drawn([100] * 72, energies=[1] * 64 + [30] * 8)) > set(range(64, 72))
 
 
 class Noted:
@@ -128,7 +173,8 @@ class Noted:
 
 def estimated_over_true(x_UP, gaps_UP, places):
     second = Noted((x_UP + gaps_UP)[places])
-    sample = SampledGradients(Noted(x_UP), second, np.arange(len(x_UP)), np.array(places), (x_UP**2).sum(axis=1))
+    first, units = Noted(x_UP), np.arange(len(x_UP))
+    sample = SampledGradients(first, second, units, np.array(places), unit_energies(first, units))
     return sample.scale() * np.linalg.norm(sample.gaps()["w"].gap_P) / np.linalg.norm(gaps_UP.sum(axis=0))
 
 
@@ -164,4 +210,4 @@ SMALL = USUAL.scaled(0.01)
 )
 def test_each_test_of_the_weights_can_withhold_a_clearing(theirs, noise, is_cleared):
     estimate = NoiseEstimate(Comparison({"a": noise}), weights_per_count=1.0, gradient_distance=0.0)
-    assert agreement.is_cleared(Comparison(theirs), estimate) == is_cleared
+    assert (estimate.is_usable and agreement.is_cleared(Comparison(theirs), estimate)) == is_cleared

@@ -13,8 +13,10 @@ import torch
 import replay
 from benchmarks import launches
 from benchmarks.hollow import WEIGHTS, hollow_files, sparse_checkpoint
+from benchmarks.synthetic import NINE_B
 from replay.engine import gradient, limits, machine
 from replay.engine.settings import Settings
+from replay.engine.synthetic import narrowed
 from replay.models.model import Model
 from replay.store.store import Store
 from simulator.device import Route, pretend_device
@@ -298,3 +300,12 @@ def test_only_a_gpus_bf16_replay_allows_tf32_and_every_switch_is_put_back():
         with machine.repeatable(Settings(precision, device)):
             assert switches() == ((precision, device) == ("bf16", "cuda"), False)
         assert switches() == before
+
+
+def test_short_rollouts_keep_to_the_budget_though_the_delta_rule_pads_them(tmp_path):
+    wide = narrowed(NINE_B, 4096, 2, 600)
+    head, reference = (Model.of(sparse_checkpoint(tmp_path / role, wide)) for role in ("head", "reference"))
+    settings = Settings("bf16", "cuda", max_memory=20 * 10**9)
+    with hollow_files(tmp_path), pretend_device(shapes_only=True) as usage:
+        launches.one_pass(head, reference, [50] * 105, settings, Store(tmp_path / "store"))
+    assert settings.max_memory / 3 < usage.peak_bytes < settings.max_memory

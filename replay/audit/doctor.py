@@ -76,9 +76,7 @@ def examine(step: PublishedStep[Outcome], options: Options) -> Report:
         f"Disk: at most {size(disk.in_store)}, of which {size(disk.scratch)} is scratch; {size(free)} is free.",
     ]
     if disk.for_second_replay:
-        summary.append(
-            f"Of the scratch, {size(disk.for_second_replay)} is only for a whole second replay, which is rare."
-        )
+        summary.append(f"Of the scratch, {size(disk.for_second_replay)} is only for a whole second replay.")
     for folder, amount in disk.elsewhere.items():
         summary.append(f"The Hub's cache: {size(amount)} more under {folder}; {size(free_disk(folder))} is free.")
     if cost and cost.least_memory_bytes and cost.memory_budget_bytes:
@@ -154,6 +152,7 @@ def _cost(
 
     config, model = found
     settings = options.settings
+    machine.prototype(settings)  # Refuses a missing GPU.
     weights = parameters(model)
     lengths = outcome.row_lengths() or [1]
     typical_length = sum(length * length for length in lengths) // sum(lengths)

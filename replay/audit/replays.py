@@ -1,6 +1,6 @@
 """A one-update plan replayed: once in the precision asked for and, if a check needs the noise, again in another."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 from replay.engine import machine
@@ -9,6 +9,9 @@ from replay.engine.engine import Engine
 from replay.engine.gradient import Gradient
 from replay.engine.run import Run, Scored, Start, Update
 from replay.training.plan import Plan
+
+MOST_SINGLE_ROWS = 4
+"""Each reads both models again, so more are sooner done with all the rest."""
 
 
 class Replays:
@@ -23,8 +26,13 @@ class Replays:
         stack: ExitStack,
         probes: Probes = NO_PROBES,
         sample: Sequence[int] | None = None,
+        before_second: Callable[[], None] = lambda: None,
     ) -> None:
-        """With a sample of rows, scores come from forward passes over those alone."""
+        """With a sample of rows, scores come from forward passes over those alone.
+
+        `before_second` may refuse the second gradient. The first is on disk by then, so a later run resumes from it.
+        """
+        self._before_second = before_second
         self.second_precision = second_precision
         self.engines = engine, engine.in_precision(second_precision)
         self._runs = [Run(each, plan, start) for each in self.engines]
@@ -33,11 +41,16 @@ class Replays:
         self._sample = sample
         self._first: Update | None = None
         self._second: Update | None = None
+        self._single_rows: dict[int, Scored] = {}
         self._forward: dict[int, Scored] = {}
 
     @property
     def noise_was_measured(self) -> bool:
         return self._second is not None
+
+    @property
+    def has_second_scores(self) -> bool:
+        return self._second is not None or 1 in self._forward
 
     def first(self) -> Update:
         if self._first is None:
@@ -47,6 +60,7 @@ class Replays:
     def second(self) -> Update:
         if self._second is None:
             self.first().gradient.release()
+            self._before_second()
             self._second = self._runs[1].update(self._stack, self._probes)
         return self._second
 
@@ -58,6 +72,12 @@ class Replays:
     def second_of_rows(self, rows: Sequence[int]) -> Scored:
         """Some rows in the second precision, against the first's reference scores. It is not kept."""
         return self._runs[1].forward_again(self.first().scored, rows)
+
+    def second_of_row(self, row: int) -> Scored | None:
+        """One row in the second precision, the reference included. None once enough rows have been run alone."""
+        if row not in self._single_rows and len(self._single_rows) < MOST_SINGLE_ROWS:
+            self._single_rows[row] = self._runs[1].forward([row])
+        return self._single_rows.get(row)
 
     def second_at_probes(self, rows: Sequence[int], unit_of_row: Sequence[int]) -> tuple[Scored, Gradient]:
         """The same, with their gradient at the probes."""

@@ -20,6 +20,7 @@ from replay.engine.team import CURRENT, Team
 from replay.engine.tiles import packed_rows
 from replay.errors import SourceError
 from replay.hashing import digest
+from replay.models.fused import UNUSED_NOTE
 from replay.models.model import Model
 from replay.progress import Progress
 from replay.store.files import TEMPORARY_SUFFIX
@@ -91,7 +92,9 @@ class Engine:
 
     def key(self, model: Model) -> str:
         """Names all that decides the bytes of a result, besides its rows."""
-        setup = machine.describe(self.settings), asdict(self._tiling(model)), self.settings.narrow_convolution
+        description = machine.describe(self.settings)
+        description.pop(UNUSED_NOTE, None)  # An error's text can differ from run to run, and decides nothing.
+        setup = description, asdict(self._tiling(model)), self.settings.narrow_convolution
         return digest([__version__, ARITHMETIC_VERSION, model.key, *setup])
 
     def _tiling(self, model: Model) -> Tiling:

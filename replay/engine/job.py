@@ -20,7 +20,7 @@ from replay.engine.settings import Settings, Tiling
 from replay.engine.stash import Stash
 from replay.engine.stream import Stream
 from replay.engine.team import Team
-from replay.engine.tiles import Pack, packs_of
+from replay.engine.tiles import Pack, packs_of, padded
 from replay.engine.workers import Workers
 from replay.errors import InputError
 from replay.models.model import Model
@@ -84,7 +84,7 @@ class Job:
         settings = self.settings
         blocks = Blocks.of(self.model, self.trainables, self._tiling)
         loader = Loader(self.model, settings)
-        lengths = [sum(len(self.rows[row].tokens) for row in run) for run in self._runs]
+        lengths = [sum(padded(len(self.rows[row].tokens) - 1, self._tiling) for row in run) for run in self._runs]
         plan = self._memory_plan(blocks, loader, max(lengths), team, loaded, progress)
         gradient = Gradient(blocks.owned(), self.scratch, self.probes, self._tiling, machine.prototype(settings))
         done = team.least(self._resume_point(gradient, blocks, team))

@@ -50,7 +50,7 @@ def thread_count(settings: Settings) -> int:
 def has_native_bf16(settings: Settings) -> bool:
     """Whether the device has instructions for bf16 products. Without them, rounded fp32 products are faster."""
     if settings.on_gpu:
-        return torch.cuda.get_device_capability(settings.device) >= FIRST_GPU_WITH_BF16
+        return torch.cuda.get_device_capability(prototype(settings).device) >= FIRST_GPU_WITH_BF16
     capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # Older releases of torch cannot say.
     return torch.backends.mkldnn.is_available() and any(map(capabilities.get, ("amx_bf16", "avx512_bf16")))
 

@@ -22,7 +22,7 @@ from replay.engine.memory import MemoryPlan
 from replay.engine.settings import Settings
 from replay.engine.stash import Stash
 from replay.engine.team import Team
-from replay.engine.tiles import Pack, backward_order
+from replay.engine.tiles import Pack, backward_order, padded
 from replay.engine.workers import Workers
 from replay.models.context import Pullback
 from replay.models.costs import kept_values, layer_flops
@@ -54,7 +54,7 @@ class Stream:
         self._supply = supply
         self._prototype = machine.prototype(settings)
         arithmetic = Arithmetic.of(settings, self._architecture.hidden)
-        self._delta_chunk = arithmetic.tiling.delta_chunk
+        self._tiling = arithmetic.tiling
         self._workers = workers
         self._stash = stash
         self._team = team
@@ -167,7 +167,8 @@ class Stream:
         """The packs whose activations there is room to keep."""
         admitted = set()
         for pack in packs:
-            needed = len(pack) * values_per_token * self._prototype.element_size()
+            tokens = sum(padded(len(tile), self._tiling) for tile in pack.tiles)
+            needed = tokens * values_per_token * self._prototype.element_size()
             if pack.trains and needed <= self._keep_bytes:
                 self._keep_bytes -= needed
                 admitted.add(pack)
@@ -190,7 +191,8 @@ class Stream:
 
     def _layers_forward(self, layers: range, packs: Sequence[Pack]) -> None:
         kept = {
-            layer: self._admit(packs, kept_values(self._architecture, layer, self._delta_chunk)) for layer in layers
+            layer: self._admit(packs, kept_values(self._architecture, layer, self._tiling.delta_chunk))
+            for layer in layers
         }
 
         def run(task: tuple[int, Pack]) -> None:

@@ -83,13 +83,17 @@ def _cuts(lengths: Iterable[int]) -> list[slice]:
     return [slice(start, stop) for start, stop in pairwise([0, *accumulate(lengths)])]
 
 
+def padded(tokens: int, tiling: Tiling) -> int:
+    """What a tile counts for in memory, since the delta rule pads it to whole chunks."""
+    return -(-tokens // tiling.delta_chunk) * tiling.delta_chunk
+
+
 def packed_rows(rows: Sequence[TokenRow], tiling: Tiling, trains: Sequence[bool] = ()) -> list[range]:
     """Runs of rows that share a pack. A long row, or one with no target, stands alone."""
     runs: list[range] = []
     room = 0
     for number, row in enumerate(rows):
-        # The delta rule pads each row to whole chunks, and holds that much.
-        size = -(-(len(row.tokens) - 1) // tiling.delta_chunk) * tiling.delta_chunk
+        size = padded(len(row.tokens) - 1, tiling)
         has_targets = len(row.targets) > 0
         if runs and has_targets and size <= room and (not trains or trains[number] == trains[number - 1]):
             runs[-1] = range(runs[-1].start, number + 1)

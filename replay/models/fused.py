@@ -27,11 +27,14 @@ from replay.wording import brief
 TRIAL_TILES = (128, 72)
 """Their tokens. The second ends inside a chunk."""
 TRIAL_KEYS = (2, 128)
-TRIAL_VALUES = (4, 64)
-"""Heads and head size. Keys and values differ in both, so that no mix-up of axes can pass."""
+"""Heads and head size."""
+TRIAL_VALUE_HEADS = 4
+TRIAL_VALUE_SIZES = (64, 128)
+"""With the first, no mix-up of keys and values can pass. The second is Qwen3.5's, and Triton compiles for each."""
 TRIAL_RESULTS = ("output", *(f"gradient of {name}" for name in ("q", "k", "v", "g", "beta")))
 TOLERANCE = 2**-5
 """Of each result's norm: eight roundings to bf16. fla's reference kernel is within 0.2% of ours."""
+UNUSED_NOTE = "fla_unused"
 REASON_LENGTH = 160
 
 Kernel = Callable[..., tuple[Tensor, Tensor]]
@@ -105,12 +108,12 @@ def _tried(device: str) -> Choice:
         if importlib.util.find_spec("fla") is None:
             return Choice()
         kernel = importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
-        fault = _fault(kernel, device)
+        fault = next(filter(None, (_fault(kernel, size, device) for size in TRIAL_VALUE_SIZES)), None)
         if fault is None:
             return Choice(kernel, {"fla": _version("fla", "fla-core"), "triton": _version("triton", "triton")})
     except Exception as error:  # fla, Triton and their compilers raise errors of every kind.
         fault = f"{type(error).__name__}: {error}"
-    return Choice(notes={"fla_unused": brief(" ".join(fault.split()), REASON_LENGTH)})
+    return Choice(notes={UNUSED_NOTE: brief(" ".join(fault.split()), REASON_LENGTH)})
 
 
 def _version(module: str, distribution: str) -> str:
@@ -121,9 +124,9 @@ def _version(module: str, distribution: str) -> str:
     return "unknown"
 
 
-def _fault(kernel: Kernel, device: str) -> str | None:
+def _fault(kernel: Kernel, value_size: int, device: str) -> str | None:
     """How the kernel fails the trial, if it does."""
-    case = _trial_case()
+    case = _trial_case(value_size)
     ours = _over_tiles(delta_rule, case, device)
     theirs, again = (_over_tiles(partial(_by_kernel, kernel), case, device) for _ in range(2))
     for name, expected, found, repeated in zip(TRIAL_RESULTS, ours, theirs, again, strict=True):
@@ -135,7 +138,7 @@ def _fault(kernel: Kernel, device: str) -> str | None:
     return None
 
 
-def _trial_case() -> list[Tensor]:
+def _trial_case(value_size: int) -> list[Tensor]:
     """q, k, v, g, beta and the output's gradient. The decay is slow, so that the state matters across tiles."""
     tokens = sum(TRIAL_TILES)
     generator = torch.Generator().manual_seed(0)
@@ -144,8 +147,9 @@ def _trial_case() -> list[Tensor]:
         return torch.randn(tokens, *shape, generator=generator, dtype=torch.float32)
 
     q_TGK, k_TGK = (normalize(normal(*TRIAL_KEYS), dim=-1) for _ in range(2))
-    g_TH, beta_TH = -normal(TRIAL_VALUES[0]).abs() / tokens, normal(TRIAL_VALUES[0]).sigmoid()
-    case = q_TGK, k_TGK, normal(*TRIAL_VALUES), g_TH, beta_TH, normal(*TRIAL_VALUES)
+    g_TH, beta_TH = -normal(TRIAL_VALUE_HEADS).abs() / tokens, normal(TRIAL_VALUE_HEADS).sigmoid()
+    v_THV, do_THV = (normal(TRIAL_VALUE_HEADS, value_size) for _ in range(2))
+    case = q_TGK, k_TGK, v_THV, g_TH, beta_TH, do_THV
     return [each.bfloat16().float() for each in case]
 
 

@@ -30,8 +30,6 @@ ENOUGH_WEIGHTS = 64
 """A tensor in which fewer moved is never accused."""
 LEAST_COSINE = 0.5
 """Between our two precisions. Below it, the noise is too high to judge by."""
-LEAST_ESTIMATED_COSINE = 0.7
-"""The same for an estimate, which errs towards too little noise."""
 
 # A tensor can be accused only if our own two precisions agree on it this well:
 STEADY_COSINE = 0.8
@@ -124,8 +122,6 @@ def outliers(replayed: "Replayed") -> list[str]:
 def is_cleared(comparison: Comparison, estimate: "NoiseEstimate") -> bool:
     """Whether every test of `weights` passes with a good deal less noise than was estimated."""
     theirs, noise = comparison.total, estimate.at_probes.total
-    if not noise.moved or noise.cosine < LEAST_ESTIMATED_COSINE:
-        return False
     differing = estimate.clearing(noise.differing)
     stray = estimate.clearing(noise.large_gradient_opposed) + STRAY_LARGE_OPPOSED * theirs.large_gradient
     if _exceeds(theirs.differing, differing, NOISE_FACTOR):

@@ -34,6 +34,8 @@ DOUBTED_Z = 4.5
 STRAYING_EFFECT = CLEARING_SHARE * DOUBTED_EFFECT
 LEAST_STRAYING_Z, MOST_STRAYING_Z = 2.5, CLEARING_SHARE * DOUBTED_Z
 """A unit that strays this far in a fit with a sample's noise calls for the whole second replay."""
+MOST_SAMPLED_DRIFT = 0.05
+"""The sample's drift widens every other unit's error, and more than this could hide one that strays."""
 NEEDLESS_REPLAYS = 0.1
 """The share of honest turns that may have such a unit by chance."""
 HOPELESS_ERROR = 0.5
@@ -120,6 +122,8 @@ def _fit(replayed: "Replayed", active_U: Array, second: SecondUnits | None) -> l
     data = regression_of(replayed, active_U, second, linear=linear)
     if len(data.fall_P) < LEAST_PROBES_PER_UNIT * len(active_U):
         raise nothing_to_check("too few weights moved to tell the rollouts apart")
+    if second and len(second.places) < len(active_U) and np.median(np.abs(data.drift_U)) > MOST_SAMPLED_DRIFT:
+        raise nothing_to_check("the sampled rollouts drift too far to speak for the others")
     if linear:
         fit = fit_changes(data.x_UP, data.fall_P, data.tensor_of_P)
     else:

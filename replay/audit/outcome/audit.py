@@ -168,15 +168,15 @@ def _judge_replay(replayed: "Attempt[Replayed]", weights: PublishedWeights, draf
     is_whole = weights.options.replays
     units = Attempt(lambda: attribution.attribute(replayed()))
     checks = _replay_checks(replayed, weights, units)
-    if not replayed.error and replayed().sampled_rows and replayed().replays.noise_was_measured:
-        # The estimate did not clear the turn, so nothing may rest on it.
+    if not replayed.error and replayed().sampled_rows and replayed().replays.has_second_scores:
+        # Whatever has been measured since takes the estimate's place, in the checks that it had cleared too.
         units = Attempt(lambda: attribution.attribute(replayed()))
         checks = _replay_checks(replayed, weights, units)
 
     if replayed.error:
         return checks
     if is_whole:
-        _describe_replay(replayed(), draft)
+        _describe_replay(replayed(), next(each for each in checks if each.id == "weights.agreement"), draft)
         _describe_attribution(units.or_none(), replayed(), draft)
         return checks
     _describe_sample(replayed(), draft)
@@ -206,7 +206,7 @@ def _describe_sample(replayed: "Replayed", draft: _Draft) -> None:
     draft.not_checked.append("the gradient, and so whether the step follows from the batch: leave out --sample")
 
 
-def _describe_replay(replayed: "Replayed", draft: _Draft) -> None:
+def _describe_replay(replayed: "Replayed", agreed: Check, draft: _Draft) -> None:
     from replay.engine.machine import describe
 
     weights = replayed.weights
@@ -230,15 +230,20 @@ def _describe_replay(replayed: "Replayed", draft: _Draft) -> None:
             for row, scores, loss in zip(replayed.stage.rows, scored.scores, scored.losses, strict=True)
         ],
     }
+    if replayed.sampled_rows and not replayed.replays.noise_was_measured:
+        draft.sections["replay"]["noise_sample"] = {"rows": list(replayed.sampled_rows), "seed": weights.seed}
+        draft.not_checked.append(f"the noise in a whole second replay: it was {agreement.estimated_from(replayed)}")
     if replayed_id is None or Attempt(weights.comparable).error:
         return
     draft.sections["weights"] = section = agreement.section(replayed)
     line = f"{section['agreement']:.2%} of the {section['moved']:,} weights that moved agree with our replay"
     if noise := section["noise"]:
-        basis = f", {agreement.estimated_from(replayed)}" if noise["estimated_from"] else ""
+        basis = f", {agreement.estimated_from(replayed)}" if noise["estimated_from"] else ", measured in full"
         line += f" (our two precisions: {noise['agreement']:.2%}{basis}); "
         line += f"{section['unexplained']:.0%} of the update is "
         line += f"unexplained, against {noise['unexplained']:.0%} for noise"
+        if agreed.status == "pass":
+            line += ", which is within what noise allows"
     draft.summary.append(f"{line}.")
 
 

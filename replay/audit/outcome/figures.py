@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from replay.audit.outcome.agreement import estimated_from
 from replay.audit.outcome.noise_sample import CLEARING_SHARE
 from replay.audit.step import Stated
 from replay.bf16 import Array, root_mean_square
@@ -42,6 +43,8 @@ EDGE_LOGQ = 4
 """A token at the support's edge has a log q near minus this, and may fall on either side."""
 EDGE_TOKENS = 2
 COUNT_DEVIATIONS = 4
+LEAST_MISS = 0.01
+"""A row that the model is surer of says little of its logits' noise."""
 ROWS_FOR_BIAS = 5
 """Fewer sampled rows cannot tell a bias that all rows share from their own scatter."""
 
@@ -58,11 +61,16 @@ class Noise:
     measure: Callable[[], float]
     estimate: Callable[[], float | None] = lambda: None
     """From a sample of the rows, if there is one."""
+    estimate_own: Callable[[], float | None] = lambda: None
+    """From the figure's own row, in which one rare token can be far noisier than any in the sample."""
 
 
 def _judge(found: Findings, text: str, gap: float, floor: float, noise: Noise, accusing: float) -> None:
-    if gap <= floor or gap <= floor + CLEARING_SHARE * WITHIN_NOISE * (noise.estimate() or 0):
+    if gap <= floor:
         return
+    for estimate in (noise.estimate, noise.estimate_own):
+        if gap <= floor + CLEARING_SHARE * WITHIN_NOISE * (estimate() or 0):
+            return
     measured = noise.measure()
     if gap <= floor + WITHIN_NOISE * measured:
         return
@@ -83,18 +91,19 @@ def _figure(
         _judge(found, contrast(stated.origin, ours, theirs), abs(ours - theirs), floor, noise, accusing)
 
 
+def _within_noise(replayed: "Replayed") -> str:
+    is_estimated = replayed.sampled_rows and not replayed.replays.has_second_scores
+    return f"within noise ({estimated_from(replayed)})" if is_estimated else "within noise"
+
+
 def _logp(scored: "Scored", index: int) -> Array:
     return scored.scores[index].logp_K
 
 
-def _k3_and_slopes(scored: "Scored", index: int) -> tuple[Array, Array]:
+def _k3(scored: "Scored", index: int) -> Array:
     objective = scored.terms[index].objective
     assert isinstance(objective, DualClipObjective) and objective.reference_K is not None
-    return k3(_logp(scored, index), objective.reference_K)
-
-
-def _k3(scored: "Scored", index: int) -> Array:
-    return _k3_and_slopes(scored, index)[0]
+    return k3(_logp(scored, index), objective.reference_K)[0]
 
 
 def _token_noise(replayed: "Replayed", per_token: "PerToken", index: int) -> Array:
@@ -105,33 +114,53 @@ def _mean_noise(replayed: "Replayed", per_token: "PerToken") -> list[float]:
     """For each row's mean: its own gap, the gap that its tokens' scatter implies, or the rows' usual gap."""
     gaps = [_token_noise(replayed, per_token, index) for index in range(len(replayed.rows))]
     usual = root_mean_square(np.array([gap.mean() for gap in gaps]))
-    return [max(usual, abs(float(gap.mean())), root_mean_square(gap) / math.sqrt(len(gap))) for gap in gaps]
+    return [max(usual, _own_noise(gap)) for gap in gaps]
+
+
+def _own_noise(gap_K: Array) -> float:
+    return max(abs(float(gap_K.mean())), root_mean_square(gap_K) / math.sqrt(len(gap_K)))
+
+
+def _single_row_noise(replayed: "Replayed", per_token: "PerToken", row: int) -> float | None:
+    second = replayed.replays.second_of_row(row) if replayed.sampled_scores() else None
+    return _own_noise(per_token(second, 0) - per_token(replayed.replays.scored(), row)) if second else None
 
 
 def _sampled_logp_gaps(replayed: "Replayed") -> list[Array]:
     """Between our two precisions, for each sampled row. There are none without a sample."""
-    sample = replayed.noise_sample()
+    sample = replayed.sampled_scores()
     if sample is None:
         return []
     first = replayed.replays.scored()
-    return [_logp(sample.scored, index) - _logp(first, row) for index, row in enumerate(sample.scored.rows)]
+    return [_logp(sample, index) - _logp(first, row) for index, row in enumerate(sample.rows)]
+
+
+def _miss(logp_K: Array) -> Array:
+    """1 - p: the share of the logits' noise that reaches a token's log-prob."""
+    return -np.expm1(logp_K.astype(np.float64))
+
+
+def _k3_sensitivity(scored: "Scored", index: int) -> Array:
+    """The reference was not run again, and its logits are taken to be as noisy as the head's."""
+    objective = scored.terms[index].objective
+    assert isinstance(objective, DualClipObjective) and objective.reference_K is not None
+    logp_K = _logp(scored, index)
+    return k3(logp_K, objective.reference_K)[1] * np.hypot(_miss(logp_K), _miss(objective.reference_K))
 
 
 def _estimated_mean_noise(replayed: "Replayed", per_token: "PerToken") -> list[float] | None:
-    """As `_mean_noise`, from the sampled log-probs' bias and scatter, and how far these would move each row's mean."""
-    gaps = _sampled_logp_gaps(replayed)
-    if not gaps:
+    """As `_mean_noise`, from the noise of the sampled rows' logits, and how far that would move each row's mean."""
+    sample = replayed.sampled_scores()
+    if sample is None:
         return None
     first = replayed.replays.scored()
-    scatter = median_low(map(root_mean_square, gaps))
-    lengths = np.array([max(len(scores.logp_K), 1) for scores in first.scores])
-    if per_token is _logp:
-        bias = median_low(float(gap.mean()) for gap in gaps) if len(gaps) >= ROWS_FOR_BIAS else 0.0
-        own = np.hypot(bias, scatter / np.sqrt(lengths))
-    else:
-        # The reference was not run again, and is taken to scatter as the head does.
-        slopes = np.array([root_mean_square(_k3_and_slopes(first, row)[1]) for row in range(len(lengths))])
-        own = math.sqrt(2) * scatter * slopes / np.sqrt(lengths)
+    misses = [_miss(scores.logp_K) for scores in first.scores]
+    pairs = list(zip(_sampled_logp_gaps(replayed), (misses[row] for row in sample.rows), strict=True))
+    scatter = median_low(root_mean_square(gap_K) / max(root_mean_square(miss_K), LEAST_MISS) for gap_K, miss_K in pairs)
+    sensitivities = misses if per_token is _logp else [_k3_sensitivity(first, row) for row in range(len(misses))]
+    own = np.array([scatter * root_mean_square(each) / math.sqrt(max(len(each), 1)) for each in sensitivities])
+    if per_token is _logp and len(pairs) >= ROWS_FOR_BIAS:
+        own = np.hypot(own, median_low(mean(gap_K) for gap_K, _ in pairs))
     return np.maximum(own, root_mean_square(own)).tolist()
 
 
@@ -143,7 +172,11 @@ def _row_means(
     estimated = cache(partial(_estimated_mean_noise, replayed, per_token))
 
     def noise(index: int) -> Noise:
-        return Noise(lambda: measured()[index], lambda: each[index] if (each := estimated()) else None)
+        return Noise(
+            measure=lambda: measured()[index],
+            estimate=lambda: each[index] if (each := estimated()) else None,
+            estimate_own=partial(_single_row_noise, replayed, per_token, index),
+        )
 
     worst = 0.0
     for index, row in enumerate(replayed.rows):
@@ -159,7 +192,9 @@ def logprobs(found: Findings, source: "Source") -> str:
     replayed = source()
     stated = [row.logprob_mean for row in replayed.outcome.rows()]
     worst = _row_means(found, replayed, stated, _logp, ACCUSING_LOGPROB)
-    return f"{count(len(replayed.rows), 'mean log-prob')} agree within noise; the largest gap is {worst:.1e}"
+    return (
+        f"{count(len(replayed.rows), 'mean log-prob')} agree {_within_noise(replayed)}; the largest gap is {worst:.1e}"
+    )
 
 
 @check("replay.k3")
@@ -168,7 +203,7 @@ def k3_means(found: Findings, source: "Source") -> str:
     replayed = source()
     stated = [row.k3_mean for row in replayed.outcome.rows()]
     worst = _row_means(found, replayed, stated, _k3, ACCUSING_K3)
-    return f"{count(len(replayed.rows), 'k3 mean')} agree within noise; the largest gap is {worst:.1e}"
+    return f"{count(len(replayed.rows), 'k3 mean')} agree {_within_noise(replayed)}; the largest gap is {worst:.1e}"
 
 
 def _gaps(first: Sequence[RowLoss], second: Sequence[RowLoss], name: str) -> Array:
@@ -189,8 +224,8 @@ def support(found: Findings, source: "Source") -> str:
     @cache
     def estimate(name: str) -> float | None:
         """The mean gap is less than the root mean square, and one wild row moves it less."""
-        if sample := replayed.noise_sample():
-            return mean(np.abs(_gaps([losses[row] for row in sample.scored.rows], sample.scored.losses, name)))
+        if sample := replayed.sampled_scores():
+            return mean(np.abs(_gaps([losses[row] for row in sample.rows], sample.losses, name)))
         return None
 
     def noise(name: str) -> Noise:
@@ -206,7 +241,7 @@ def support(found: Findings, source: "Source") -> str:
             flips = 1 + abs(outside - stated.outside_tokens.or_else(outside))
             floor = EDGE_LOGQ * flips / (kept - outside)
             _figure(found, stated.logq_mean, loss.logq_mean, floor, noise("logq_mean"))
-    return "the tokens outside the sampler's support, and the log-probs within it, agree within noise"
+    return f"the tokens outside the sampler's support, and the log-probs within it, agree {_within_noise(replayed)}"
 
 
 def _window_noise(replayed: "Replayed", rule: Derail, index: int) -> float:

@@ -18,6 +18,8 @@ from replay.checkpoints.tally import Tally
 from replay.checkpoints.tensors import StoredTensor, Tensors, rounded
 from replay.engine.step import Step
 
+LEAST_COSINE = 0.7
+"""An estimate errs towards too little noise, so one near the noise that is too high to judge by clears nothing."""
 SIGNS = (1, -1)
 COUNT_DEVIATIONS = 1.0
 """A count of probes scatters by about its root, and is lowered by this many before it may clear anything."""
@@ -29,6 +31,11 @@ class NoiseEstimate:
     """Our update against itself with the noise, counted over the probes once for each sign."""
     weights_per_count: float
     gradient_distance: float
+
+    @property
+    def is_usable(self) -> bool:
+        total = self.at_probes.total
+        return total.moved > 0 and total.cosine >= LEAST_COSINE
 
     def comparison(self) -> Comparison:
         """Scaled up to the whole model."""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from replay.audit.outcome.probes import probe_runs, probe_sizes
-from replay.bf16 import Array, root_mean_square
+from replay.bf16 import Array
 
 if TYPE_CHECKING:
     from replay.audit.outcome.replayed import Replayed
@@ -46,7 +46,7 @@ class Regression:
     """Our second precision's gradient less our first's."""
     tensor_of_P: Array
     drift_U: Array
-    """How far each unit's gradient grew or shrank between our two precisions. Outside a sample, the usual."""
+    """How far each unit's gradient grew or shrank between our two precisions. Outside a sample, its median."""
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ class _Builder:
         """All that was taken in."""
         filled = slice(self._filled)
         drift = self._along / self._size.clip(TINY)
-        drift_U = np.full(len(self._active_U), root_mean_square(drift))
+        drift_U = np.full(len(self._active_U), np.quantile(np.abs(drift), 0.5, method="lower"))
         drift_U[self._places] = drift
         return Regression(
             x_UP=self._x_PU[filled].T,

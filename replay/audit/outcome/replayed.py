@@ -4,13 +4,15 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 
 import numpy as np
 
+from replay.audit.disk import Disk, disk_shortfall, scratch_bytes
 from replay.audit.outcome.comparison import Comparison, OurUpdate
 from replay.audit.outcome.noise_estimate import NoiseEstimate, estimate_noise
-from replay.audit.outcome.noise_sample import NoiseSample, SampledGradients, draw_units
+from replay.audit.outcome.noise_sample import NoiseSample, SampledGradients, draw_units, unit_energies
 from replay.audit.outcome.probes import MAX_UNITS
 from replay.audit.outcome.weights import PublishedWeights
 from replay.audit.replays import Replays
@@ -19,9 +21,11 @@ from replay.bf16 import Array, sum_of_squares
 from replay.engine.accumulator import NO_PROBES, Probes
 from replay.engine.engine import Engine
 from replay.engine.parallel import ordered_map
-from replay.engine.run import Run, Start, Update
+from replay.engine.run import Run, Scored, Start, Update
+from replay.errors import InputError
 from replay.findings import Attempt
 from replay.models.model import Model
+from replay.store.store import Store
 from replay.training.losses.dual_clip import DualClipLoss
 from replay.training.optimizers.capped import CappedRule
 from replay.training.plan import Plan, Stage
@@ -42,6 +46,7 @@ class Replayed:
         self._against_published: Comparison | None = None
         self._noise: Comparison | None = None
         self._noise_sample: NoiseSample | None = None
+        self._has_drawn = False
         self._noise_estimate: NoiseEstimate | None = None
 
         reference = weights.checkpoints.get(Role.REFERENCE) if self.rules.loss.kl else None
@@ -64,7 +69,16 @@ class Replayed:
             stack,
             self._probes(),
             sample=None if weights.options.replays else self.rows,
+            before_second=partial(self._begin_second, step.store, start.model),
         )
+
+    def _begin_second(self, store: Store, model: Model) -> None:
+        if self.sampled_rows:
+            self._progress.note("The sample of the noise did not clear this turn, so all of it is replayed again.")
+        lengths = [len(row.tokens.tokens) for row in self.stage.rows]
+        scratch = scratch_bytes(model.layout.architecture, lengths, self.weights.options.settings, gradients=2)
+        if shortfall := disk_shortfall(Disk(scratch=scratch), store, None):
+            raise InputError(f"the noise must be measured by a second replay; {shortfall}")
 
     def _with_fixed_cuts(self, plan: Plan, engine: Engine, start: Start) -> Plan:
         """Both precisions cut rows alike, so that a cut within noise of its threshold cannot change the gradient."""
@@ -111,26 +125,37 @@ class Replayed:
         """None once the noise has been measured in full, or if no sample would save much."""
         if self.replays.noise_was_measured or not self.weights.options.replays:
             return None
-        if self._noise_sample is None:
-            drawn = draw_units(self.units, self.stage.rows, self.replays.scored(), self.weights.seed)
-            self._noise_sample = self._run_sample(drawn) if drawn else None
+        if not self._has_drawn:
+            self._noise_sample = self._run_sample()
+            self._has_drawn = True
         return self._noise_sample
 
-    def _run_sample(self, drawn: Sequence[int]) -> NoiseSample:
+    def sampled_scores(self) -> Scored | None:
+        """The sample's, unless every row has been scored in the second precision."""
+        sample = None if self.replays.has_second_scores else self.noise_sample()
+        return sample.scored if sample else None
+
+    def _run_sample(self) -> NoiseSample | None:
+        first = self.replays.first()
+        active_U = self.active_units()
+        tokens = [sum(len(first.scored.terms[row].objective.tokens.tokens) for row in unit) for unit in self.units]
+        energies = np.array(tokens, float)
+        if has_probes := bool(self.probed_changes) and len(active_U) > 0:
+            energies[:] = 0
+            energies[active_U] = unit_energies(first.gradient, active_U)
+        drawn = draw_units(tokens, energies, self.weights.seed)
         rows = [row for unit in drawn for row in self.units[unit]]
-        if not self.probed_changes:
+        if not rows:
+            return None
+        if not has_probes:
             return NoiseSample(self.replays.second_of_rows(rows), None)
         unit_of_row = [number for number, unit in enumerate(drawn) for _ in self.units[unit]]
         scored, gradient = self.replays.second_at_probes(rows, unit_of_row)
-        first = self.replays.first()
-        active_U = self.active_units()
-        slopes = [float(loss.squared_slopes_K().sum()) for loss in first.scored.losses]
-        slopes_U = np.array([sum(slopes[row] for row in self.units[unit]) for unit in active_U])
         places_S = np.searchsorted(active_U, drawn)
-        return NoiseSample(scored, SampledGradients(first.gradient, gradient, active_U, places_S, slopes_U))
+        return NoiseSample(scored, SampledGradients(first.gradient, gradient, active_U, places_S, energies[active_U]))
 
     def noise_estimate(self) -> NoiseEstimate | None:
-        """What `noise` and `gradient_noise` would give. None if there is no sample, or there are no probes."""
+        """What `noise` and `gradient_noise` would give. None without a sample or probes, or if it is too noisy."""
         sample = self.noise_sample() if self.probed_changes else None
         if sample is None or sample.gradients is None:
             return None
@@ -142,7 +167,7 @@ class Replayed:
                 self.against_published(),
                 has_master=bool(self.weights.masters.after()),
             )
-        return self._noise_estimate
+        return self._noise_estimate if self._noise_estimate.is_usable else None
 
     def noise(self) -> Comparison:
         """How our own two precisions compare."""
