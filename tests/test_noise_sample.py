@@ -13,8 +13,9 @@ from replay.audit.outcome.comparison import Comparison
 from replay.audit.outcome.noise_estimate import NoiseEstimate
 from replay.audit.outcome.noise_sample import SampledGradients, draw_units, unit_energies
 from replay.checkpoints.tally import Tally
-from replay.engine import job
+from replay.engine import job, machine
 from replay.engine.accumulator import Probes
+from replay.engine.loading import Loader
 from simulator import lies
 from simulator.publisher import LIVELY, Publisher, start
 from tests.helpers import edit, failed, plus, turn_file
@@ -90,6 +91,14 @@ def test_a_red_turns_figures_are_cleared_by_a_forward_pass_and_a_false_one_is_me
     report = replay.audit_turn(1, site, seed=1)
     assert (failed(report), "estimated" in report.check("replay.k3").detail) == ({"replay.logprobs"}, False)
     assert (jobs[-1].label, len(jobs[-1].rows), jobs[-1].settings.precision) == ("Scoring the head", 24, "bf16")
+
+
+def test_the_sample_finds_the_heads_weights_still_loaded(trainer, tmp_path, jobs, monkeypatch):
+    fetch, passes = Loader.fetch, set()
+    monkeypatch.setattr(machine, "has_native_bf16", lambda _: False)
+    monkeypatch.setattr(Loader, "fetch", lambda self, piece: passes.add(jobs[-1].label) or fetch(self, piece))
+    replay.audit_turn(1, published(trainer, tmp_path), seed=1)
+    assert (passes, jobs[-1].label) == (set(ONE_PASS), SAMPLE)
 
 
 def test_a_row_that_is_noisier_than_the_sample_suggests_is_scored_alone(trainer, tmp_path, jobs, monkeypatch):

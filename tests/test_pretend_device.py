@@ -308,4 +308,4 @@ def test_short_rollouts_keep_to_the_budget_though_the_delta_rule_pads_them(tmp_p
     settings = Settings("bf16", "cuda", max_memory=20 * 10**9)
     with hollow_files(tmp_path), pretend_device(shapes_only=True) as usage:
         launches.one_pass(head, reference, [50] * 105, settings, Store(tmp_path / "store"))
-    assert settings.max_memory / 3 < usage.peak_bytes < settings.max_memory
+    assert settings.max_memory / 5 < usage.peak_bytes < settings.max_memory

@@ -65,8 +65,9 @@ class Replays:
         return self._second
 
     def make_room(self, host_bytes: int) -> None:
-        """Move the gradient to disk, if the host has not this much free beside it."""
+        """Drop the weights and move the gradient to disk, if the host has not this much free beside them."""
         if machine.free_host_bytes(self.engines[0].settings) < host_bytes:
+            self.engines[0].loaded.clear()
             (self._second or self.first()).gradient.release()
 
     def second_of_rows(self, rows: Sequence[int]) -> Scored:

@@ -109,7 +109,7 @@ class Run:
         return Scored.of(rows, terms, scores), gradient
 
     def update(self, stack: ExitStack, probes: Probes = NO_PROBES) -> Update:
-        """It can be read as long as the stack."""
+        """It can be read as long as the stack. Resident weights stay loaded, for a pass in a second precision."""
         engine = self._engine
         (stage,) = self._plan.stages
         (minibatch,) = stage.minibatches
@@ -119,7 +119,6 @@ class Run:
         gradient, scores = stack.enter_context(passes)
         threads = engine.settings.cpu_threads
         step = Step(self._trainables, gradient.read, stage.optimizer, threads=threads, progress=engine.progress)
-        engine.loaded.clear()
         return Update(Scored.of([row for row, _ in minibatch], terms, scores), gradient, step)
 
 
