@@ -9,8 +9,8 @@ from replay.bf16 import Array, sum_of_squares
 from replay.checkpoints.tensors import StoredTensor
 
 WORD = np.dtype(np.uint64)
-PIECE_BYTES = 2**19
-"""Read from each version at a time: the two pieces stay in a core's own cache while they are worked on."""
+PIECE_BYTES = 2**20
+"""Read from each version at a time. The two pieces stay in cache; smaller ones leave threads waiting for the GIL."""
 FP32_RUN = 4096
 """Squares are summed in fp32 over runs this long, and the runs in doubles."""
 UPPER_HALF = np.uint32(0xFFFF0000)
