@@ -10,6 +10,7 @@ noise and attributes the step. The limit is one pass's matrix work at the best f
 
 import argparse
 import json
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -22,19 +23,21 @@ from benchmarks.speed.sites import CASES, Sites
 from benchmarks.synthetic import EPOCH
 
 MAIN_CONTESTANTS = 3
+TIMED_PRODUCTS = 20
 
 
-def matmul_rate(device: str) -> float:
-    """The best of a few large products on all cores, in operations a second."""
+def matmul_rates(device: str) -> list[float]:
+    """Of some large products on all cores, each in operations a second."""
     size = 2048 if device == "cpu" else 8192
     matrix = torch.randn(size, size, device=device)
-    product = torch.empty_like(matrix)
-    best = 0.0
-    for _ in range(8):
+    product = matrix @ matrix
+    float(product[0, 0])  # Reading a value waits for a GPU to finish.
+    rates = []
+    for _ in range(TIMED_PRODUCTS):
         began = time.perf_counter()
         float(torch.mm(matrix, matrix, out=product)[0, 0])
-        best = max(best, 2 * size**3 / (time.perf_counter() - began))
-    return best
+        rates.append(2 * size**3 / (time.perf_counter() - began))
+    return rates
 
 
 def _print_results(runs: dict[str, list[Measured]], limit: float, doctor_seconds: float) -> None:
@@ -56,16 +59,17 @@ def race(arguments: argparse.Namespace, folder: Path) -> None:
     sites.publish(CASES[arguments.case])
     child = ["-m", "benchmarks.speed", arguments.case, "--device", arguments.device, "--folder", folder, "--child"]
     runs: dict[str, list[Measured]] = {name: [] for name in list(CONTESTANTS)[: arguments.only]}
-    rate = matmul_rate(arguments.device)
+    rates = matmul_rates(arguments.device)
     for _ in range(arguments.rounds):
         for name, each in runs.items():
             each.append(measured([*child, name], folder))
-            rate = max(rate, matmul_rate(arguments.device))
+            rates += matmul_rates(arguments.device)
     doctor = measured(
         ["cli.py", "doctor", EPOCH, "--source", sites.green, "--device", arguments.device, "--json"], folder
     )
-    limit = CASES[arguments.case].flops() / rate
-    print(f"The limit is {limit:.1f} s, at {rate / 1e9:.0f} GFLOP/s.\n")
+    limit = CASES[arguments.case].flops() / max(rates)
+    print(f"The limit is {limit:.1f} s, at {max(rates) / 1e9:.0f} GFLOP/s.")
+    print(f"The bare products that gave that rate averaged {statistics.harmonic_mean(rates) / max(rates):.0%} of it.\n")
     _print_results(runs, limit, doctor.output["doctor"]["seconds"])
 
 
