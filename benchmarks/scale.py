@@ -5,8 +5,10 @@ import os
 import shutil
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
@@ -16,7 +18,8 @@ from benchmarks import synthetic
 from benchmarks.measuring import Measured, measured
 from benchmarks.synthetic import EIGHTH, EPOCH, NINE_B
 from replay import bf16
-from replay.audit.outcome.probes import probes_wanted
+from replay.audit.outcome.regression import regression_of
+from replay.audit.outcome.sign_fit import fit_signs
 from replay.checkpoints.folders import open_folder
 from replay.checkpoints.tensors import spans
 from replay.checkpoints.writing import rewrite
@@ -129,20 +132,31 @@ def weights(site: Path) -> None:
 
 
 def attribution(site: Path) -> None:
-    """The same audit of a bf16 turn with and without the fit, in processor time."""
+    """The fit's share of the processor time, in the audit of a bf16 turn."""
+    fit_seconds: list[float] = []
+
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            began = time.process_time()
+            result = function(*arguments, **keywords)
+            fit_seconds.append(time.process_time() - began)
+            return result
+
+        return call
+
     for groups, shape in ((9, {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4}), (250, {})):
         publisher = start(site / str(groups), "llama", **shape)
         publisher.publish(EPOCH, publisher.trainer(LIVELY, "bf16", sizes=(8,) * groups))
-        seconds = []
-        for probes in (0, probes_wanted(8 * groups)):
-            with (
-                patch("replay.audit.outcome.weights.probes_wanted", return_value=probes),
-                patch.dict(os.environ, REPLAY_CACHE=str(site / f"store-{probes}")),
-            ):
-                began, report = time.process_time(), replay.audit_turn(EPOCH, publisher.site, threads=1)
-                seconds.append(time.process_time() - began)
-        without, with_fit = seconds
-        print(f"{8 * groups:,} rollouts: {without:.1f} s without, {with_fit:.1f} s with (x{with_fit / without:.2f})")
+        fit_seconds.clear()
+        with (
+            patch.multiple(
+                "replay.audit.outcome.attribution", regression_of=timed(regression_of), fit_signs=timed(fit_signs)
+            ),
+            patch.dict(os.environ, REPLAY_CACHE=str(site / f"store-{groups}")),
+        ):
+            began, report = time.process_time(), replay.audit_turn(EPOCH, publisher.site, threads=1)
+            seconds = time.process_time() - began
+        print(f"{8 * groups:,} rollouts: the fit took {sum(fit_seconds):.1f} s of the audit's {seconds:.1f} s")
         print(report.check("weights.attribution").detail, flush=True)
 
 
