@@ -21,21 +21,24 @@ from benchmarks.measuring import Measured, measured
 from benchmarks.speed.contestants import CONTESTANTS
 from benchmarks.speed.sites import CASES, Sites
 from benchmarks.synthetic import EPOCH
+from replay.models.products import multiply, prefers_onednn
 
 MAIN_CONTESTANTS = 3
 TIMED_PRODUCTS = 20
 
 
 def matmul_rates(device: str) -> list[float]:
-    """Of some large products on all cores, each in operations a second."""
+    """Of some large products on all cores, each in operations a second, by the library that a replay would use."""
     size = 2048 if device == "cpu" else 8192
     matrix = torch.randn(size, size, device=device)
     product = matrix @ matrix
     float(product[0, 0])  # Reading a value waits for a GPU to finish.
+    by_onednn = device == "cpu" and prefers_onednn()
     rates = []
     for _ in range(TIMED_PRODUCTS):
         began = time.perf_counter()
-        float(torch.mm(matrix, matrix, out=product)[0, 0])
+        product = multiply(matrix, matrix) if by_onednn else torch.mm(matrix, matrix, out=product)
+        float(product[0, 0])
         rates.append(2 * size**3 / (time.perf_counter() - began))
     return rates
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from replay.bf16 import Array
 from replay.checkpoints.tensors import spans
+from replay.models.products import multiply, multiply_add
 
 GATHER_COST = 200
 """One probe's own sum over tokens takes as long as this many weights of a whole product."""
@@ -59,14 +60,14 @@ class Product:
     rounding: Rounding | None
 
     def _formed(self, rows: slice) -> Tensor:
-        product_OI = self.dy_TO[:, rows].T @ self.x_TI
+        product_OI = multiply(self.dy_TO[:, rows].T, self.x_TI)
         return self.rounding(product_OI) if self.rounding else product_OI
 
     def add_to(self, values: Tensor, rows: slice) -> None:
         if self.rounding or values.dtype != self.x_TI.dtype:
             values.add_(self._formed(rows))
         else:
-            values.addmm_(self.dy_TO[:, rows].T, self.x_TI)
+            multiply_add(values, self.dy_TO[:, rows].T, self.x_TI)
 
     def at(self, places: Places) -> Tensor:
         tokens, inputs = self.x_TI.shape

@@ -14,7 +14,7 @@ from torch import Tensor
 from replay.engine import limits
 from replay.engine.settings import Settings, local_ranks
 from replay.errors import InputError
-from replay.models import fused
+from replay.models import fused, products
 
 DEFAULT_MEMORY_SHARE = 0.8
 GPU_MEMORY_SHARE = 0.95
@@ -25,6 +25,10 @@ ALIGNMENT_BYTES = 64
 """As torch aligns its own tensors. A product's last bits can depend on it."""
 FIRST_GPU_WITH_BF16 = (8, 0)
 """Ampere's compute capability."""
+KERNEL_CACHE_SIZES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "1"}
+"""oneDNN keeps a kernel for each shape of product, and torch keeps more in each thread. Both keep 1,024 by default,
+which rollouts of varied lengths fill with a gigabyte that no memory plan counts. They read these at their first use."""
+LIBRARY_VARIABLES = ("MKL_ENABLE_INSTRUCTIONS", "MKL_CBWR", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
 
 
 def prototype(settings: Settings) -> Tensor:
@@ -51,7 +55,7 @@ def has_native_bf16(settings: Settings) -> bool:
     """Whether the device has instructions for bf16 products. Without them, rounded fp32 products are faster."""
     if settings.on_gpu:
         return torch.cuda.get_device_capability(prototype(settings).device) >= FIRST_GPU_WITH_BF16
-    capabilities: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # Older releases of torch cannot say.
+    capabilities = products.cpu_capabilities()
     return torch.backends.mkldnn.is_available() and any(map(capabilities.get, ("amx_bf16", "avx512_bf16")))
 
 
@@ -96,12 +100,11 @@ def describe(settings: Settings) -> dict[str, str]:
         "cpu_capability": torch.backends.cpu.get_cpu_capability(),
         "device": torch.cuda.get_device_name(settings.device) if settings.on_gpu else "cpu",
         "precision": settings.precision,
+        "fp32_products": "oneDNN" if products.prefers_onednn() and not settings.on_gpu else "torch's default",
         "bf16_products": "native" if has_native_bf16(settings) else "rounded fp32",
         **_delta_rule(settings),
     }
-    return description | {
-        name: os.environ[name] for name in ("MKL_ENABLE_INSTRUCTIONS", "MKL_CBWR") if name in os.environ
-    }
+    return description | {name: os.environ[name] for name in LIBRARY_VARIABLES if name in os.environ}
 
 
 def _delta_rule(settings: Settings) -> dict[str, str]:
@@ -127,6 +130,8 @@ def repeatable(settings: Settings) -> Iterator[None]:
     deterministic = torch.are_deterministic_algorithms_enabled()
     fills = deterministic_mode.fill_uninitialized_memory
     torch.set_num_threads(1)
+    for name, size in KERNEL_CACHE_SIZES.items():
+        os.environ.setdefault(name, size)
     if settings.on_gpu:
         deterministic_mode.fill_uninitialized_memory = False  # It would cost a kernel for each new tensor.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

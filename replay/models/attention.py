@@ -15,6 +15,7 @@ from replay.checkpoints.tensors import spans
 from replay.models.config import Architecture
 from replay.models.context import Context, Pullback, PullbackToMany, TileContext, along_rollouts
 from replay.models.ops import linear, linear_back, rms_norm
+from replay.models.products import multiply, multiply_add
 
 _PROJECTIONS = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 DIAGONAL_STEPS = 2
@@ -136,7 +137,7 @@ def _attend(
     def scored(tile: int, kv_2GSE: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
         for queries, keys, is_masked in _blocks(ctx, tile, tokens, kv_2GSE.shape[2]):
             rows = slice(queries.start * repeats, queries.stop * repeats)
-            scores_GMS = torch.bmm(q_GME[:, rows], kv_2GSE[0, :, keys].mT)
+            scores_GMS = multiply(q_GME[:, rows], kv_2GSE[0, :, keys].mT)
             if is_masked:
                 side = queries.stop - queries.start
                 mask = _future_mask(ctx.attention_block // DIAGONAL_STEPS, q_GME.dtype, q_GME.device)[
@@ -154,7 +155,7 @@ def _attend(
             shrink_GM1 = (top_GM1[:, rows] - new_top_GM1).exp_()
             top_GM1[:, rows] = new_top_GM1
             total_GM1[:, rows].mul_(shrink_GM1).add_(scores_GMS.sub_(new_top_GM1).exp_().sum(-1, keepdim=True))
-            o_GME[:, rows].mul_(shrink_GM1).baddbmm_(ctx.round(scores_GMS), kv_2GSE[1, :, keys])
+            multiply_add(o_GME[:, rows].mul_(shrink_GM1), ctx.round(scores_GMS), kv_2GSE[1, :, keys])
     ctx.round(o_GME.div_(total_GM1))
     log_total_GM1 = total_GM1.log_().add_(top_GM1)
 
@@ -167,10 +168,10 @@ def _attend(
             dkv = torch.zeros_like(kv_2GSE) if ctx.is_last else ctx.receive(f"dkv{tile}", ctx.tile + 1, consume=True)
             for rows, keys, scores_GMS in scored(tile, kv_2GSE):
                 p_GMS = scores_GMS.sub_(log_total_GM1[:, rows]).exp_()
-                dscores_GMS = torch.bmm(do_GME[:, rows], kv_2GSE[1, :, keys].mT).sub_(along_GM1[:, rows]).mul_(p_GMS)
-                dq_GME[:, rows].baddbmm_(ctx.round(dscores_GMS), kv_2GSE[0, :, keys])
-                dkv[0, :, keys].baddbmm_(dscores_GMS.mT, q_GME[:, rows])
-                dkv[1, :, keys].baddbmm_(ctx.round(p_GMS).mT, do_GME[:, rows])
+                dscores_GMS = multiply(do_GME[:, rows], kv_2GSE[1, :, keys].mT).sub_(along_GM1[:, rows]).mul_(p_GMS)
+                multiply_add(dq_GME[:, rows], ctx.round(dscores_GMS), kv_2GSE[0, :, keys])
+                multiply_add(dkv[0, :, keys], dscores_GMS.mT, q_GME[:, rows])
+                multiply_add(dkv[1, :, keys], ctx.round(p_GMS).mT, do_GME[:, rows])
             if tile < ctx.tile:
                 ctx.send(f"dkv{tile}", dkv)
         return dq_GME, dkv

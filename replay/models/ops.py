@@ -17,6 +17,7 @@ from torch.nn.functional import silu
 
 from replay.models.context import Context, Pullback
 from replay.models.model import DOWN, UP
+from replay.models.products import multiply, multiply_add
 
 
 def is_narrow(matrix: Tensor) -> bool:
@@ -26,7 +27,7 @@ def is_narrow(matrix: Tensor) -> bool:
 
 def times(x_TI: Tensor, matrix_IO: Tensor) -> Tensor:
     """x @ matrix, in the replay's number type."""
-    return (x_TI.bfloat16() @ matrix_IO).float() if is_narrow(matrix_IO) else x_TI @ matrix_IO
+    return (x_TI.bfloat16() @ matrix_IO).float() if is_narrow(matrix_IO) else multiply(x_TI, matrix_IO)
 
 
 def rounded_times(ctx: Context, x_TI: Tensor, matrix_IO: Tensor) -> Tensor:
@@ -39,7 +40,7 @@ def _add_times(ctx: Context, total_TO: Tensor, x_TI: Tensor, matrix_IO: Tensor) 
     if is_narrow(matrix_IO):
         total_TO.copy_(total_TO.bfloat16().addmm_(x_TI.bfloat16(), matrix_IO))
     else:
-        ctx.round(total_TO.addmm_(x_TI, matrix_IO))
+        ctx.round(multiply_add(total_TO, x_TI, matrix_IO))
 
 
 def linear(ctx: Context, name: str, x_TI: Tensor) -> Tensor:

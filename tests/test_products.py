@@ -1,0 +1,111 @@
+"""fp32 products by oneDNN: when it is chosen, that it gives the same results, and that its kernels do not pile up."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+
+from replay.checkpoints.folders import open_folder
+from replay.engine import machine
+from replay.engine.engine import Engine
+from replay.engine.settings import Settings
+from replay.models import products
+from replay.models.model import Model
+from replay.progress import Progress
+from replay.store.store import Store
+from replay.training.rows import Readout
+from simulator.models import make_checkpoint
+from tests.helpers import python
+from tests.test_packs import TERMS, TILING
+
+pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+
+LAYOUTS = {
+    "plain": lambda values: values,
+    "transposed": lambda values: values.mT.contiguous().mT,
+    "with gaps": lambda values: torch.cat([values, values], -1)[..., : values.shape[-1]],
+}
+MANY_SHAPES = """
+import torch
+from replay.engine import machine
+from replay.engine.settings import Settings
+from replay.models import products
+
+with machine.repeatable(Settings()):
+    for rows in (33, 33, *range(34, 134), 33):
+        products._by_onednn(torch.ones(rows, 40), torch.ones(40, 48))
+"""
+
+
+def use_onednn(monkeypatch):
+    """For products of any size, on any processor. Returns a list that grows with each one."""
+    calls, by_onednn = [], products._by_onednn
+    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(products, "LEAST_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(products, "LEAST_SIDE", 1)
+    monkeypatch.setattr(products, "_by_onednn", lambda *factors: calls.append(1) or by_onednn(*factors))
+    return calls
+
+
+@pytest.mark.parametrize("batch", [(), (1,), (3,)])
+@pytest.mark.parametrize("right_layout", LAYOUTS)
+@pytest.mark.parametrize("left_layout", LAYOUTS)
+def test_any_layout_gives_the_product(monkeypatch, left_layout, right_layout, batch):
+    calls, random = use_onednn(monkeypatch), np.random.default_rng(0)
+    a, b, c = (random.standard_normal((*batch, *shape), np.float32) for shape in ((37, 50), (50, 70), (37, 70)))
+    left, right = LAYOUTS[left_layout](torch.tensor(a)), LAYOUTS[right_layout](torch.tensor(b))
+    expected, total = a.astype(float) @ b, LAYOUTS["with gaps"](torch.tensor(c))
+    np.testing.assert_allclose(products.multiply(left, right), expected, atol=5e-5)
+    products.multiply_add(total, left, right)
+    np.testing.assert_allclose(total, c + expected, atol=5e-5)
+    assert len(calls) == 2 * np.prod(batch)
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "variable", "is_chosen"),
+    [
+        ("AMD EPYC", "AVX512", None, True),
+        ("AMD EPYC", "AVX2", None, False),
+        ("Intel Xeon", "AVX512", None, False),
+        ("AMD EPYC", "AVX512", "ONEDNN_DEFAULT_FPMATH_MODE", False),
+        ("AMD EPYC", "AVX512", "DNNL_DEFAULT_FPMATH_MODE", False),
+    ],
+)
+def test_the_processor_decides_and_the_report_says_so(monkeypatch, name, capability, variable, is_chosen):
+    monkeypatch.setattr(products, "prefers_onednn", products.prefers_onednn.__wrapped__)
+    monkeypatch.setattr(products, "cpu_capabilities", lambda: {"cpu_name": name})
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    if variable:
+        monkeypatch.setenv(variable, "BF16")
+    assert (machine.describe(Settings())["fp32_products"] == "oneDNN") == is_chosen
+
+
+def test_a_gradient_is_the_same_and_keeps_its_bytes(monkeypatch, tmp_path):
+    model = Model.of(open_folder(make_checkpoint(tmp_path / "model", "qwen3_5_text"), Progress()))
+
+    def gradient(**options):
+        engine = Engine(Settings(forced_tiling=TILING, **options), Store(), Progress())
+        with engine.gradient(model, frozenset(model.tensors), TERMS, Readout()) as (found, _):
+            return np.concatenate([found.read(name, 0, tensor.size) for name, tensor in model.tensors.items()])
+
+    exact = gradient(precision="fp64")
+    calls = use_onednn(monkeypatch)
+    assert np.array_equal(gradient(precision="fp64"), exact)
+    assert not calls
+    found = gradient(threads=1)
+    assert calls
+    assert np.linalg.norm(found - exact) < 1e-5 * np.linalg.norm(exact)
+    assert np.array_equal(gradient(threads=3), found)
+    assert np.array_equal(gradient(threads=2, max_memory=10**6), found)
+
+
+@pytest.mark.parametrize("capacity", [None, "1024"], ids=["ours", "the user's"])
+def test_kernels_of_past_shapes_are_let_go(capacity):
+    env = {name: value for name, value in os.environ.items() if name not in machine.KERNEL_CACHE_SIZES}
+    env |= {"ONEDNN_VERBOSE": "profile_create"} | (
+        dict.fromkeys(machine.KERNEL_CACHE_SIZES, capacity) if capacity else {}
+    )
+    lines = python("-c", MANY_SHAPES, env=env).stdout.splitlines()
+    compiled = [line for line in lines if "cache_miss" in line and "mb33ic40oc48" in line]
+    assert len(compiled) == (1 if capacity else 2)
