@@ -30,11 +30,10 @@ MANY_SHAPES = """
 import torch
 from replay.engine import machine
 from replay.engine.settings import Settings
-from replay.models import products
 
 with machine.repeatable(Settings()):
     for rows in (33, 33, *range(34, 134), 33):
-        products._by_onednn(torch.ones(rows, 40), torch.ones(40, 48))
+        torch.ones(rows, 40).bfloat16() @ torch.ones(40, 48).bfloat16()
 """
 
 
@@ -43,7 +42,7 @@ def use_onednn(monkeypatch):
     calls, by_onednn = [], products._by_onednn
     monkeypatch.setattr(products, "prefers_onednn", lambda: True)
     monkeypatch.setattr(products, "LEAST_MULTIPLICATIONS", 1)
-    monkeypatch.setattr(products, "LEAST_SIDE", 1)
+    monkeypatch.setattr(products, "SIDE_STEP", 1)
     monkeypatch.setattr(products, "_by_onednn", lambda *factors: calls.append(1) or by_onednn(*factors))
     return calls
 
@@ -63,6 +62,24 @@ def test_any_layout_gives_the_product(monkeypatch, left_layout, right_layout, ba
 
 
 @pytest.mark.parametrize(
+    ("m", "k", "n", "is_sent"),
+    [(512, 512, 256, True), (511, 512, 512, False), (512, 511, 512, False), (128, 128, 128, False)],
+)
+def test_only_large_products_of_round_shapes_are_sent(monkeypatch, m, k, n, is_sent):
+    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(products, "_by_onednn", lambda *_: None)
+    assert (products.multiply(torch.ones(m, k), torch.ones(k, n)) is None) == is_sent
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_onednn_never_meets_a_matrix_with_gaps(monkeypatch, layout):
+    use_onednn(monkeypatch)
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", lambda _, weight, *rest: weight)
+    weight = products.multiply(torch.ones(4, 5), LAYOUTS[layout](torch.ones(5, 6)))
+    assert weight.is_contiguous() or weight.T.is_contiguous()
+
+
+@pytest.mark.parametrize(
     ("name", "capability", "variable", "is_chosen"),
     [
         ("AMD EPYC", "AVX512", None, True),
@@ -79,6 +96,7 @@ def test_the_processor_decides_and_the_report_says_so(monkeypatch, name, capabil
     if variable:
         monkeypatch.setenv(variable, "BF16")
     assert (machine.describe(Settings())["fp32_products"] == "oneDNN") == is_chosen
+    assert machine.describe(Settings("fp64"))["fp32_products"] != "oneDNN"
 
 
 def test_a_gradient_is_the_same_and_keeps_its_bytes(monkeypatch, tmp_path):
@@ -100,6 +118,7 @@ def test_a_gradient_is_the_same_and_keeps_its_bytes(monkeypatch, tmp_path):
     assert np.array_equal(gradient(threads=2, max_memory=10**6), found)
 
 
+@pytest.mark.skipif(not machine.has_native_bf16(Settings()), reason="this processor has no bf16 products")
 @pytest.mark.parametrize("capacity", [None, "1024"], ids=["ours", "the user's"])
 def test_kernels_of_past_shapes_are_let_go(capacity):
     env = {name: value for name, value in os.environ.items() if name not in machine.KERNEL_CACHE_SIZES}
@@ -107,5 +126,5 @@ def test_kernels_of_past_shapes_are_let_go(capacity):
         dict.fromkeys(machine.KERNEL_CACHE_SIZES, capacity) if capacity else {}
     )
     lines = python("-c", MANY_SHAPES, env=env).stdout.splitlines()
-    compiled = [line for line in lines if "cache_miss" in line and "mb33ic40oc48" in line]
+    compiled = [line for line in lines if "cache_miss" in line and ",33x40:40x48" in line]
     assert len(compiled) == (1 if capacity else 2)

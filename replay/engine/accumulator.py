@@ -21,6 +21,7 @@ from replay.engine.addends import Addend, Places
 from replay.engine.blocks import Block, Piece
 from replay.engine.settings import Tiling
 from replay.engine.workers import Workers
+from replay.models.products import SIDE_STEP
 from replay.store.files import atomic
 
 HEADER_BYTES = 8
@@ -133,8 +134,9 @@ class Accumulator:
             return [_Share(slice(None), summed, places(positions), sums_UP)] if len(positions) else []
         gradient = summed.view(piece.shape)
         width = piece.size // piece.shape[0]
+        height = max(1, self._tiling.gradient_values // width)
         shares = []
-        for start, stop in spans(piece.shape[0], max(1, self._tiling.gradient_values // width)):
+        for start, stop in spans(piece.shape[0], height - height % SIDE_STEP or height):
             first, last = np.searchsorted(positions, [start * width, stop * width])
             own = places(positions[first:last] - start * width)
             shares.append(_Share(slice(start, stop), gradient[start:stop], own, sums_UP[:, first:last]))

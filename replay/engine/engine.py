@@ -28,7 +28,7 @@ from replay.store.store import Store
 from replay.training.rows import Readout, Scores, TokenRow
 from replay.version import __version__
 
-ARITHMETIC_VERSION = 5
+ARITHMETIC_VERSION = 6
 """Part of the key of cached scores and resume points. Raise it with any change to a layer's arithmetic."""
 
 

@@ -27,7 +27,7 @@ FIRST_GPU_WITH_BF16 = (8, 0)
 """Ampere's compute capability."""
 KERNEL_CACHE_SIZES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "1"}
 """oneDNN keeps a kernel for each shape of product, and torch keeps more in each thread. Both keep 1,024 by default,
-which rollouts of varied lengths fill with a gigabyte that no memory plan counts. They read these at their first use."""
+which bf16 products of varied lengths fill with a gigabyte that no memory plan counts. Each is read at first use."""
 LIBRARY_VARIABLES = ("MKL_ENABLE_INSTRUCTIONS", "MKL_CBWR", "ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA")
 
 
@@ -94,13 +94,14 @@ def free_host_bytes(settings: Settings) -> int:
 
 def describe(settings: Settings) -> dict[str, str]:
     """All that can change a replay's bytes, besides its inputs."""
+    uses_onednn = products.prefers_onednn() and not settings.on_gpu and settings.precision != "fp64"
     description = {
         "torch": str(torch.__version__),
         "machine": platform.machine(),
         "cpu_capability": torch.backends.cpu.get_cpu_capability(),
         "device": torch.cuda.get_device_name(settings.device) if settings.on_gpu else "cpu",
         "precision": settings.precision,
-        "fp32_products": "oneDNN" if products.prefers_onednn() and not settings.on_gpu else "torch's default",
+        "fp32_products": "oneDNN" if uses_onednn else "torch's default",
         "bf16_products": "native" if has_native_bf16(settings) else "rounded fp32",
         **_delta_rule(settings),
     }

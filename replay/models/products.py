@@ -6,6 +6,7 @@ The choice follows from the processor and the shapes, never from a timing, so it
 Shapes: [M, K] times [K, N], or a batch of those.
 """
 
+import math
 import os
 from functools import cache
 from typing import Any
@@ -15,7 +16,8 @@ from torch import Tensor
 
 LEAST_MULTIPLICATIONS = 2**26
 """oneDNN compiles a kernel for each new shape, which a smaller product does not repay."""
-LEAST_SIDE = 32
+SIDE_STEP = 64
+"""Each side must be a multiple of this. A kernel takes about 1 MB, and each rollout's last tile would need its own."""
 FPMATH_VARIABLES = ("ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE")
 """Either can make oneDNN round fp32 factors to bf16."""
 
@@ -37,8 +39,8 @@ def prefers_onednn() -> bool:
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     m, k, n = *left.shape[-2:], right.shape[-1]
-    is_large = m * k * n >= LEAST_MULTIPLICATIONS and min(m, k, n) >= LEAST_SIDE
-    return is_large and left.dtype == torch.float32 and left.device.type == "cpu" and prefers_onednn()
+    shape_suits = m * k * n >= LEAST_MULTIPLICATIONS and math.gcd(m, k, n) % SIDE_STEP == 0
+    return shape_suits and left.dtype == torch.float32 and left.device.type == "cpu" and prefers_onednn()
 
 
 def _by_onednn(left_MK: Tensor, right_KN: Tensor) -> Tensor:
@@ -53,8 +55,10 @@ def multiply(left: Tensor, right: Tensor) -> Tensor:
         return left @ right
     if left.dim() == 2:
         return _by_onednn(left, right)
-    products = [_by_onednn(*pair) for pair in zip(left, right, strict=True)]
-    return torch.stack(products) if len(products) > 1 else products[0][None]
+    product = left.new_empty(*left.shape[:-1], right.shape[-1])
+    for product_MN, left_MK, right_KN in zip(product, left, right, strict=True):
+        product_MN.copy_(_by_onednn(left_MK, right_KN))
+    return product
 
 
 def multiply_add(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
