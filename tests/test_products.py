@@ -42,41 +42,48 @@ def use_onednn(monkeypatch):
     calls, by_onednn = [], products._by_onednn
     monkeypatch.setattr(products, "prefers_onednn", lambda: True)
     monkeypatch.setattr(products, "LEAST_MULTIPLICATIONS", 1)
-    monkeypatch.setattr(products, "SIDE_STEP", 1)
+    monkeypatch.setattr(products, "SIDE_STEP", 2)
+    monkeypatch.setattr(products, "PADDING_STEP", 4)
     monkeypatch.setattr(products, "_by_onednn", lambda *factors: calls.append(1) or by_onednn(*factors))
     return calls
 
 
+@pytest.mark.parametrize(("m", "k", "n"), [(36, 50, 70), (37, 50, 70), (36, 49, 70), (37, 49, 69)])
 @pytest.mark.parametrize("batch", [(), (1,), (3,)])
 @pytest.mark.parametrize("right_layout", LAYOUTS)
 @pytest.mark.parametrize("left_layout", LAYOUTS)
-def test_any_layout_gives_the_product(monkeypatch, left_layout, right_layout, batch):
+def test_any_layout_gives_the_product(monkeypatch, left_layout, right_layout, batch, m, k, n):
     calls, random = use_onednn(monkeypatch), np.random.default_rng(0)
-    a, b, c = (random.standard_normal((*batch, *shape), np.float32) for shape in ((37, 50), (50, 70), (37, 70)))
+    a, b, c = (random.standard_normal((*batch, *shape), np.float32) for shape in ((m, k), (k, n), (m, n)))
     left, right = LAYOUTS[left_layout](torch.tensor(a)), LAYOUTS[right_layout](torch.tensor(b))
     expected, total = a.astype(float) @ b, LAYOUTS["with gaps"](torch.tensor(c))
-    np.testing.assert_allclose(products.multiply(left, right), expected, atol=5e-5)
+    found = products.multiply(left, right)
+    np.testing.assert_allclose(found, expected, atol=5e-5)
+    assert found.is_contiguous()
+    assert found.untyped_storage().nbytes() == found.nbytes
     products.multiply_add(total, left, right)
     np.testing.assert_allclose(total, c + expected, atol=5e-5)
     assert len(calls) == 2 * np.prod(batch)
 
 
-@pytest.mark.parametrize(
-    ("m", "k", "n", "is_sent"),
-    [(512, 512, 256, True), (511, 512, 512, False), (512, 511, 512, False), (128, 128, 128, False)],
-)
-def test_only_large_products_of_round_shapes_are_sent(monkeypatch, m, k, n, is_sent):
+def test_onednn_meets_only_large_products_and_few_shapes(monkeypatch):
+    shapes, linear = set(), torch.ops.mkldnn._linear_pointwise
     monkeypatch.setattr(products, "prefers_onednn", lambda: True)
-    monkeypatch.setattr(products, "_by_onednn", lambda *_: None)
-    assert (products.multiply(torch.ones(m, k), torch.ones(k, n)) is None) == is_sent
+    monkeypatch.setattr(
+        torch.ops.mkldnn, "_linear_pointwise", lambda x, *rest: shapes.add(tuple(x.shape)) or linear(x, *rest)
+    )
+    for m, k in ((64, 128), (260, 640), (401, 576), (470, 576), (511, 576), (512, 511)):
+        products.multiply(torch.ones(m, k), torch.ones(k, 512))
+    assert shapes == {(512, 576), (512, 512)}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_onednn_never_meets_a_matrix_with_gaps(monkeypatch, layout):
     use_onednn(monkeypatch)
-    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", lambda _, weight, *rest: weight)
-    weight = products.multiply(torch.ones(4, 5), LAYOUTS[layout](torch.ones(5, 6)))
-    assert weight.is_contiguous() or weight.T.is_contiguous()
+    weights = []
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", lambda x, weight, *_: weights.append(weight) or x)
+    products.multiply(torch.ones(6, 4), LAYOUTS[layout](torch.ones(4, 4)))
+    assert weights[0].is_contiguous() or weights[0].T.is_contiguous()
 
 
 @pytest.mark.parametrize(

@@ -13,11 +13,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 LEAST_MULTIPLICATIONS = 2**26
 """oneDNN compiles a kernel for each new shape, which a smaller product does not repay."""
 SIDE_STEP = 64
-"""Each side must be a multiple of this. A kernel takes about 1 MB, and each rollout's last tile would need its own."""
+PADDING_STEP = 256
+"""A side that is no multiple of the first is padded to one of the second. A kernel takes about 1 MB, and each rollout's
+last tile would otherwise need its own."""
+MOST_PADDED_WORK = 1.5
 FPMATH_VARIABLES = ("ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE")
 """Either can make oneDNN round fp32 factors to bf16."""
 
@@ -37,16 +41,29 @@ def prefers_onednn() -> bool:
     )
 
 
+def _padded(side: int) -> int:
+    return side if side % SIDE_STEP == 0 else side + -side % PADDING_STEP
+
+
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
-    m, k, n = *left.shape[-2:], right.shape[-1]
-    shape_suits = m * k * n >= LEAST_MULTIPLICATIONS and math.gcd(m, k, n) % SIDE_STEP == 0
+    sides = *left.shape[-2:], right.shape[-1]
+    work = math.prod(sides)
+    shape_suits = work >= LEAST_MULTIPLICATIONS and math.prod(map(_padded, sides)) <= MOST_PADDED_WORK * work
     return shape_suits and left.dtype == torch.float32 and left.device.type == "cpu" and prefers_onednn()
 
 
+def _factor(matrix: Tensor) -> Tensor:
+    """Padded with zeros, and with no gaps in memory: those would get a reference kernel, which is far slower."""
+    more_rows, more_columns = (_padded(side) - side for side in matrix.shape)
+    if more_rows or more_columns:
+        matrix = pad(matrix, (0, more_columns, 0, more_rows))
+    return matrix if matrix.T.is_contiguous() else matrix.contiguous()
+
+
 def _by_onednn(left_MK: Tensor, right_KN: Tensor) -> Tensor:
-    if not right_KN.T.is_contiguous():
-        right_KN = right_KN.contiguous()  # A matrix with gaps gets a reference kernel, which is far slower.
-    return torch.ops.mkldnn._linear_pointwise(left_MK, right_KN.T, None, "none", [], "")
+    product = torch.ops.mkldnn._linear_pointwise(_factor(left_MK), _factor(right_KN).T, None, "none", [], "")
+    product_MN = product[: len(left_MK), : right_KN.shape[1]]
+    return product if product.shape == product_MN.shape else product_MN.clone()
 
 
 def multiply(left: Tensor, right: Tensor) -> Tensor:
