@@ -135,8 +135,10 @@ class Accumulator:
         gradient = summed.view(piece.shape)
         width = piece.size // piece.shape[0]
         height = max(1, self._tiling.gradient_values // width)
+        if height > SIDE_STEP:
+            height -= height % SIDE_STEP  # A share's product then needs no padding.
         shares = []
-        for start, stop in spans(piece.shape[0], height - height % SIDE_STEP or height):
+        for start, stop in spans(piece.shape[0], height):
             first, last = np.searchsorted(positions, [start * width, stop * width])
             own = places(positions[first:last] - start * width)
             shares.append(_Share(slice(start, stop), gradient[start:stop], own, sums_UP[:, first:last]))
