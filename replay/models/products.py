@@ -1,6 +1,6 @@
 """Matrix products, by the faster of torch's two CPU libraries.
 
-torch gives fp32 products to MKL, which uses AVX-512 on Intel's processors only. On AMD's, oneDNN is twice as fast.
+torch gives fp32 products to MKL, which uses AVX-512 on Intel's CPUs only. On AMD's Zen 5, oneDNN is twice as fast.
 The choice follows from the processor and the shapes, never from a timing, so it is the same in every run.
 
 Shapes: [M, K] times [K, N], or a batch of those.
