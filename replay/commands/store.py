@@ -6,8 +6,8 @@ from rich.console import Console
 
 from replay.commands import shared
 from replay.commands.shared import Output, option
+from replay.rendering.grid import Grid
 from replay.rendering.terminal import plain, show_grid
-from replay.rendering.views import Grid
 from replay.report import Report
 from replay.store import upkeep
 from replay.store.store import Store

@@ -10,7 +10,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from replay.rendering.views import Grid, badge, grids, headline, label, ranked
+from replay.rendering.grid import Grid
+from replay.rendering.views import badge, grids, headline, label, ranked
 from replay.report import Report
 from replay.trust import Check
 from replay.wording import count, printable

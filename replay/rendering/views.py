@@ -1,10 +1,9 @@
 """The parts of a report that the terminal and the HTML page both show."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from replay.hashing import is_sha256
+from replay.rendering.grid import Grid, grid_of
 from replay.report import Report
 from replay.trust import Check
 
@@ -18,14 +17,6 @@ COMPARISONS = {
     "consistent": ("same", "The new run gave the old one's results."),
     "mismatch": ("different", "The new run did not give the old one's results."),
 }
-
-
-@dataclass(frozen=True)
-class Grid:
-    title: str
-    columns: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    latest_last: bool = False
 
 
 def label(check: Check) -> str:
@@ -56,23 +47,6 @@ def headline(report: Report) -> str:
     return report.subject + (f" ({decision.upper()})" if decision else "")
 
 
-def _cell(value: Any) -> str:
-    if is_sha256(value):
-        return value[:12]
-    if isinstance(value, float):
-        return f"{value:.4g}"
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    return "-" if value is None else f"{value:,}" if type(value) is int and value > 9999 else str(value)
-
-
-def _grid(title: str, rows: Sequence[dict[str, Any]], keys: str, latest_last: bool = False) -> Iterator[Grid]:
-    names = keys.split()
-    if rows:
-        cells = [[_cell(row.get(key)) for key in names] for row in rows]
-        yield Grid(title, [key.replace("_", " ") for key in names], cells, latest_last)
-
-
 def _stage_grid(sections: dict[str, Any]) -> Iterator[Grid]:
     """Each recorded step's result by stage."""
     steps = [each["step"] for each in sections.get("steps", [sections]) if each.get("step")]
@@ -84,22 +58,22 @@ def _stage_grid(sections: dict[str, Any]) -> Iterator[Grid]:
 def _diff_grid(rows: Sequence[dict[str, Any]]) -> Iterator[Grid]:
     """JSON has no NaN, so a gap that is not finite is null there, and is spelt out here."""
     shown = [row | {"largest_gap": "NaN or infinite"} if row.get("not_finite") else row for row in rows]
-    yield from _grid("Tensors that differ", shown, "name differing largest_gap moved agreement update_cosine")
+    yield from grid_of("Tensors that differ", shown, "name differing largest_gap moved agreement update_cosine")
 
 
 def grids(report: Report) -> Iterator[Grid]:
     sections = report.sections
     sql, diff = sections.get("sql") or {}, sections.get("diff") or {}
-    yield from _grid("Turns", sections.get("turns", ()), "epoch verdict decision note", True)
-    yield from _grid("Rounds", sections.get("rounds", ()), "round verdict decision winner_uid note", True)
-    yield from _grid(
+    yield from grid_of("Turns", sections.get("turns", ()), "epoch verdict decision note", True)
+    yield from grid_of("Rounds", sections.get("rounds", ()), "round verdict decision winner_uid note", True)
+    yield from grid_of(
         "Entries", (sections.get("gate") or {}).get("entries", ()), "uid status delta se z anchor_z cap_rate tasks"
     )
-    yield from _grid(
+    yield from grid_of(
         "Timeline", sections.get("round_timeline", ()), "round outcome uid z retest paid in_head new_head", True
     )
     yield from _stage_grid(sections)
-    yield from _grid("Timeline", sections.get("timeline", ()), "epoch uid decision z cap head candidate note", True)
+    yield from grid_of("Timeline", sections.get("timeline", ()), "epoch uid decision z cap head candidate note", True)
     yield from _diff_grid(diff.get("tensors", ()))
-    yield from _grid("By difficulty", sql.get("by_difficulty", ()), "difficulty questions correct accuracy soft_f1")
-    yield from _grid("Systems", sql.get("systems", ()), "file correct accuracy soft_f1")
+    yield from grid_of("By difficulty", sql.get("by_difficulty", ()), "difficulty questions correct accuracy soft_f1")
+    yield from grid_of("Systems", sql.get("systems", ()), "file correct accuracy soft_f1")
