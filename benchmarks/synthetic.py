@@ -101,13 +101,17 @@ def publish_untrained(
     tasks: list[Task],
     sgd: dict[str, Any] | None = None,
     candidate: Path | None = None,
+    admitted: dispatch.Admitted | None = None,
 ) -> None:
-    """A turn that no trainer ran, so it states no log-probs or norms: it can be replayed, but not confirmed."""
+    """A turn that no trainer ran, so it states no log-probs or norms: it can be replayed, but not confirmed.
+
+    `admitted` stands in for the tasks' plain native documents.
+    """
     trainer = Trainer(head, reference, tasks, RULES)
     records = [{"loss": 0.0, "loss_tokens": len(row.reply.tokens)} for row in trainer.rows]
     vars(trainer)["honest"] = records, {}
     header = {"epoch": f"e{EPOCH}", "checkpoint": head.name}
-    admitted = dispatch.native(tasks, EPOCH, header, Signer("benchmark"), miner_key(1))
+    admitted = admitted or dispatch.native(tasks, EPOCH, header, Signer("benchmark"), miner_key(1))
     training = report.training(trainer, admitted.groups, reference.name, {"norm": None, "sgd": sgd or {}})
     del training["objective_loss"], training["microbatch"]
     files = json.loads(candidate.with_suffix(".json").read_text())["files"] if candidate else {"withheld": "0" * 64}

@@ -181,6 +181,14 @@ def resting_on(assumption: str | None, checks: Iterable[Check]) -> list[Check]:
     ]
 
 
+def as_advice(checks: Iterable[Check]) -> list[Check]:
+    """For checks that describe something beside the question. They are no ground for a verdict, and block none."""
+    return [
+        replace(each, status="warn" if each.status == "fail" else each.status, advice=True, undecided=False)
+        for each in checks
+    ]
+
+
 def over_many(check_id: str, results: Mapping[str, Check], proved: str, noun: str = "round") -> Check:
     """One check for the same check of many steps, each given by its name. `proved` has a place for how many passed."""
     findings = []

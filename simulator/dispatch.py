@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from simulator.batches import Task
+from simulator.contract import ENVIRONMENT, Contract
 from simulator.trainer import Rules
 from simulator.wire import Json, Signer, compact, hashed, named
 
@@ -46,11 +47,14 @@ def _group(task: Task, task_id: str, admission: str, with_rewards: bool) -> Json
     return {"task_id": task_id, "prompt": task.prompt, "admission_sha256": admission, "trajectories": rows}
 
 
-def native(tasks: list[Task], epoch: int, header: Json, signer: Signer, miner: str) -> Admitted:
+def native(
+    tasks: list[Task], epoch: int, header: Json, signer: Signer, miner: str, contract: Contract | None = None
+) -> Admitted:
+    """Without a sampling contract, the documents have no receipts."""
     selected, groups, files = [], [], {}
     bound = {"epoch": header["epoch"], "checkpoint": header["checkpoint"]}
     for slot, task in enumerate(tasks):
-        about = {"env_id": "toy_sums", "environment_version": "1", "task_hash": hashed(task.text)}
+        about = ENVIRONMENT | {"task_hash": hashed(task.text)}
         rollouts, results = [], []
         for nonce, reply in enumerate(task.replies):
             grade = {"classification": CLASSES[reply.outcome], "stop_reason": "budget" if reply.capped else "eos"}
@@ -62,7 +66,10 @@ def native(tasks: list[Task], epoch: int, header: Json, signer: Signer, miner: s
                 result | {"native_classification": grade["classification"], "done": True, "observations": []}
             )
         batch = bound | about | {"index": task.index, "rollouts": rollouts}
-        raw = compact(bound | {"slot": slot, "miner": miner, "batch": batch})
+        document = bound | {"slot": slot, "miner": miner, "batch": batch}
+        if contract:
+            contract.stamp(document)
+        raw = compact(document)
         url = f"/k1/turns/{epoch}/docs/{slot}-{hashed(raw)[:12]}.json"
         files[url[1:]] = raw
         selected.append(
@@ -74,7 +81,7 @@ def native(tasks: list[Task], epoch: int, header: Json, signer: Signer, miner: s
         admission = bound | {
             "version": "affine-mimo-native-training-projection-v1",
             "document_sha256": hashed(raw),
-            "contract_sha256": named(CONTRACT),
+            "contract_sha256": named(contract.group_contract if contract else CONTRACT),
             "trusted_prompt": task.prompt,
             "task": about | {"index": task.index},
             "native_results": [r | shared | {"output": x.tokens} for r, x in zip(results, task.replies, strict=True)],

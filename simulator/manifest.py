@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from simulator import dispatch, gates, report
+from simulator.contract import Contract
 from simulator.trainer import Rules
 from simulator.wire import Json, Signer, compact, folder_hashes, named, write
 
@@ -43,14 +44,22 @@ def announcement(epoch: int, head: str, step: int, rules: Rules, last_rules: Rul
     }
 
 
-def write_chain(site: Path, signer: Signer, folder: Path, parent: str, urls: Json, *, later_shape: bool) -> None:
-    """`later_shape` chooses the second form that the real run has given the head's authorization."""
+def with_contract(announced: Json, contract: Contract) -> Json:
+    terms = {key: contract.opening()[key] for key in ("epoch", "max_batches", "sampling_contract", "group_contract")}
+    return announced | terms | {"training": announced["training"] | {"sampling": contract.settings}}
+
+
+def write_chain(
+    site: Path, signer: Signer, folder: Path, parent: str, urls: Json, terms: Json, *, later_shape: bool
+) -> None:
+    """`terms` go into the opening. `later_shape` chooses the second form of the head's authorization."""
     head = {"id": folder.name, "files": folder_hashes(folder)}
     authorization = signer.envelope({"run_id": RUN_ID, "checkpoint": head, "input_checkpoint": parent})
     if later_shape:
         authorization = signer.hex_envelope({"run_id": RUN_ID, "checkpoint_id": folder.name})
-    payload = {"checkpoint": head | {"read_urls": urls}, "mimo_checkpoint_authorization": authorization}
+    payload = terms | {"checkpoint": head | {"read_urls": urls}, "mimo_checkpoint_authorization": authorization}
     opening = signer.envelope(payload)
     write(site / "open/opening.json", compact(opening))
     current = {"checkpoint": folder.name, "manifest_url": "/open/opening.json", "manifest_sha256": named(opening)}
+    current |= {"epoch": terms["epoch"]} if terms else {}
     write(site / "open/current.json", signer.envelope(current))

@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from simulator import dispatch, gates, indexes, manifest, optimizer, report
 from simulator.batches import Task, make_batch
+from simulator.contract import Contract
 from simulator.lies import HONEST, Lie
 from simulator.manifest import RUN_ID
 from simulator.models import make_checkpoint
@@ -37,6 +38,8 @@ class Publisher:
         self.last_rules: Rules | None = None
         self.has_later_authorization = False
         self.master: Tensors | None = None
+        self.contract: Contract | None = None
+        """Of the last turn."""
         self.uploads: dict[int, dict[str, bytes]] = {}
         """What miners sent, published or not."""
 
@@ -62,6 +65,20 @@ class Publisher:
         tasks = tasks or make_batch(self.tokenizer, seed, list(sizes), rules.cap)
         return kind(self.folder(self.head), self.folder(self.reference), tasks, rules, precision)
 
+    def contract_of(self, epoch: int, cap: int, group_size: int, **terms: Any) -> Contract:
+        """The sampling contract of the next turn."""
+        return Contract(
+            epoch=f"{RUN_ID}-e{epoch:06d}",
+            run_id=RUN_ID,
+            head_files=folder_hashes(self.folder(self.head)),
+            miner=indexes.miner_key(len(self.history) + 1),
+            cap=cap,
+            vocabulary=self.tokenizer.get_vocab_size(),
+            end_tokens=tuple(map(self.tokenizer.token_to_id, ("<|im_end|>", "<|endoftext|>"))),
+            group_size=group_size,
+            **terms,
+        )
+
     def publish(
         self,
         epoch: int,
@@ -73,6 +90,7 @@ class Publisher:
         lie: Lie = HONEST,
         judging: str = "in turn",
         odd_file: bool = False,
+        contract: Contract | None = None,
     ) -> Json:
         """Announce, train, judge and publish one turn. A GREEN becomes the head, unless it is judged in parallel.
 
@@ -89,7 +107,7 @@ class Publisher:
         if free_file:
             admitted = dispatch.free_file(tasks, epoch, header, self.signer, seat, trainer.rules, odd=odd_file)
         else:
-            admitted = dispatch.native(tasks, epoch, header, self.signer, indexes.miner_key(uid))
+            admitted = dispatch.native(tasks, epoch, header, self.signer, indexes.miner_key(uid), contract)
         files, figures = self._train(epoch, trainer, lie, green)
         candidate = named(files)
         batch = admitted.fields.get("task_indices", [])
@@ -97,7 +115,7 @@ class Publisher:
         gate = gates.JUDGINGS[judging](gates.judge(judged, era))
         ids: Json = {"input_checkpoint": self.head, "output_checkpoint": candidate}
         ids |= {"optimizer_step_before": self.steps, "optimizer_step": self.steps + 1}
-        turn = admitted.fields | {
+        turn: Json = admitted.fields | {
             "schema": "sn120-k1-transparency-v1",
             "epoch": epoch,
             "promoted": promoted,
@@ -106,6 +124,9 @@ class Publisher:
             "candidate": {"id": candidate, "files_sha256": files, "promoted": promoted},
             "training": report.training(trainer, admitted.groups, self.reference, figures) | ids,
         }
+        self.contract = contract
+        if contract:
+            turn["training"]["input"]["contract_sha256"] = named(contract.group_contract)
         self.uploads[epoch] = admitted.files
         if is_withheld := free_file and not green:
             dispatch.withhold(turn)
@@ -173,6 +194,8 @@ class Publisher:
     def _announce(self, epoch: int, rules: Rules, era: str) -> None:
         last_rules = self.last_rules or rules
         announced = manifest.announcement(epoch, self.head, self.steps, rules, last_rules, self.reference, era)
+        if self.contract:
+            announced = manifest.with_contract(announced, self.contract)
         write(self.site / "mining.json", announced | {"authority": self.signer.public})
         self.last_rules = rules
 
@@ -180,4 +203,7 @@ class Publisher:
         """The signed chain from mining.json to the head's files."""
         folder = self.folder(self.head)
         urls = {file.name: f"{prefix}/{self.head}/{file.name}{query}" for file in folder.iterdir()}
-        manifest.write_chain(self.site, self.signer, folder, parent, urls, later_shape=self.has_later_authorization)
+        terms = self.contract.opening() if self.contract and named(self.contract.head_files) == self.head else {}
+        manifest.write_chain(
+            self.site, self.signer, folder, parent, urls, terms, later_shape=self.has_later_authorization
+        )

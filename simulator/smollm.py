@@ -17,9 +17,9 @@ FILES = ("config.json", "generation_config.json", "tokenizer.json", "model.safet
 TOPICS = ("triangles", "prime numbers", "fractions", "rivers", "chess", "bread", "planets", "bicycles", "music", "owls")
 
 
-def download(head: Path) -> Path:
+def download(head: Path, repository: str = REPOSITORY) -> Path:
     """Copy the model's files to a new folder."""
-    cached = Path(snapshot_download(REPOSITORY, allow_patterns=list(FILES)))
+    cached = Path(snapshot_download(repository, allow_patterns=list(FILES)))
     head.mkdir(parents=True)
     for name in FILES:
         shutil.copyfile(cached / name, head / name)

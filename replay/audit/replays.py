@@ -9,6 +9,7 @@ from replay.engine.engine import Engine
 from replay.engine.gradient import Gradient
 from replay.engine.run import Run, Scored, Start, Update
 from replay.training.plan import Plan
+from replay.training.sampler import Sampler
 
 MOST_SINGLE_ROWS = 4
 """Each reads both models again, so more are sooner done with all the rest."""
@@ -27,15 +28,17 @@ class Replays:
         probes: Probes = NO_PROBES,
         sample: Sequence[int] | None = None,
         before_second: Callable[[], None] = lambda: None,
+        sampler: Sampler | None = None,
     ) -> None:
         """With a sample of rows, scores come from forward passes over those alone.
 
         `before_second` may refuse the second gradient. The first is on disk by then, so a later run resumes from it.
+        The first precision's scores place each token in the `sampler`'s distribution.
         """
         self._before_second = before_second
         self.second_precision = second_precision
         self.engines = engine, engine.in_precision(second_precision)
-        self._runs = [Run(each, plan, start) for each in self.engines]
+        self._runs = [Run(self.engines[0], plan, start, sampler), Run(self.engines[1], plan, start)]
         self._stack = stack
         self._probes = probes
         self._sample = sample

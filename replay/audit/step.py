@@ -11,6 +11,7 @@ from enum import StrEnum
 from typing import Any, Generic, TypeVar
 
 from replay.audit.adaptation import Adaptation
+from replay.audit.authorship import Authorship
 from replay.bf16 import Array
 from replay.checkpoints.sources import CheckpointSource
 from replay.checkpoints.tensors import StoredTensor, Tensors
@@ -276,3 +277,5 @@ class PublishedStep(Generic[Evidence]):
     """Adds where the files came from. It is called last, since files are fetched only as checks need them."""
     fetched_again: Callable[[], "PublishedStep[Evidence]"] | None = None
     """For a step that came over a network: the same one, from files fetched past any cache."""
+    authorship: Callable[[], Authorship] | None = None
+    """Which model is said to have sampled its text, where the publisher says."""

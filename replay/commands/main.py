@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import typer
 
-from replay.commands import archive, checkpoints, demo, fixture, gate, rounds, sql, step, store, turn
+from replay.commands import archive, checkpoints, demo, fixture, gate, rounds, sampling, sql, step, store, turn
 from replay.commands.streams import forgiving_streams
 from replay.errors import ReplayError, explain
 from replay.trust import EXIT_NO_REPORT
@@ -38,7 +38,7 @@ def _top(version: bool = typer.Option(False, "--version", callback=_print_versio
     """Holds the options that come before any command."""
 
 
-verify_app = _group("Recompute what a publisher claims, with no model.")
+verify_app = _group("Recompute what a publisher claims. Only `sampling` runs a model.")
 replay_app = _group("Replay and audit GRPO training steps. Exit: 0 passed, 1 mismatch, 2 no report, 3 inconclusive.")
 fixture_app = _group("Freeze an audited turn or round as a regression fixture, and check fixtures.")
 store_app = _group("List, verify and prune the store (REPLAY_CACHE).")
@@ -48,7 +48,7 @@ for app, commands in (
         replay_app,
         (rounds.round_, turn.turn, step.step, rounds.head, demo.demo, checkpoints.diff, archive.archive, turn.doctor),
     ),
-    (verify_app, (gate.gate_reveal, gate.ledger, gate.grades, sql.sql, sql.gold_cache, sql.bundle)),
+    (verify_app, (gate.gate_reveal, gate.ledger, gate.grades, sampling.sampling, sql.sql, sql.gold_cache, sql.bundle)),
     (fixture_app, (fixture.record, fixture.check)),
     (store_app, (store.list_, store.verify, store.prune)),
 ):

@@ -15,6 +15,7 @@ from replay.errors import InputError
 from replay.models.model import Model, adapted_module
 from replay.training.plan import Plan
 from replay.training.rows import Readout, Row, RowLoss, Scores, TokenRow
+from replay.training.sampler import Sampler
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,11 @@ class Run:
 
     is_first_update = True
 
-    def __init__(self, engine: Engine, plan: Plan, start: Start) -> None:
+    def __init__(self, engine: Engine, plan: Plan, start: Start, sampler: Sampler | None = None) -> None:
+        """With a sampler, the scores of `forward` and `update` also place each token in its distribution."""
         self._engine = engine
         self._plan = plan
+        self._sampler = sampler
         self._model = start.model
         self._reference = start.reference
         tensors = start.model.tensors
@@ -68,6 +71,10 @@ class Run:
         self._trainables: Tensors = {name: (start.master or tensors)[name] for name in names}
         for model in filter(None, (start.model, start.reference)):
             require_known_tokens(model, (row for stage in plan.stages for row in stage.rows))
+
+    @property
+    def _readout(self) -> Readout:
+        return replace(self._plan.stages[0].loss.readout, sampler=self._sampler)
 
     def policy(self, rows: Sequence[TokenRow], readout: Readout, label: str) -> list[Scores]:
         return self._engine.score(self._model, rows, readout, label)
@@ -83,7 +90,7 @@ class Run:
         weights = dict(stage.minibatches[0])
         objectives = stage.loss.prepare([stage.rows[row] for row in rows], self)
         terms = [Term(objective, weights[row]) for row, objective in zip(rows, objectives, strict=True)]
-        scores = self.policy([objective.tokens for objective in objectives], stage.loss.readout, "Scoring the head")
+        scores = self.policy([objective.tokens for objective in objectives], self._readout, "Scoring the head")
         self._engine.loaded.clear()
         return Scored.of(rows, terms, scores)
 
@@ -115,7 +122,7 @@ class Run:
         (minibatch,) = stage.minibatches
         objectives = stage.loss.prepare(stage.rows, self)
         terms = [Term(objectives[row], weight) for row, weight in minibatch]
-        passes = engine.gradient(self._model, frozenset(self._trainables), terms, stage.loss.readout, probes)
+        passes = engine.gradient(self._model, frozenset(self._trainables), terms, self._readout, probes)
         gradient, scores = stack.enter_context(passes)
         threads = engine.settings.cpu_threads
         step = Step(self._trainables, gradient.read, stage.optimizer, threads=threads, progress=engine.progress)

@@ -3,6 +3,7 @@
 import hashlib
 import io
 from collections.abc import Iterable, Sequence
+from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
@@ -40,11 +41,11 @@ class ScoreFiles:
         if hashlib.sha256(raw[CHECKSUM_BYTES:]).digest() != raw[:CHECKSUM_BYTES]:
             return None
         body = io.BytesIO(raw[CHECKSUM_BYTES:])
-        return Scores(*(np.load(body, allow_pickle=False) for _ in range(4)))
+        return Scores(*(np.load(body, allow_pickle=False) for _ in fields(Scores)))
 
     def put(self, row: TokenRow, scores: Scores) -> None:
         body = io.BytesIO()
-        for array in (scores.logp_K, scores.top_logits_KN, scores.top_ids_KN, scores.states_KD):
+        for array in (scores.logp_K, scores.top_logits_KN, scores.top_ids_KN, scores.states_KD, scores.places_K4):
             np.save(body, array, allow_pickle=False)
         with atomic(self._path(row), durable=False) as file:
             file.write(hashlib.sha256(body.getvalue()).digest() + body.getvalue())

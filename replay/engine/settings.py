@@ -60,6 +60,11 @@ class Settings:
         return WIDE_TILING if hidden >= WIDE_HIDDEN else Tiling()
 
     @property
+    def second_precision(self) -> str:
+        """The one that shows how far rounding moves this one's results."""
+        return "fp32" if self.precision == "bf16" else "bf16"
+
+    @property
     def value_bytes(self) -> int:
         return 8 if self.precision == "fp64" else 4
 

@@ -8,6 +8,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from replay.rendering import curves
+from replay.rendering.sampling import passages_view
 from replay.rendering.training import training_view
 from replay.rendering.views import badge, grids, headline, label, ranked
 from replay.report import Report
@@ -120,6 +121,7 @@ def render_page(report: Report) -> str:
         gate_chart=_gate_chart(gate),
         entries=_entries_chart(gate),
         training=training_view(sections.get("training")),
+        passages=passages_view(sections.get("sampling")),
         frame=curves,
         width=WIDTH,
         height=HEIGHT,

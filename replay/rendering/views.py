@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from replay.rendering.grid import Grid, grid_of
+from replay.rendering.sampling import sampling_grids
 from replay.report import Report
 from replay.trust import Check
 
@@ -36,6 +37,8 @@ def badge(report: Report) -> tuple[str, str]:
         return "done", "Nothing failed, but read the warnings." if has_warning else "Nothing failed."
     if report.sections.get("head") and not report.exit_code:
         return "done", "Every file has its published hash."
+    if "sampling" in report.sections and "depth" not in report.sections and not report.exit_code:
+        return "described", "What follows describes the text, and accuses nobody."
     if report.sections.get("against") and report.verdict.value in COMPARISONS:
         return COMPARISONS[report.verdict.value]
     return report.verdict.value, MEANINGS[report.verdict.value]
@@ -73,6 +76,7 @@ def grids(report: Report) -> Iterator[Grid]:
         "Timeline", sections.get("round_timeline", ()), "round outcome uid z retest paid in_head new_head", True
     )
     yield from _stage_grid(sections)
+    yield from sampling_grids(sections.get("sampling"))
     yield from grid_of("Timeline", sections.get("timeline", ()), "epoch uid decision z cap head candidate note", True)
     yield from _diff_grid(diff.get("tensors", ()))
     yield from grid_of("By difficulty", sql.get("by_difficulty", ()), "difficulty questions correct accuracy soft_f1")

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from replay.bf16 import Array
+from replay.training.sampler import Sampler
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +60,8 @@ class Readout:
     """It divides the logits before anything is read from them."""
     only_states: bool = False
     """The model stops before its output matrix."""
+    sampler: Sampler | None = None
+    """Also place each token in this sampler's distribution. No loss reads that."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,13 +74,17 @@ class Scores:
     top_ids_KN: Array
     states_KD: Array = field(default_factory=lambda: np.empty((0, 0)))
     """What the output matrix multiplies. It is given in place of the rest, if the readout asks for it."""
+    places_K4: Array = field(default_factory=lambda: np.empty((0, 4)))
+    """The table of `Places`, if the readout has a sampler."""
 
     @classmethod
     def of_states(cls, states_KD: Array) -> "Scores":
         return cls(np.empty(0), np.empty((0, 0)), np.empty((0, 0)), states_KD)
 
     def part(self, tokens: slice) -> "Scores":
-        return Scores(self.logp_K[tokens], self.top_logits_KN[tokens], self.top_ids_KN[tokens])
+        return Scores(
+            self.logp_K[tokens], self.top_logits_KN[tokens], self.top_ids_KN[tokens], places_K4=self.places_K4[tokens]
+        )
 
     @classmethod
     def join(cls, parts: Sequence["Scores"]) -> "Scores":
@@ -85,6 +92,7 @@ class Scores:
             np.concatenate([part.logp_K for part in parts]),
             np.concatenate([part.top_logits_KN for part in parts]),
             np.concatenate([part.top_ids_KN for part in parts]),
+            places_K4=np.concatenate([part.places_K4 for part in parts]),
         )
 
 

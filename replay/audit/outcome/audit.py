@@ -10,8 +10,10 @@ from replay.audit.disk import disk_needed, disk_shortfall
 from replay.audit.inputs import StepCheckpoints, file_hashes
 from replay.audit.options import Options
 from replay.audit.outcome import agreement, attribution, figures
+from replay.audit.outcome.sampling import BatchSampling
 from replay.audit.outcome.weights import PublishedWeights
 from replay.audit.step import Outcome, OwnFindings, PublishedStep, Role
+from replay.audit.subsets import SEED_BITS
 from replay.errors import InputError
 from replay.findings import Attempt
 from replay.progress import Progress
@@ -23,12 +25,12 @@ from replay.wording import count, join_truncated
 if TYPE_CHECKING:
     from replay.audit.outcome.replayed import Replayed
 
+_UNSAMPLED = "whether the head sampled these rollouts: use `verify sampling`, or --depth full"
 LEFT_FOR_DEEPER = {
-    "documents": ("the weights and the model's log-probs: use --depth weights or --depth full",),
-    "weights": ("whether the step follows from the batch: use --depth full",),
+    "documents": ("the weights and the model's log-probs: use --depth weights or --depth full", _UNSAMPLED),
+    "weights": ("whether the step follows from the batch: use --depth full", _UNSAMPLED),
     "full": (),
 }
-SEED_BITS = 48
 APART_FROM_OBJECTIVE = ("replay.logprobs", "replay.k3", "replay.support")
 """The checks of a replay that no reward, advantage or coefficient can move."""
 
@@ -109,10 +111,17 @@ def _judge_checkpoints(
         draft.checks += [file_hashes(checkpoints, roles), *weights.checks()]
         draft.sections["inputs"] = {role.value: checkpoint.id for role, checkpoint in checkpoints.opened.items()}
         if options.depth == "full":
-            checks = _judge_replay(Attempt(lambda: _replay(step, weights, stack)), weights, draft)
+            batch = BatchSampling(step)
+            replayed = Attempt(lambda: _replay(step, weights, stack, batch))
+            checks = _judge_replay(replayed, weights, draft)
             for each in checks:
                 of_objective = None if each.id in APART_FROM_OBJECTIVE else own.objective_assumption
                 draft.checks += resting_on(own.assumption or of_objective, [each])
+            described = batch.describe(replayed, seed)
+            draft.checks += described.checks
+            draft.summary += described.summary
+            draft.not_checked += described.not_checked
+            draft.sections |= described.sections
     checkpoints.compact_candidate()
 
 
@@ -131,14 +140,16 @@ def _auditor_seed(step: PublishedStep[Outcome], options: Options) -> Iterator[in
     path.unlink(missing_ok=True)
 
 
-def _replay(step: PublishedStep[Outcome], weights: PublishedWeights, stack: ExitStack) -> "Replayed":
+def _replay(
+    step: PublishedStep[Outcome], weights: PublishedWeights, stack: ExitStack, batch: BatchSampling
+) -> "Replayed":
     step.plan()
     weights.checkpoints.sources[Role.HEAD]()
     if weights.outcome.rules().loss.kl:
         weights.checkpoints.sources[Role.REFERENCE]()
     from replay.audit.outcome.replayed import Replayed
 
-    return Replayed(step, weights, stack)
+    return Replayed(step, weights, stack, batch.sampler)
 
 
 def _replay_checks(

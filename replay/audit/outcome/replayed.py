@@ -17,6 +17,7 @@ from replay.audit.outcome.probes import MAX_UNITS
 from replay.audit.outcome.weights import PublishedWeights
 from replay.audit.replays import Replays
 from replay.audit.step import Outcome, PublishedStep, Role
+from replay.audit.subsets import drawn_rows
 from replay.bf16 import Array, sum_of_squares
 from replay.engine.accumulator import NO_PROBES, Probes
 from replay.engine.engine import Engine
@@ -30,12 +31,16 @@ from replay.training.losses.dual_clip import DualClipLoss
 from replay.training.optimizers.capped import CappedRule
 from replay.training.plan import Plan, Stage
 from replay.training.rows import Row
+from replay.training.sampler import Sampler
 
 
 class Replayed:
     """Its methods can take hours the first time that they are called."""
 
-    def __init__(self, step: PublishedStep[Outcome], weights: PublishedWeights, stack: ExitStack) -> None:
+    def __init__(
+        self, step: PublishedStep[Outcome], weights: PublishedWeights, stack: ExitStack, sampler: Sampler | None
+    ) -> None:
+        """The first pass also places each token in the sampler's distribution."""
         self.weights = weights
         self.outcome = weights.outcome
         self.rules = weights.outcome.rules()
@@ -53,23 +58,25 @@ class Replayed:
         # Without the master the step is only a stand-in, of which nothing but the gradient's norm is used.
         master = weights.masters.before.or_none() if weights.options.replays else None
         start = Start(Model.of(self._head), Model.of(reference) if reference else None, master)
+        self.model = start.model
         engine = Engine(settings, step.store, weights.progress)
         plan = self._with_fixed_cuts(step.plan(), engine, start)
         self.stage: Stage = plan.stages[0]
-        self.rows = _sample(len(self.stage.rows), weights.options.sample, weights.seed)
+        self.rows = drawn_rows(len(self.stage.rows), weights.options.sample, weights.seed)
         """The rows that are scored."""
         self.units = _units(self.stage.rows)
         """The runs of rows to each of which attribution fits a weight."""
         self.probed_changes = weights.probed_changes() if weights.options.replays else {}
         self.replays = Replays(
             engine,
-            "fp32" if settings.precision == "bf16" else "bf16",
+            settings.second_precision,
             plan,
             start,
             stack,
             self._probes(),
             sample=None if weights.options.replays else self.rows,
             before_second=partial(self._begin_second, step.store, start.model),
+            sampler=sampler,
         )
 
     def _begin_second(self, store: Store, model: Model) -> None:
@@ -192,12 +199,6 @@ class Replayed:
         step = self.replays.first().step
         self._progress.start(label, step.size)
         return OurUpdate(self._head, step, self._threads, self._progress)
-
-
-def _sample(total: int, sample: int | None, seed: int) -> Sequence[int]:
-    if sample is None or sample >= total:
-        return range(total)
-    return sorted(np.random.default_rng(seed).choice(total, sample, replace=False).tolist())
 
 
 def _units(rows: Sequence[Row]) -> list[range]:

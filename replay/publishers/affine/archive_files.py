@@ -18,13 +18,14 @@ from replay.publishers.affine.publisher import (
     round_link,
     turn_link,
 )
+from replay.publishers.affine.sampling.openings import extract_link
 from replay.publishers.affine.turn.record import Turn
 from replay.sources.exported import VERSIONS_FOLDER
 
 RECENT_EPOCHS = 30
 """A watch keeps asking for the unlisted turns and reveals of this many of the newest epochs."""
 ROLLING = (MANIFEST, CURRENT_ROUND, "/gate/zbar.json", *(index.link for index in INDEXES))
-_WRITTEN_ONCE = ("/k1/turns/", "/gate/reveal/", "/gate/heldout/", "/checkpoints/", VERSIONS_FOLDER)
+_WRITTEN_ONCE = ("/k1/turns/", "/gate/reveal/", "/gate/heldout/", "/checkpoints/", "/sampling/", VERSIONS_FOLDER)
 
 
 def is_rolling(link: str) -> bool:
@@ -129,6 +130,8 @@ class FileWalk:
         for turn in archived_turns(self.publisher, epoch):
             self.turns.append(turn)
             self._save_batch(turn, epoch)
+        if self.publisher.site.export_marker:
+            self.crawl.save(extract_link(epoch))
         if len(self.crawl.faults) == faults_before:
             self.saved_turns.add(state)
 

@@ -1,12 +1,12 @@
 """Affine's site as `replay.archive` sees it, and the parts of a mirror that only Affine has.
 
-A visit's work is in `archive_files` and `archive_weights`. An export adds two things to the
-archived files: batches at their usual paths, and fp32 masters.
+A visit's work is in `archive_files` and `archive_weights`. An export adds three things to the
+archived files: batches at their usual paths, sampling contexts, and fp32 masters.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from replay.archive.crawl import Crawl
@@ -14,11 +14,12 @@ from replay.archive.mirror import Mirror
 from replay.archive.saver import CheckpointSaver
 from replay.document import Document
 from replay.findings import Attempt
-from replay.hashing import digest
+from replay.hashing import canonical, digest
 from replay.publishers.affine import archive_files, archive_weights, provenance
 from replay.publishers.affine.archive_files import FileWalk, archived_turns, batch_files
 from replay.publishers.affine.archive_weights import NamedCheckpoints
 from replay.publishers.affine.publisher import MANIFEST, AffinePublisher, master_link
+from replay.publishers.affine.sampling.openings import Openings, extract_link
 from replay.publishers.affine.turn.masters import master_files
 from replay.publishers.affine.turn.recipe import FIELDS
 from replay.publishers.affine.turn.record import Turn
@@ -75,7 +76,8 @@ class AffineArchive:
         return provenance.with_source(report, self.publisher)
 
     def export_before_files(self, mirror: Mirror) -> set[str]:
-        """Write each batch file in the version that its turn names."""
+        """Write each batch file in the version that its turn names, and each native turn's sampling context."""
+        self._export_sampling_contexts(mirror)
         store = self.site.store
         hashes = {}
         for turn in self._archived_turns:
@@ -85,6 +87,14 @@ class AffineArchive:
         for usual_path, sha in hashes.items():
             write_bytes(mirror.path(usual_path), store.read(sha))
         return set(hashes)
+
+    def _export_sampling_contexts(self, mirror: Mirror) -> None:
+        openings = Openings(self.publisher)
+        for epoch in self.publisher.decided_epochs:
+            for turn in archived_turns(self.publisher, epoch)[:1]:
+                opening = None if turn.is_free_file else Attempt(partial(openings.of, turn, epoch)).or_none()
+                if opening and opening.payload.has("sampling_contract"):
+                    mirror.write_published(extract_link(epoch), canonical(opening.extract()))
 
     def checkpoint_ids(self) -> set[str]:
         """Those of the turns, and the heads that so far only a current.json has named."""

@@ -21,6 +21,23 @@ REFERENCE_ID = "87de8304e9d33dde39b81a41fdbbf306426ea6fd993b7d85332e6a48e8a4bbae
 """The checkpoint that the KL term is measured from."""
 REFERENCE_REPOSITORY = "hf://XiaomiMiMo/MiMo-V2.6-Distill-Qwen-9B@2367e865d009c13ac81713a2878291d33ab28177"
 
+TOKENIZER_SIZE = 248_077
+"""The output matrix has more rows, which are never sampled."""
+SAMPLING_TERMS: dict[str, Any] = {
+    "sampling_contract": {
+        "calibration": {"harness_sha256": "9245ecb73e860e09fc3b6d0579ff5d03da51f370919fe5050f1bb350740de059"}
+    },
+    "group_contract": {
+        "version": "complete-canonical-group-v1",
+        "group_size": 8,
+        "min_success": 1,
+        "min_completed_failure": 1,
+        "outcome_policy": "completed-eos-math-unresolved-failure-v2",
+    },
+    "training": {"sampling": {"temperature": 1.0, "top_k": 20, "top_p": 0.95}},
+}
+"""What epoch 214 announced, under a manifest's names. It stands in for an epoch whose own manifest is gone."""
+
 # The versions of the optimizer step, oldest first.
 SIGN_STEP = "v833-fresh-adam-v1"
 MASTER_STEP = "v833f-fresh-adam-fp32-master-v1"

@@ -17,6 +17,7 @@ from replay.hashing import digest
 from replay.models.config import Architecture, read_architecture
 from replay.progress import Progress
 from replay.publishers.affine_lora import ids, lineage, training
+from replay.publishers.affine_lora.authorship import authorship_of
 from replay.publishers.affine_lora.batch import admission, rewards
 from replay.publishers.affine_lora.batch.entered import EntryBatch
 from replay.publishers.affine_lora.gate.audit import GRADES_CLAIMED, Asked, RoundFiles, judge_round
@@ -85,6 +86,7 @@ def describe_round(
         fetched_again=(lambda: describe_round(publisher.afresh(), number, options, asked, progress))
         if publisher.site.is_over_http
         else None,
+        authorship=partial(authorship_of, batch, weights, to_replay),
     )
 
 

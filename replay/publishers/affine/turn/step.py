@@ -27,6 +27,7 @@ from replay.publishers.affine.gate.records import Records
 from replay.publishers.affine.locate import find_checkpoint, listed_files
 from replay.publishers.affine.provenance import with_source
 from replay.publishers.affine.publisher import AffinePublisher
+from replay.publishers.affine.sampling.authorship import authorship_of
 from replay.publishers.affine.turn import free_checks, identity, masters, native_checks, rollouts
 from replay.publishers.affine.turn.announced import recipe_attested
 from replay.publishers.affine.turn.assumptions import Assumptions, find_assumptions
@@ -40,7 +41,7 @@ from replay.training.plan import Plan, Stage, Weights
 from replay.training.rows import Row, TokenRow
 from replay.trust import CannotRunError, Check, Excuse, accuses, resting_on
 
-UNSAMPLED = "that the head sampled these rollouts, and that their rewards are deserved (see `verify grades`)"
+UNGRADED = "that the rollouts' rewards are deserved (see `verify grades`)"
 
 
 def describe_turn(publisher: AffinePublisher, epoch: int, options: Options) -> PublishedStep[Outcome]:
@@ -65,6 +66,7 @@ def describe_turn(publisher: AffinePublisher, epoch: int, options: Options) -> P
         store=publisher.site.store,
         with_source=with_epoch_and_source,
         fetched_again=fetched_again if publisher.site.is_over_http else None,
+        authorship=partial(authorship_of, inputs),
     )
 
 
@@ -217,7 +219,7 @@ def _own_findings(inputs: TurnInputs) -> OwnFindings:
         checks=[*checks, *gate.checks],
         scope=f"Gate: {gate.scope}",
         summary=gate.summary,
-        not_checked=[UNSAMPLED, *gate.not_checked],
+        not_checked=[UNGRADED, *gate.not_checked],
         sections={
             "withheld": inputs.lacks_batch,
             "gate": gate.section,

@@ -6,18 +6,16 @@ from typing import NamedTuple
 import numpy as np
 
 from replay.audit.adaptation import KlClaim
-from replay.document import Document
-from replay.errors import InputError, NotFoundError, ReplayError
+from replay.errors import InputError
 from replay.findings import Attempt, Findings
-from replay.hashing import sha256
 from replay.publishers.affine_lora.batch.entered import LONE_SURROGATE
 from replay.publishers.affine_lora.batch.tokens import Encoder, chat_prompt
 from replay.publishers.affine_lora.gate.audit import RoundFiles
 from replay.publishers.affine_lora.gate.drawing import kl_positions
 from replay.publishers.affine_lora.pool import SYSTEM_TEXT
-from replay.publishers.affine_lora.publisher import replies_link
 from replay.publishers.affine_lora.record import Entry
 from replay.publishers.affine_lora.replies import files as reply_files
+from replay.publishers.affine_lora.replies.owned import own_file
 from replay.training.rows import TokenRow
 from replay.trust import CannotRunError, nothing_to_check
 
@@ -72,7 +70,7 @@ def kl_claim(files: RoundFiles, entry: Entry, encoder: Attempt[Encoder]) -> KlCl
 
 def _texts(files: RoundFiles, entry: Entry, positions: list[int]) -> list[_Exchange]:
     """The first sample at each position."""
-    link, raw = _own_file(files, entry)
+    link, raw = own_file(files, entry, "its KL cannot be measured")
     wanted = set(positions)
     texts = {}
     try:
@@ -87,36 +85,3 @@ def _texts(files: RoundFiles, entry: Entry, positions: list[int]) -> list[_Excha
         if position not in texts or LONE_SURROGATE.search(texts[position].problem + texts[position].reply):
             raise CannotRunError(f"{link} has no readable prompt and text at task_pos {position}, which the KL needs")
     return [texts[position] for position in positions]
-
-
-def _own_file(files: RoundFiles, entry: Entry) -> tuple[str, bytes]:
-    """The winner's replies are published twice, and either copy will do."""
-    publisher, record = files.publisher, files.record
-    meta = reply_files.read_meta(publisher, record)
-    if meta is None:
-        raise publisher.lacks(replies_link(record.id), "the KL is measured on the entry's replies", excused=True)
-
-    def is_own(file: Document) -> bool:
-        if file.hint("role") == "winner":
-            return entry is record.known_winner
-        return file.hint("role") == "entry" and file.hint("queue_pos") == entry.row["queue_pos"]
-
-    own = [file for file in meta.each("files") if is_own(file)]
-    failure = nothing_to_check("the entry's replies are not served, and its KL is measured on them")
-    if entry is record.known_winner and all(file.hint("rows") == 0 and not file.hint("missing") for file in own):
-        failure = CannotRunError(f"{meta.name} lists no reply of the winner's, though the round has their outcomes")
-    for file in own:
-        if file.hint("missing") and not file.hint("sha256"):
-            continue
-        link = reply_files.link_of(file)
-        try:
-            raw = publisher.site.read_pinned(link, file["sha256"], reply_files.MAX_FILE_BYTES)
-        except NotFoundError:
-            continue
-        except ReplayError as error:
-            failure = CannotRunError(str(error))
-            continue
-        if sha256(raw) == file["sha256"]:
-            return link, raw
-        failure = CannotRunError(f"{link} does not have its hash")
-    raise failure

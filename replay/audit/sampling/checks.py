@@ -1,0 +1,99 @@
+"""The check of one claim, and the lines that tell of it. Nothing here rests on a basis that can accuse."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from replay.audit.authorship import Claim
+from replay.audit.sampling.figures import FEWEST_POOLED_TOKENS, MOST_OUTSIDE, Figures, Following, Likeness, Pool
+from replay.audit.sampling.tested import Tested
+from replay.findings import Findings, check
+from replay.trust import Basis, CannotRunError, Check, nothing_to_check
+from replay.wording import count, join_truncated, sentence
+
+ROWS_NAMED = 12
+
+
+def check_claim(claim: Claim, tested: Callable[[], Sequence[Tested]]) -> Check:
+    return check(claim.check_id)(_check)(tested)
+
+
+def _check(found: Findings, tested: Callable[[], Sequence[Tested]]) -> str:
+    results = [_draws(found, each) if each.has_contract else _likeness(found, each) for each in tested()]
+    if not any(results):
+        tokens = count(sum(each.whole.tokens for each in tested()), "token")
+        raise nothing_to_check(f"{tokens} of text are too few to tell an author; it takes {FEWEST_POOLED_TOKENS:,}")
+    return "; ".join(filter(None, results))
+
+
+def _rows(figures: Sequence[Figures]) -> str:
+    return f"{'row' if len(figures) == 1 else 'rows'} {join_truncated((each.text.row for each in figures), ROWS_NAMED)}"
+
+
+def _draws(found: Findings, tested: Tested) -> str:
+    total = count(len(tested.figures), tested.corpus.noun)
+    followed, others = tested.that(Following.FOLLOWED), tested.that(Following.NOT_FOLLOWED)
+    if tested.doubt:
+        raise CannotRunError(
+            f"unclear: none of {total} follows our uniforms, but {tested.doubt}, and wrong ones look like free sampling"
+        )
+    if not followed and not others:
+        raise CannotRunError(f"unclear: none of {total} is long enough, or near enough to either rule, to tell")
+    if others:
+        text = f"{len(others):,} of {total} did not follow the sampling contract: {_rows(others)}"
+        caveat = (
+            "" if followed else "; none does, as would also be so if its uniforms were made in a way we do not know"
+        )
+        found.note(Basis.ODDITY, text + caveat)
+    return f"{len(followed):,} of {total} followed the sampling contract"
+
+
+def _likeness(found: Findings, tested: Tested) -> str:
+    """Empty if it has too few tokens to test."""
+    whole = tested.whole
+    unlike = [pool for pool in tested.groups if pool.likeness is Likeness.UNLIKE]
+    if whole.likeness is Likeness.UNLIKE:
+        found.note(Basis.ODDITY, _of_pool(whole, tested))
+    elif unlike:
+        names = join_truncated((pool.name for pool in unlike), 4)
+        groups = f"{len(unlike):,} of the {count(len(tested.groups), 'group')} long enough to test"
+        found.note(Basis.ODDITY, f"{whole.name}: unlike {tested.claim.author_name} in {groups} ({names})")
+    return "" if whole.likeness is Likeness.UNCLEAR else _of_pool(whole, tested)
+
+
+def _of_pool(pool: Pool, tested: Tested) -> str:
+    author = tested.claim.author_name
+    figures = (
+        f"{pool.outside_share:.2%} of {count(pool.tokens, 'token')} lie outside its support, and their mean rank is "
+        f"{pool.mean_rank:.3f}, where sampling gives 0.5"
+    )
+    if pool.likeness is Likeness.LIKE:
+        return f"{pool.name}: {author} could have written the text ({figures})"
+    is_cooler = pool.outside_share <= MOST_OUTSIDE and pool.mean_rank < 0.5
+    cause = "greedy or cooler sampling" if is_cooler else "another author, other settings, another prompt or edits"
+    return f"{pool.name}: unlike {author} ({figures}); {cause} would do that"
+
+
+def lines_of(tested: Tested) -> Iterator[str]:
+    """For a report's summary. What a warning already says is left out."""
+    is_tested = tested.whole.likeness is not Likeness.UNCLEAR
+    if tested.has_contract:
+        yield from _lines_of_draws(tested)
+    if is_tested and (tested.has_contract or tested.whole.likeness is Likeness.LIKE):
+        yield sentence(_of_pool(tested.whole, tested))
+
+
+def _lines_of_draws(tested: Tested) -> Iterator[str]:
+    followed, unclear = tested.that(Following.FOLLOWED), tested.that(Following.UNCLEAR)
+    if followed:
+        tokens = sum(each.tokens for each in followed)
+        misses = sum(each.draws.misses for each in followed if each.draws)
+        room = sum(each.draws.room for each in followed if each.draws)
+        yield (
+            f"{len(followed):,} of {count(len(tested.figures), tested.corpus.noun)} followed the sampling contract: "
+            f"their uniforms draw {1 - misses / tokens:.1%} of their tokens, and by chance {1 - room / tokens:.1%}."
+            + (f" {len(unclear):,} {'is' if len(unclear) == 1 else 'are'} unclear." if unclear else "")
+        )
+    edited = [each for each in (*followed, *unclear) if tested.is_marked(each)]
+    if edited:
+        strays = count(sum(len(each.strays) for each in edited), "token")
+        rows = _rows(sorted(edited, key=lambda each: each.text.row))
+        yield f"Rounding does not explain {strays} in {rows}. An edit leaves such strays, but a few prove nothing."
