@@ -9,7 +9,7 @@ import pytest
 from simulator.batches import make_task
 from simulator.miner import FREE, GREEDY, Miner
 from simulator.publisher import Publisher
-from simulator.rounds.params import SYSTEM_TEXT
+from simulator.rounds.params import LIVE_SUPPORT, SYSTEM_TEXT
 from simulator.rounds.plans import Plan, entrants
 from simulator.rounds.replies import ReplyFile, write_replies
 from simulator.rounds.run import Run
@@ -108,7 +108,9 @@ LENGTH = 50
 @pytest.fixture(scope="module")
 def sampled_round(head, tmp_path_factory):
     """The head sampled the winner's batch, which trained an adapter that changes it a lot."""
-    run = Run(tmp_path_factory.mktemp("round"), genesis=head, params={"max_train_token_steps": 10**5})
+    run = Run(
+        tmp_path_factory.mktemp("round"), genesis=head, params={"max_train_token_steps": 10**5, "recipe": LIVE_SUPPORT}
+    )
     rng = random.Random(0)
     sampler = Sampler(head)
     groups = sampler.groups({problem: [LENGTH] * 4 for problem in PROBLEMS[:6]}, rng)

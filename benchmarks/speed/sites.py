@@ -84,7 +84,10 @@ class Sites:
             return
         shutil.rmtree(self.folder, ignore_errors=True)
         synthetic.write_checkpoint(self.folder / "draft", case.config).rename(self.head)
-        byte_tokenizer().save(str(self.head / "tokenizer.json"))
+        # The test of sampling reads only the logits of the tokenizer's ids, and a real one has nearly all.
+        tokenizer = byte_tokenizer()
+        tokenizer.add_tokens([f"<{n}>" for n in range(tokenizer.get_vocab_size(), case.config["vocab_size"])])
+        tokenizer.save(str(self.head / "tokenizer.json"))
         _write_drifted(self.head, self.reference)
 
         mirrored = Publisher(self.withheld, self.head, self.reference)

@@ -96,4 +96,4 @@ def _lines_of_draws(tested: Tested) -> Iterator[str]:
     if edited:
         strays = count(sum(len(each.strays) for each in edited), "token")
         rows = _rows(sorted(edited, key=lambda each: each.text.row))
-        yield f"Rounding does not explain {strays} in {rows}. An edit leaves such strays, but a few prove nothing."
+        yield f"Not explained by ordinary rounding: {strays} in {rows}. Edits do that, but a few prove nothing."
