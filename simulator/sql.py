@@ -17,6 +17,7 @@ GOLDS = [
     "SELECT name, age FROM pet WHERE age > 3 ORDER BY age",
     "SELECT kind FROM pet GROUP BY kind",
 ]
+PROMPT_FOLDER = "grpo_sql_writer_bird_train_no_gen_table"
 
 
 def make_database(root: Path, db_id: str = "pets") -> Path:
@@ -71,9 +72,9 @@ def make_bundle(folder: Path, faults: frozenset[str] = frozenset()) -> Path:
     """Faults: database, gold, dev, path and corrupt."""
     database = make_database(folder / "unpacked")
     cache = gold_cache(database, GOLDS[1:] if "gold" in faults else GOLDS)
-    prompts = {"prompts/data-00000-of-00002.arrow": prompt_table(GOLDS)}
+    prompts = {f"{PROMPT_FOLDER}/data-00000-of-00002.arrow": prompt_table(GOLDS)}
     if "database" in faults:
-        prompts["prompts/data-00001-of-00002.arrow"] = prompt_table(["SELECT 1"], "zoo")
+        prompts[f"{PROMPT_FOLDER}/data-00001-of-00002.arrow"] = prompt_table(["SELECT 1"], "zoo")
         cache["bird", "zoo", "SELECT 1"] = [{"1": 1}]
     lines = "".join(f"{sql}\tpets\n" for sql in (GOLDS[::-1] if "dev" in faults else GOLDS))
     dev = {"dev/dev.json": json.dumps(questions(GOLDS)).encode(), "dev/dev_gold.sql": lines.encode()}
@@ -87,3 +88,13 @@ def make_bundle(folder: Path, faults: frozenset[str] = frozenset()) -> Path:
     pack(folder / "bird_train_no_gen_table.tar.gz", prompts)
     (folder / "gt_rows_cache.pkl.gz").write_bytes(gzip.compress(pickle.dumps(cache)))
     return folder
+
+
+def unpack_bundle(bundle: Path, tree: Path) -> Path:
+    """Unpack each archive into a folder of its own, as one does before training."""
+    places = {"bird_dev": "bird/dev", "bird_train": "bird/train", "bird_train_no_gen_table": "data"}
+    for name, place in places.items():
+        with tarfile.open(bundle / f"{name}.tar.gz") as archive:
+            archive.extractall(tree / place, filter="data")
+    (tree / "data/gt_rows_cache.pkl").write_bytes(gzip.decompress((bundle / "gt_rows_cache.pkl.gz").read_bytes()))
+    return tree

@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import pickle
+import shutil
 from collections import OrderedDict
 from pathlib import PurePosixPath
 
@@ -13,9 +14,9 @@ from hypothesis import strategies as st
 
 from replay.errors import InputError, SourceError
 from replay.sources.hub import HubRepository
-from replay.sql.bundle_files import DEV, PROMPTS, TRAIN
+from replay.sql.bundle_files import ARCHIVES, CACHE, DEV, PROMPTS, TRAIN
 from replay.sql.cache_file import read_cache
-from simulator.sql import GOLDS, gold_cache, make_bundle, make_database, pack, prompt_table, questions
+from simulator.sql import GOLDS, gold_cache, make_bundle, make_database, pack, prompt_table, questions, unpack_bundle
 
 CELLS = st.none() | st.integers(-(10**30), 10**30) | st.floats(allow_nan=False) | st.text(max_size=5)
 CACHES = st.dictionaries(
@@ -182,3 +183,100 @@ DEV_JSON = json.dumps(questions(GOLDS[:2])).encode()
 def test_a_surprise_neither_accuses_nor_hides_a_fault(cli, tmp_path, archive, members, code):
     pack(make_bundle(tmp_path / "bundle") / archive, members)
     assert cli("verify", "bundle", tmp_path / "bundle").code == code
+
+
+def test_a_cache_is_checked_on_every_folder_of_databases(cli, tmp_path):
+    cache = gold_cache(make_database(tmp_path / "dev"), GOLDS) | {("bird", "zoo", GOLDS[1]): [{"n": 4}]}
+    make_database(tmp_path / "train", "zoo")
+    (file := tmp_path / "cache.pkl").write_bytes(pickle.dumps(cache))
+    flags = ("--databases", tmp_path / "train", "--databases", tmp_path / "dev", "--json")
+    ran = cli("verify", "gold-cache", file, *flags)
+    assert (ran.code, ran.report["cache"]["states"]) == (1, {"fresh": 4, "stale": 1})
+
+    make_database(tmp_path / "dev", "zoo").write_bytes(b"SQLite format 3\0 of another day")
+    ran = cli("verify", "gold-cache", file, *flags)
+    assert (ran.code, "both are database 'zoo'" in ran.check("cache.rows")["detail"]) == (3, True)
+
+
+def unpacked(tmp_path, *faults):
+    return unpack_bundle(make_bundle(tmp_path / "bundle", frozenset(faults)), tmp_path / "tree")
+
+
+def results(ran):
+    """The checks that failed, and those that stand in the way of a pass."""
+    checks = {check["id"].removeprefix("bundle."): check for check in ran.report["checks"]}
+    failures = {name for name, check in checks.items() if check["status"] == "fail"}
+    return failures, {name for name, check in checks.items() if check["undecided"]}
+
+
+@pytest.mark.parametrize(
+    ("faults", "code", "failures", "doubts"),
+    [
+        ((), 0, set(), set()),
+        (("gold", "dev"), 1, {"golds", "dev"}, set()),
+        (("database", "corrupt"), 3, set(), {"databases", "members"}),
+    ],
+)
+def test_an_unpacked_tree_is_checked_and_its_lost_files_accuse_nobody(cli, tmp_path, faults, code, failures, doubts):
+    ran = cli("verify", "bundle", unpacked(tmp_path, *faults), "--json")
+    assert (ran.code, *results(ran)) == (code, failures, doubts)
+    assert [part["unpacked"] for part in ran.report["bundle"].values()] == [True] * 4
+
+
+@pytest.mark.parametrize("name", ["dev_gold.sql", "dev.json", "gt_rows_cache.pkl", "*.arrow"])
+@pytest.mark.parametrize("lost_bytes", [2, 45, 60])
+def test_a_file_that_was_cut_in_unpacking_neither_accuses_nor_passes(cli, tmp_path, name, lost_bytes):
+    tree = unpacked(tmp_path)
+    file = next(tree.rglob(name))
+    file.write_bytes(file.read_bytes()[:-lost_bytes])
+    assert cli("verify", "bundle", tree).code == 3
+
+
+def test_a_tree_may_hold_links_and_archives_but_not_two_copies_of_a_part(cli, tmp_path):
+    tree = unpacked(tmp_path)
+    (tree / "bird/train").rename(tmp_path / "other disk")
+    (tree / "bird/train").symlink_to(tmp_path / "other disk")
+    (tree / "data/loop").symlink_to(tree)
+    shutil.copy(tmp_path / "bundle" / DEV, tree)
+    ran = cli("verify", "bundle", tree, "--json")
+    assert (ran.code, list(ran.report["inputs"]), ran.check("bundle.databases")["status"]) == (0, [DEV], "pass")
+    shutil.copy(tree / "data/gt_rows_cache.pkl", tree / "bird")
+    cli("verify", "bundle", tree).assert_refused("could each be gt_rows_cache.pkl.gz")
+
+
+def test_checksums_need_the_archives(cli, tmp_path):
+    tree, manifest = unpacked(tmp_path), tmp_path / "sums.json"
+    cli("verify", "bundle", tree, "--write-manifest", manifest).assert_refused("no manifest was written")
+    cli("verify", "bundle", tmp_path / "bundle", "--write-manifest", manifest)
+    ran = cli("verify", "bundle", tree, "--manifest", manifest, "--json")
+    assert (ran.code, "only there unpacked" in ran.check("bundle.checksums")["detail"]) == (3, True)
+
+
+@pytest.mark.parametrize(
+    ("kept", "faults", "code", "failures", "doubts"),
+    [
+        ([DEV], (), 0, set(), set()),
+        ([DEV], ("dev",), 1, {"dev"}, set()),
+        ([PROMPTS, CACHE], (), 0, set(), set()),
+        ([PROMPTS, CACHE], ("gold",), 1, {"golds"}, set()),
+        ([PROMPTS, TRAIN], ("database",), 3, set(), {"databases"}),
+        ([TRAIN, CACHE], (), 3, set(), {"parts"}),
+        ([PROMPTS], (), 3, set(), {"parts"}),
+    ],
+)
+def test_a_selective_download_is_judged_on_what_it_holds(cli, tmp_path, kept, faults, code, failures, doubts):
+    bundle = make_bundle(tmp_path / "bundle", frozenset(faults))
+    for name in set(ARCHIVES) - set(kept):
+        (bundle / name).unlink()
+    ran = cli("verify", "bundle", bundle, "--json")
+    assert (ran.code, *results(ran)) == (code, failures, doubts)
+    assert ran.report["subject"].endswith(f"({len(kept)} of its 4 parts)")
+
+
+def test_neither_a_damaged_part_nor_one_that_the_publisher_lacks_is_excused(cli, tmp_path, monkeypatch):
+    bundle = make_bundle(tmp_path / "bundle")
+    monkeypatch.setattr(HubRepository, "fetch", lambda self, names: bundle)
+    (bundle / PROMPTS).unlink()
+    assert [cli("verify", "bundle", place).code for place in (bundle, "hf://owner/name")] == [0, 3]
+    (bundle / CACHE).write_bytes(b"cut")
+    assert results(cli("verify", "bundle", bundle, "--json")) == (set(), {"golds", "parts"})

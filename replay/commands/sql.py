@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from replay.sql.running import Pool
 
 _SANDBOX, _FINER = "Sandbox", "FINER-SQL"
-DatabasesFlag = Annotated[Path, option("--databases", "The folder of <db_id>/<db_id>.sqlite.", "DIR")]
+DatabasesFlag = Annotated[
+    list[Path], option("--databases", "A folder of <db_id>/<db_id>.sqlite. It may repeat.", "DIR")
+]
 TimeoutFlag = Annotated[float, option("--timeout", "For each question. Default: 30.", "SECONDS", _SANDBOX)]
 MemoryFlag = Annotated[str, option("--max-memory", "For each worker. Default: 2GB.", "SIZE", _SANDBOX)]
 RowsFlag = Annotated[int, option("--max-rows", "Distinct rows of a result. Default: 1000000.", "N", _SANDBOX)]
@@ -91,7 +93,7 @@ def gold_cache(
 
 
 def bundle(
-    place: Annotated[str, argument("DIR|hf://", "The folder or Hub repository with the four archives.")],
+    place: Annotated[str, argument("DIR|hf://", "A folder or Hub repository of archives, or the unpacked tree.")],
     manifest: Annotated[Path | None, option("--manifest", "Check the archives against these sums.", "FILE")] = None,
     write: Annotated[Path | None, option("--write-manifest", "Write their checksums.", "FILE")] = None,
     offline: shared.OfflineFlag = False,
@@ -100,7 +102,7 @@ def bundle(
     require: shared.RequireFlag = None,
     verbose: shared.VerboseFlag = False,
 ) -> None:
-    """Check a FINER-SQL bundle's archives against each other. Needs the `bundle` extra."""
+    """Check a FINER-SQL bundle's parts against each other. Needs the `bundle` extra."""
     from replay.rendering.progress import TerminalProgress
     from replay.sql.bundle import audit_bundle
 

@@ -23,7 +23,7 @@ from replay.progress import Progress
 from replay.report import Report
 from replay.sql import predictions, scoring, versions
 from replay.sql.claims import check_claimed
-from replay.sql.databases import DatabaseFolder
+from replay.sql.databases import DatabaseFolders
 from replay.sql.finer import AtomicBonus
 from replay.sql.gold import Question, parse_gold
 from replay.sql.predictions import System
@@ -44,7 +44,7 @@ class Request:
     files: Sequence[Path]
     gold: Path | None
     """None to use the golds that the first file declares."""
-    databases: Path
+    databases: Sequence[Path]
     against: Path | None = None
     claimed: str | None = None
     """Kept as text, because its decimals say how it was rounded."""
@@ -141,14 +141,14 @@ def _read_files(request: Request, hashes: dict[str, str]) -> tuple[list[System],
     return systems, questions
 
 
-def _find_databases(root: Path, questions: list[Question], hashes: dict[str, str]) -> dict[str, Path]:
+def _find_databases(roots: Sequence[Path], questions: list[Question], hashes: dict[str, str]) -> dict[str, Path]:
     """The file of each database id. Each file's hash is added to `hashes`."""
-    folder = DatabaseFolder(root)
+    folders = DatabaseFolders(roots)
     databases = {}
     for db_id in dict.fromkeys(question.db_id for question in questions):
-        path = folder.find(db_id)
+        path = folders.find(db_id)
         if path is None:
-            raise InputError(f"{root}: has no {db_id}/{db_id}.sqlite; give --databases the folder with it")
+            raise InputError(f"{folders}: has no {db_id}/{db_id}.sqlite; give --databases the folder with it")
         databases[db_id] = path
         hashes[str(path)] = file_sha256(path)
     return databases

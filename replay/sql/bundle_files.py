@@ -31,7 +31,7 @@ MAX_KEPT_BYTES = 2**30
 """Held in memory for one archive. The published prompts are said to unpack to 60 MB."""
 READ_BYTES = 2**20
 
-_GOLD_FILES = ("dev.json", "dev_gold.sql")
+GOLD_FILES = ("dev.json", "dev_gold.sql")
 _PROMPT_COLUMNS = ("dataset_name", "db_id", "groundtruth_sqls")
 _TRAINING_SPLIT = "train"
 _ARROW_FILE_MAGIC = b"ARROW1"
@@ -40,7 +40,7 @@ _ARROW_FILE_MAGIC = b"ARROW1"
 
 @dataclass
 class ArchiveContents:
-    """What one pass over a .tar.gz found."""
+    """What one pass over a .tar.gz found, or over what it was unpacked to."""
 
     members: int = 0
     databases: set[str] = field(default_factory=set)
@@ -101,7 +101,7 @@ def scan_archive(path: Path, progress: Progress) -> ArchiveContents:
                 elif member.issym() or member.islnk():
                     _note_link(member, contents)
                 elif stream := archive.extractfile(member):
-                    _note_file(member, stream, contents, archive_name=str(path))
+                    note_file(member.name, member.size, stream, contents, archive_name=str(path))
                 progress.advance(file.tell() - position)
                 position = file.tell()
             while unzipped.read(READ_BYTES):  # gzip checks its CRC only at the very end.
@@ -137,22 +137,23 @@ def _note_link(member: tarfile.TarInfo, contents: ArchiveContents) -> None:
         contents.databases.add(path.stem)
 
 
-def _note_file(member: tarfile.TarInfo, stream: IO[bytes], contents: ArchiveContents, archive_name: str) -> None:
-    path = PurePosixPath(member.name)
+def note_file(name: str, size: int, stream: IO[bytes], contents: ArchiveContents, archive_name: str) -> None:
+    """Add one plain file to what is known of an archive. `name` is its path there."""
+    path = PurePosixPath(name)
     # Hidden files and the caches that `datasets` leaves beside a table are not part of it.
     is_table = path.suffix == ".arrow" and not path.name.startswith((".", "cache-"))
     if _is_database_name(path):
         if stream.read(len(SQLITE_MAGIC)) == SQLITE_MAGIC:
             contents.databases.add(path.stem)
         else:
-            contents.not_databases.append(member.name)
+            contents.not_databases.append(name)
     elif path.suffix in (".zip", ".tar", ".gz", ".tgz"):
         contents.has_inner_archive = True
-    elif is_table or path.name in _GOLD_FILES:
-        contents.kept_bytes += member.size
+    elif is_table or path.name in GOLD_FILES:
+        contents.kept_bytes += size
         if contents.kept_bytes > MAX_KEPT_BYTES:
-            raise jsontext.too_large(f"{archive_name}: {brief(member.name)}", MAX_KEPT_BYTES)
-        contents.kept[member.name] = stream.read()
+            raise jsontext.too_large(f"{archive_name}: {brief(name)}", MAX_KEPT_BYTES)
+        contents.kept[name] = stream.read()
 
 
 def read_prompts(contents: ArchiveContents, archive_name: str) -> Prompts:

@@ -15,6 +15,7 @@ import random
 import secrets
 import sqlite3
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -28,7 +29,7 @@ from replay.progress import Progress
 from replay.report import Report
 from replay.sql import versions, worker
 from replay.sql.cache_file import MAX_CACHE_BYTES, CacheKey, GoldCache, read_cache
-from replay.sql.databases import DatabaseFolder
+from replay.sql.databases import DatabaseFolders
 from replay.sql.running import Pool, grade_of_lost
 from replay.trust import Basis, CannotRunError, nothing_to_check
 from replay.wording import brief, count, join_truncated
@@ -62,13 +63,16 @@ class _Databases:
     """Why each of the rest cannot be used."""
 
 
-def audit_cache(path: Path, root: Path, sample: int | None, seed: int | None, pool: Pool, progress: Progress) -> Report:
-    """Run the cached golds whose databases are under `root`: all, or a random `sample` of them."""
+def audit_cache(
+    path: Path, roots: Sequence[Path], sample: int | None, seed: int | None, pool: Pool, progress: Progress
+) -> Report:
+    """Run the cached golds whose databases are under `roots`: all, or a random `sample` of them."""
     if sample is not None and sample < 1:
         raise InputError("--sample: give a number of golds from 1 up")
     raw = jsontext.read_file(path, MAX_CACHE_BYTES)
     cache = read_cache(raw, str(path))
-    databases = _find_databases(root, cache)
+    folders = DatabaseFolders(roots)
+    databases = _find_databases(folders, cache)
 
     runnable = []
     for key, rows in cache.rows.items():
@@ -99,17 +103,16 @@ def audit_cache(path: Path, root: Path, sample: int | None, seed: int | None, po
         scope=f"{len(entries):,} of {count(golds, 'cached gold')}, run again under FINER-SQL's rules",
         checks=(_check_rows(entries, cache, databases), _check_failed_golds(entries)),
         summary=(f"On {versions.OUR_NAME}: {tally or 'no gold was run'}.",),
-        not_checked=_not_checked(cache, root, databases.absent, unsampled=len(runnable) - len(chosen)),
+        not_checked=_not_checked(cache, folders, databases.absent, unsampled=len(runnable) - len(chosen)),
         sections={"cache": section, "inputs": hashes, "environment": {"sqlite": sqlite3.sqlite_version}},
     )
 
 
-def _find_databases(root: Path, cache: GoldCache) -> _Databases:
-    folder = DatabaseFolder(root)
+def _find_databases(folders: DatabaseFolders, cache: GoldCache) -> _Databases:
     databases = _Databases()
     for db_id in sorted({db_id for _, db_id, _ in cache.rows}):
         try:
-            path = folder.find(db_id)
+            path = folders.find(db_id)
         except InputError as error:
             databases.damaged.append(str(error))
             continue
@@ -121,7 +124,7 @@ def _find_databases(root: Path, cache: GoldCache) -> _Databases:
         return databases
     if databases.damaged:
         raise InputError(databases.damaged[0])
-    raise InputError(f"{root}: has none of the cache's databases, such as {databases.absent[0]}; check --databases")
+    raise InputError(f"{folders}: has none of the cache's databases, such as {databases.absent[0]}; check --databases")
 
 
 def _rerun(
@@ -142,10 +145,10 @@ def _rerun(
     return entries
 
 
-def _not_checked(cache: GoldCache, root: Path, absent: list[str], *, unsampled: int) -> tuple[str, ...]:
+def _not_checked(cache: GoldCache, folders: DatabaseFolders, absent: list[str], *, unsampled: int) -> tuple[str, ...]:
     left_out = []
     if absent:
-        left_out.append(f"golds on databases that are not under {root}: {join_truncated(absent)}")
+        left_out.append(f"golds on databases that are not under {folders}: {join_truncated(absent)}")
     if unsampled:
         left_out.append(f"{count(unsampled, 'gold')} outside the sample")
     timeouts = sum(rows is None for rows in cache.rows.values())
