@@ -7,6 +7,7 @@ pass rate minus the head's, and z measures how far those differences lean to one
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 
 
 def plain_sum(values: Iterable[float]) -> float:
@@ -38,6 +39,27 @@ def sign_test(gained: int, lost: int) -> float:
     changes = gained + lost
     tail = sum(math.comb(changes, k) for k in range(min(gained, lost) + 1))
     return min(1.0, 2 * tail / 2**changes)
+
+
+def holm_adjusted(p_values: Sequence[float]) -> list[float]:
+    """Holm's correction, in the order given. A level then bounds the chance of any false finding among them all."""
+    adjusted = [1.0] * len(p_values)
+    highest = 0.0
+    for place, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
+        highest = max(highest, (len(p_values) - place) * p_values[index])
+        adjusted[index] = min(1.0, highest)
+    return adjusted
+
+
+def wilson_interval(successes: int, trials: int, confidence: float) -> tuple[float, float]:
+    """Wilson's score interval for a share. Unlike the normal one, it stays within 0 and 1 and is never empty."""
+    z = NormalDist().inv_cdf((1 + confidence) / 2)
+    centre = successes + z * z / 2
+    reach = z * math.sqrt(successes * (trials - successes) / trials + z * z / 4)
+    scale = trials + z * z
+    low = 0.0 if successes == 0 else (centre - reach) / scale
+    high = 1.0 if successes == trials else (centre + reach) / scale
+    return low, high
 
 
 @dataclass(frozen=True)

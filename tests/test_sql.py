@@ -203,7 +203,7 @@ def test_odd_predictions_are_graded_and_named(grade, predictions, warning):
 @pytest.mark.parametrize(
     ("predictions", "gold", "words"),
     [
-        (packed(PREDICTED[:3]), None, "3 predictions, but"),
+        (packed([*PREDICTED, "SELECT 5"]), None, "5 predictions, but"),
         (packed(PREDICTED, 11), None, "10 is missing"),
         (dict(zip(("7", "90", "3", "50"), PREDICTED, strict=True)), None, "shuffled"),
         (packed(PREDICTED) | {"11": f"SELECT 1{SEPARATOR}zoo"}, None, "names database 'zoo'"),

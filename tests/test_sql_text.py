@@ -7,7 +7,9 @@ import pytest
 from replay.errors import InputError
 from replay.sql import finer, query_text, versions
 from replay.sql.gold import Question
-from replay.sql.predictions import SEPARATOR, align, read_system
+from replay.sql.layouts import read_system
+from replay.sql.pairing import align
+from replay.sql.predictions import SEPARATOR
 from tests.helpers import SAVED_AS
 
 A, B, C = QUERIES = ["SELECT 'Zoë'", "select a\tFROM\tpets", "WITH t AS (SELECT 1) SELECT * FROM t;"]
@@ -38,6 +40,8 @@ def test_lines_saved_in_any_ordinary_way_read_the_same(saved_as, suffix):
         (f"{A}\n{B}\n\n", [A, B, ""]),
         (f"{A}\tpets\n\tpets\n{C}\n", [A, "", C]),
         ("SELECT * FROM pets\n" * 3, ["SELECT * FROM pets"] * 3),
+        (f"{A}\nFrom the schema, I cannot tell.\n{C}\n", [A, "From the schema, I cannot tell.", C]),
+        (f"SELECT a FROM t WHERE (b = \n{B}\n{C}\n", ["SELECT a FROM t WHERE (b = ", B, C]),
         (f"[ERROR]\n{B}\n{C}\n", ["[ERROR]", B, C]),
         (f"{A}\nSELECT '\u2028\f'\nNone\n", [A, "SELECT '\u2028\f'", "None"]),
     ],
@@ -61,6 +65,11 @@ WHOLE_JSON = json.dumps({str(key): f"{sql}{SEPARATOR}pets" for key, sql in enume
         (f"{A};pets\n" * 3, "line 1 has a database id that is not"),
         (f"{A}    pets\n" * 3, "line 1 has a database id that is not"),
         (f"{A}\tpets\tsimple\n" * 3, "line 1 has a database id that is not"),
+        (f"{A}\nSELECT a\nFROM pets\n", "line 3 seems to go on with the query of line 2"),
+        (f"SELECT a,\nb FROM pets\n{C}\n", "line 2 seems to go on"),
+        (f"SELECT\n  a FROM pets\n{C}\n", "line 2 seems to go on"),
+        (f"{A} UNION\n{B}\n{C}\n", "line 2 seems to go on"),
+        (f"{A}\n{B}\nSELECT a\nwhere b\n", "line 4 seems to go on"),
         ("Three\nlines of\nprose\n", "no line starts as a query"),
         ("\n\n\n", "empty"),
         ("<html>\nNot found\n</html>\n", "HTML"),

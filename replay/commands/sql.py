@@ -27,11 +27,16 @@ def _pool(timeout: float, max_memory: str, max_rows: int, workers: int | None) -
 
 
 def sql(
-    predictions: Annotated[list[Path], argument("PREDICTIONS...", "The first is reported in full.")],
+    predictions: Annotated[
+        list[Path], argument("PREDICTIONS...", "Several are ranked, and the first is reported in full.")
+    ],
     databases: DatabasesFlag,
     gold: Annotated[Path | None, option("--gold", "dev.json, JSON Lines or dev_gold.sql.", "FILE")] = None,
     claimed: Annotated[str | None, option("--claimed", "The published accuracy.", "PERCENT")] = None,
-    against: Annotated[Path | None, option("--against", "Gate the first file against this one.", "OTHER")] = None,
+    subset: Annotated[bool, option("--subset", "The claim is about only the questions that the file answers.")] = False,
+    show: Annotated[list[str] | None, option("--show", "A question, its queries and differing rows.", "ID")] = None,
+    sql_field: Annotated[list[str] | None, option("--sql-field", "The field that holds the query.", "NAME")] = None,
+    against: Annotated[Path | None, option("--against", "Compare the first file with this one.", "OTHER")] = None,
     z_min: Annotated[float, option("--z-min", "The gate's bar. Default: 0.", "Z")] = 0.0,
     rule: Annotated[str, option("--rule", "bird (the default), or finer to add its reward.", "RULE", _FINER)] = "bird",
     vote: Annotated[str, option("--vote", "vav (the default) or majority.", "RULE", _FINER)] = "vav",
@@ -46,10 +51,11 @@ def sql(
     require: shared.RequireFlag = None,
     verbose: shared.VerboseFlag = False,
 ) -> None:
-    """Regrade text-to-SQL predictions."""
+    """Regrade, compare and rank text-to-SQL predictions."""
     from replay.rendering.progress import TerminalProgress
-    from replay.sql.audit import Request, audit_sql
+    from replay.sql.audit import audit_sql
     from replay.sql.finer import AtomicBonus
+    from replay.sql.request import Request
 
     output, pool = Output(as_json, html, require, verbose), _pool(timeout, max_memory, max_rows, workers)
     request = Request(
@@ -58,6 +64,10 @@ def sql(
         databases=databases,
         against=against,
         claimed=claimed,
+        is_claim_about_subset=subset,
+        show=show or (),
+        sql_fields=sql_field or (),
+        lists_all=verbose,
         rule=rule,
         vote=vote,
         z_min=z_min,

@@ -10,6 +10,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from replay.rendering import sql_terminal
 from replay.rendering.grid import Grid
 from replay.rendering.views import badge, grids, headline, label, ranked
 from replay.report import Report
@@ -71,6 +72,8 @@ def show(console: Console, report: Report, *, verbose: bool = False) -> None:
             console.print(Padding(block, (1, 0, 0, 0), expand=False))
     for grid in grids(report):
         show_grid(console, grid, verbose)
+    if sql := report.sections.get("sql"):
+        sql_terminal.show(console, sql, verbose=verbose)
     passed = sum(each.status == "pass" for each in report.checks)
     console.print(
         Text(

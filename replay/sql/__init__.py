@@ -6,14 +6,18 @@ always means BIRD's evaluator, and "finer" means FINER-SQL's reward.
 
 There are three audits:
 
-- `audit` grades prediction files. `gold`, `predictions`, `query_lines` and `databases` read the
-  input, `running` shares the queries between workers, `scoring` turns the grades into figures,
-  and `claims` holds a claimed score to them.
+- `audit` grades the prediction files of a `request`.
+  - `inputs` reads them: `gold`, `databases`, and `predictions` in any of the `layouts`
+    (`query_lines`, `records`, `parquet`, `completions`). `pairing` and `lookup` find their questions.
+  - `running` shares the queries between workers.
+  - `scoring`, `rollouts`, `comparison` and `cases` turn the grades into the report's sections,
+    `summary` and `labels` give its words, and `claims` holds a claimed score to it.
 - `gold_cache` runs FINER-SQL's cached golds again. `cache_file` reads the cache, through
   `plain_pickle`, and `cached_rows` judges one entry.
-- `bundle` compares FINER-SQL's archives with each other. `bundle_files` reads them.
+- `bundle` compares FINER-SQL's archives with each other. `bundle_files` reads them, and
+  `bundle_tree` finds them, packed or not.
 
 SQL is untrusted, so it runs only in a `worker` process, which has a `sandbox` and a `judge` for
-its latest gold. `metrics` and `finer` hold the grading rules, and `query_text` and `versions` say
-when a result may not repeat. These four do no I/O.
+its latest gold. `metrics` and `finer` hold the grading rules, `differences` says how two results
+differ, and `query_text` and `versions` say when one may not repeat. These five do no I/O.
 """

@@ -41,14 +41,28 @@ class _Claim:
 
 @check("sql.claimed")
 def check_claimed(
-    found: Findings, claimed: str | None, graded: list[GradedQuestion], section: dict[str, Any], system: System
+    found: Findings,
+    claimed: str | None,
+    graded: list[GradedQuestion],
+    section: dict[str, Any],
+    system: System,
+    *,
+    is_about_subset: bool,
 ) -> str:
-    """The claimed percentage is our execution accuracy."""
+    """The claimed percentage is our execution accuracy, on the whole gold unless it `is_about_subset`."""
     if claimed is None:
         raise nothing_to_check("no score was claimed; give --claimed PERCENT")
     claim = _Claim(claimed)
     correct = sum(section["correct"])
     score = f"{correct:,} of {len(graded):,}"
+    if subset := section["subset"]:
+        answered = f"{subset['answered']:,} of the gold's {count(subset['of'], 'question')}"
+        if not is_about_subset:
+            raise CannotRunError(
+                f"the file answers only {answered}, so it cannot test a claim about them all; "
+                "if the claim is about these alone, add --subset"
+            )
+        score += f", on a subset of {answered}"
     if not claim.fits(section["accuracy"]):
         gap = f"execution accuracy expected {claimed} as claimed, found {section['accuracy']:.2f} ({score})"
         if claim.is_fraction(correct / len(graded)):
@@ -60,7 +74,7 @@ def check_claimed(
             found.note(Basis.RECORD, gap)
     elif all(each.has_broken_gold for each in graded):
         raise CannotRunError("no gold runs, so any predictions would score 0")
-    return f"{score} is the claimed {claimed}"
+    return f"the claimed {claimed} is our score ({score})"
 
 
 def _innocent_explanation(
@@ -97,8 +111,8 @@ def _innocent_explanation(
         if could_give_claim(correct):
             return f"an SQLite older than {major}.{minor} could give that, and ours is {versions.OUR_NAME}"
 
-    if system.is_pairing_inferred:
-        return "the claim may rest on other pairs of predictions and questions"
+    if system.doubt:
+        return f"the claim may rest on {system.doubt}"
     return None
 
 
@@ -156,6 +170,10 @@ def _vote_is_open(graded: GradedQuestion) -> bool:
 def _other_figures(section: dict[str, Any]) -> dict[str, float]:
     """The report's other percentages, which an author might have called the accuracy."""
     figures = {"the Soft-F1": section["soft_f1"]}
+    if section["subset"]:
+        figures["the whole set's accuracy with the other questions wrong"] = section["subset"]["whole_set_accuracy"][0]
+    if "rollouts" in section:
+        figures["the share of rollouts that are correct"] = section["rollouts"]["accuracy"]
     if "finer" in section:
         figures["FINER-SQL's rule"] = section["finer"]["accuracy"]
     for k, percent in section.get("pass_at_k", {}).items():

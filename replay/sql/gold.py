@@ -23,6 +23,8 @@ class Question:
     id: int | str | None = None
     text: str | None = None
     difficulty: str | None = None
+    evidence: str | None = None
+    """The hint that BIRD gives with the question."""
 
 
 def required_text(entry: Any, key: str, where: str) -> str:
@@ -98,6 +100,7 @@ def _from_entry(entry: Any, where: str) -> Question:
         id=question_id if type(question_id) in (int, str) else None,
         text=text_or_none(entry.get("question")),
         difficulty=text_or_none(entry.get("difficulty")),
+        evidence=text_or_none(entry.get("evidence")),
     )
 
 

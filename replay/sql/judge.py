@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from replay.sql import finer, metrics, query_text
+from replay.sql.differences import RowDifference, difference_of
 from replay.sql.metrics import Row
 from replay.sql.sandbox import QueryResult, Sandbox
 
@@ -32,6 +33,8 @@ class Grade:
     is_empty: bool = False
     vote_key: str | None = None
     """Only under FINER-SQL's rule, and only for a query that gave a row list."""
+    difference: RowDifference | None = None
+    """Only under BIRD's rule, and only for a query that gave other rows than the gold."""
 
 
 class Judge:
@@ -81,6 +84,7 @@ class Judge:
             only_as_sets=matches and result.rows != gold.rows,
             misses_by_rounding=not matches and self._is_the_same_sum(sql, result),
             is_empty=not result.rows,
+            difference=None if matches else difference_of(result, gold),
         )
 
     def grade_as_finer(self, sql: str) -> Grade:

@@ -11,12 +11,17 @@ from typing import NamedTuple
 
 from replay.errors import InputError
 from replay.sql.gold import Question, split_lines
-from replay.wording import count, join_truncated
+from replay.wording import count
 
 _QUERY_WORD = r"(?:select|with|values|explain|pragma|insert|replace|update|delete|create|drop|alter|attach|vacuum)\b"
 _QUERY_START = re.compile(rf"[\s\ufeff(]*(?:```(?:sql(?:ite)?)?\s*)?(?:{_QUERY_WORD}|/\*)", re.IGNORECASE)
 _WRAPPED_QUERY = re.compile(rf"""\s*+(?:["']|\d++ *+[\t,;:.|]\s*+["']?|\w++\t)\s*+{_QUERY_WORD}""", re.IGNORECASE)
 """A query in quotes, or after a number or another column, as a spreadsheet or a data frame saves it."""
+_CLAUSE_WORDS = "from|where|join|inner|left|on|and|or|group|order|having|limit|union|intersect|except"
+_CLAUSE_START = re.compile(rf"\s*(?:\)|(?:{_CLAUSE_WORDS}|{_CLAUSE_WORDS.upper()})(?:\s|$))")
+"""What goes on with a query. A capital and then small letters start a sentence."""
+_OPEN_END = re.compile(r"(?:\b(?:union|all|intersect|except|as|in|exists)\s?\(?|\bfrom\s?\()$", re.IGNORECASE)
+_SELECT = re.compile(r"\b(?:SELECT|select)\s")
 _JSON_START = re.compile(r'\{|\[\s*(?:[\[{"\]]|$)')
 _JSON_PART = re.compile(r'"\s*:\s*["\[{]|\\t-----')
 _NAME = re.compile(r"[\w.-]+")
@@ -36,8 +41,18 @@ class QueryLines:
 
     lines: list[Line]
     notes: list[str]
-    has_guessed: bool
-    """Blank lines were dropped that another reader might take for missing answers."""
+    guesses: list[str]
+    """Where another reader might pair the lines in another way."""
+
+
+def is_surely_a_query(text: str) -> bool:
+    """Whether text starts as a query, and not as a question that opens with "Select" or "With"."""
+    return _QUERY_START.match(text) is not None and mentions_a_query(text)
+
+
+def mentions_a_query(text: str) -> bool:
+    """Whether a SELECT stands anywhere in the text."""
+    return _SELECT.search(text) is not None
 
 
 def is_meant_as_json(text: str) -> bool:
@@ -56,21 +71,39 @@ def read(text: str, name: str, questions: list[Question]) -> QueryLines:
     """The line of each question. Raises InputError if they cannot be paired one to one."""
     every_line = [Line(number, line) for number, line in enumerate(split_lines(text), start=1)]
     _require_queries(every_line, name)
+    _require_one_line_each(every_line, name)
     lines = _one_for_each_question(every_line, len(questions), name)
-    has_guessed = lines[-1].number > len(lines)
+    is_spaced = lines[-1].number > len(lines)
     _require_db_ids_after_a_last_tab(lines, questions, name)
     lines = _without_db_ids(lines, {question.db_id for question in questions})
 
     blank = [line.number for line in lines if not line.text.strip()]
     odd = [line.number for line in lines if line.text.strip() and not _QUERY_START.match(line.text)]
     notes = []
-    if has_guessed:
-        notes.append(f"{name}: has a query for each question, so its blank lines are taken for spacing")
+    guesses = []
+    if is_spaced:
+        guesses.append("has a query for each question, so its blank lines are taken for spacing")
     if blank:
-        notes.append(f"{name}: {count(len(blank), 'blank line')} taken for no answer ({join_truncated(blank)})")
+        notes.append(f"{count(len(blank), 'blank line')} taken for no answer, from line {blank[0]}")
     if odd:
-        notes.append(f"{name}: {count(len(odd), 'line')} not starting as a query ({join_truncated(odd)})")
-    return QueryLines(lines, notes, has_guessed)
+        guesses.append(f"{count(len(odd), 'line')} not starting as a query, from line {odd[0]}")
+    return QueryLines(lines, notes, guesses)
+
+
+def _require_one_line_each(lines: list[Line], name: str) -> None:
+    """A query over two lines and a missing one would leave the count right, and shift all between them."""
+    for before, line in pairwise(lines):
+        start = " ".join(before.text.split())
+        if not _QUERY_START.match(start) or start.endswith(";") or not line.text.strip():
+            continue
+        is_indented_further = line.text[0].isspace() and not before.text[0].isspace()
+        is_inner_query = _OPEN_END.search(start) is not None and _QUERY_START.match(line.text) is not None
+        is_inner_part = (is_indented_further or start.endswith(",")) and not _QUERY_START.match(line.text)
+        if _CLAUSE_START.match(line.text) or is_inner_query or (is_inner_part and "\t" not in line.text):
+            raise InputError(
+                f"{name}: line {line.number} seems to go on with the query of line {before.number}; "
+                "write each query on one line, or give a JSON list of strings"
+            )
 
 
 def _require_queries(lines: list[Line], name: str) -> None:

@@ -5,17 +5,20 @@ Nothing runs here. A `GradedQuestion` looks its grades up in a finished `GoldTas
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
+from replay.paired import wilson_interval
 from replay.sql import finer, query_text
 from replay.sql.gold import Question
 from replay.sql.judge import Grade
 from replay.sql.predictions import Prediction, System
 from replay.sql.running import GoldTask
 
+CONFIDENCE = 0.95
+"""Of every interval."""
 VOTES = ("vav", "majority")
 DIFFICULTIES = ("simple", "moderate", "challenging")
 """BIRD's classes, in the order of its report."""
@@ -49,17 +52,27 @@ def reward_input(prediction: Prediction, candidate: int) -> finer.Answer:
     return finer.Answer(sql, well_formed=bool(sql))
 
 
+def label_of(question: Question, position: int) -> int | str:
+    """The question's id, or else its position."""
+    return position if question.id is None else question.id
+
+
 @dataclass(frozen=True)
 class GradedQuestion:
     """A question with one system's prediction. Candidates are named by their index."""
 
-    label: int | str
-    """The question's id, or else its position."""
+    position: int
+    """The question's place in the gold."""
     question: Question
     prediction: Prediction
     task: GoldTask
     chosen: int | None
     """The candidate that counts: the only one, or the winner of the vote if there is one."""
+
+    @property
+    def label(self) -> int | str:
+        """How the report names the question."""
+        return label_of(self.question, self.position)
 
     @property
     def candidates(self) -> range:
@@ -126,6 +139,15 @@ class GradedQuestion:
         return _REASON_BY_STATUS[self.grade.status]
 
     @property
+    def detail(self) -> str:
+        """The error, or how the rows differ. It is blank for a correct answer."""
+        if self.has_broken_gold:
+            return self.task.gold.detail
+        if self.reason == _REASON_BY_STATUS["absent"]:
+            return "no candidate won the vote" if self.chosen is None else "it is blank, or not text"
+        return self.grade.difference.text if self.grade.difference else self.grade.detail
+
+    @property
     def flags(self) -> list[str]:
         """What makes the grade fragile."""
         flags = {
@@ -139,14 +161,12 @@ class GradedQuestion:
 
 
 def grade_system(
-    system: System, questions: Sequence[Question], tasks: Sequence[GoldTask], vote: str
+    system: System, questions: Sequence[Question], tasks: Mapping[int, GoldTask], vote: str
 ) -> list[GradedQuestion]:
-    """Join an aligned system to its questions and their finished tasks."""
+    """Join an aligned system to its questions and to the finished task at each one's position."""
     graded = []
-    rows = zip(questions, system.predictions, tasks, strict=True)
-    for position, (question, prediction, task) in enumerate(rows):
-        label = position if question.id is None else question.id
-        each = GradedQuestion(label, question, prediction, task, chosen=0)
+    for position, prediction in zip(system.positions, system.predictions, strict=True):
+        each = GradedQuestion(position, questions[position], prediction, tasks[position], chosen=0)
         if system.is_sampled:
             each = replace(each, chosen=each.winner(vote))
         graded.append(each)
@@ -160,6 +180,7 @@ def totals(graded: Sequence[GradedQuestion]) -> dict[str, Any]:
         "questions": len(graded),
         "correct": correct,
         "accuracy": 100 * correct / len(graded) if graded else None,
+        "interval": [100 * end for end in wilson_interval(correct, len(graded), CONFIDENCE)] if graded else None,
         "soft_f1": 100 * fmean(each.grade.soft_f1 for each in graded) if graded else None,
     }
 
@@ -171,6 +192,8 @@ def official_section(graded: Sequence[GradedQuestion]) -> dict[str, Any]:
         "questions": [_question_entry(each) for each in graded],
         "correct": [int(each.grade.matches) for each in graded],
         "accuracy": overall["accuracy"],
+        "interval": overall["interval"],
+        "confidence": CONFIDENCE,
         "soft_f1": overall["soft_f1"],
         "by_difficulty": _by_difficulty(graded),
         "reasons": dict(Counter(each.reason for each in graded).most_common()),
@@ -181,7 +204,7 @@ def _question_entry(graded: GradedQuestion) -> dict[str, Any]:
     return {
         "id": graded.label,
         "reason": graded.reason,
-        "detail": graded.task.gold.detail or graded.grade.detail,
+        "detail": graded.detail,
         "soft_f1": graded.grade.soft_f1,
         "flags": graded.flags,
     }
@@ -195,6 +218,17 @@ def _by_difficulty(graded: Sequence[GradedQuestion]) -> list[dict[str, Any]]:
     for each in graded:
         classes[each.question.difficulty].append(each)
     return [{"difficulty": name or "unlabelled", **totals(members)} for name, members in classes.items()]
+
+
+def subset_section(graded: Sequence[GradedQuestion], questions: int) -> dict[str, Any]:
+    """How much of the gold's `questions` a subset answers, and all that it leaves possible for the whole."""
+    correct = sum(each.grade.matches for each in graded)
+    unanswered = questions - len(graded)
+    return {
+        "answered": len(graded),
+        "of": questions,
+        "whole_set_accuracy": [100 * correct / questions, 100 * (correct + unanswered) / questions],
+    }
 
 
 def sampling_section(graded: Sequence[GradedQuestion]) -> dict[str, Any]:
@@ -230,6 +264,8 @@ def finer_section(graded: Sequence[GradedQuestion], bonus: finer.AtomicBonus) ->
         "correct": matches,
         "accuracy": 100 * fmean(matches),
         "rewards": rewards,
+        "mean_reward": [fmean(low for low, _ in rewards), fmean(high for _, high in rewards)],
+        "exact_rewards": sum(low == high for low, high in rewards),
         "candidate_rewards": candidate_rewards,
         "disagreements": disagreements,
     }
