@@ -1,4 +1,4 @@
-"""A small database, and a FINER-SQL bundle built on it."""
+"""A small database, with a trainer's logs and a FINER-SQL bundle built on it."""
 
 import gzip
 import io
@@ -34,6 +34,32 @@ def questions(golds: list[str]) -> list[dict[str, Any]]:
         {"question_id": 10 + i, "db_id": "pets", "question": f"Question {i}?", "SQL": sql, "difficulty": "simple"}
         for i, sql in enumerate(golds)
     ]
+
+
+def reasoned(sql: str) -> str:
+    """A completion in the format that FINER-SQL rewards."""
+    return f"<think>{'The table pet has all that is asked for. ' * 3}</think>\n{sql}"
+
+
+def write_completions(folder: Path, step: int, rollouts: list[tuple[str, str, float]]) -> Path:
+    """One step's table as TRL logs it, from each rollout's question, completion and reward."""
+    import pyarrow
+    import pyarrow.parquet
+
+    system = {"role": "system", "content": "Answer in SQLite."}
+    rows = [
+        {
+            "step": step,
+            "prompt": [system, {"role": "user", "content": f"pet(name, kind, age)\nQuestion: {question}\nSQL:"}],
+            "completion": [{"role": "assistant", "content": completion}],
+            "reward_fn": reward,
+            "advantage": reward - sum(each[2] for each in rollouts) / len(rollouts),
+        }
+        for question, completion, reward in rollouts
+    ]
+    folder.mkdir(exist_ok=True)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path := folder / f"completions_{step:05d}.parquet")
+    return path
 
 
 def gold_cache(database: Path, golds: list[str]) -> dict[tuple[str, str, str], Any]:

@@ -44,6 +44,7 @@ def test_lines_saved_in_any_ordinary_way_read_the_same(saved_as, suffix):
         (f"SELECT a FROM t WHERE (b = \n{B}\n{C}\n", ["SELECT a FROM t WHERE (b = ", B, C]),
         (f"[ERROR]\n{B}\n{C}\n", ["[ERROR]", B, C]),
         (f"{A}\nSELECT '\u2028\f'\nNone\n", [A, "SELECT '\u2028\f'", "None"]),
+        (f"SELECT a FROM t WHERE b IN (\n{B}\n{C}\n", ["SELECT a FROM t WHERE b IN (", B, C]),
     ],
 )
 def test_each_line_keeps_its_question(text, expected):
@@ -68,7 +69,7 @@ WHOLE_JSON = json.dumps({str(key): f"{sql}{SEPARATOR}pets" for key, sql in enume
         (f"{A}\nSELECT a\nFROM pets\n", "line 3 seems to go on with the query of line 2"),
         (f"SELECT a,\nb FROM pets\n{C}\n", "line 2 seems to go on"),
         (f"SELECT\n  a FROM pets\n{C}\n", "line 2 seems to go on"),
-        (f"{A} UNION\n{B}\n{C}\n", "line 2 seems to go on"),
+        (f"{A} UNION\n{A}\n{B}\n{C}\n", "line 2 seems to go on"),
         (f"{A}\n{B}\nSELECT a\nwhere b\n", "line 4 seems to go on"),
         ("Three\nlines of\nprose\n", "no line starts as a query"),
         ("\n\n\n", "empty"),

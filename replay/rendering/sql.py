@@ -185,7 +185,7 @@ def _lines(sql: str) -> list[str]:
 def _answer(answer: Section) -> Answer:
     remarks = [answer["detail"], *answer["flags"]]
     if answer["candidates"] > 1:
-        remarks.append(f"voted from {answer['candidates']:,} candidates, {answer['correct_candidates']:,} correct")
+        remarks.append(f"{answer['correct_candidates']:,} of its {answer['candidates']:,} candidates correct")
     differences = []
     for side, row in (answer["rows"] or {}).items():
         if row["unmatched"]:

@@ -30,11 +30,15 @@ def cases_of(positions: Iterable[int], systems: Mapping[str, Sequence[GradedQues
 
 def _answer(label: str, graded: GradedQuestion) -> dict[str, Any]:
     difference = graded.grade.difference if graded.reason == "wrong rows" else None
+    sql, detail = graded.sql, graded.detail
+    if graded.chosen is None and graded.prediction.candidates[0]:
+        sql = graded.prediction.candidates[0]
+        detail = ": ".join(filter(None, [f"{detail}; this is the first", graded.official_grade(0).detail]))
     return {
         "system": label,
-        "sql": graded.sql,
+        "sql": sql,
         "reason": graded.reason,
-        "detail": graded.detail,
+        "detail": detail,
         "flags": graded.flags,
         "candidates": len(graded.candidates),
         "correct_candidates": sum(graded.official_grade(candidate).matches for candidate in graded.candidates),

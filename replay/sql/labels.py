@@ -21,6 +21,9 @@ def short_labels(paths: Sequence[Path]) -> list[str]:
     label_by_path: dict[Parts, str] = {}
     for group in namesakes.values():
         label_by_path |= dict(zip(group, _telling_parts(group), strict=True))
+    sharers = Counter(label_by_path.values())
+    clashing = [parts for parts, label in label_by_path.items() if sharers[label] > 1]
+    label_by_path |= dict(zip(clashing, _distinct_ends(clashing), strict=True))
 
     labels = []
     uses: Counter[str] = Counter()
@@ -41,6 +44,10 @@ def _telling_parts(group: list[Parts]) -> list[str]:
         return ["/".join(parts[-2:]) if parts[-1].startswith(_USUAL_NAMES) else parts[-1]]
     while len({parts[-1] for parts in group}) == 1 and min(map(len, group)) > 1:
         group = [parts[:-1] for parts in group]
+    return _distinct_ends(group)
+
+
+def _distinct_ends(group: list[Parts]) -> list[str]:
     depth = 1
     while len({parts[-depth:] for parts in group}) < len(group):
         depth += 1

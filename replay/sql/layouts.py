@@ -6,6 +6,8 @@
 - Plain text, one query a line (`query_lines`).
 """
 
+import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,6 +18,8 @@ from replay.sql import parquet, query_lines, records
 from replay.sql.gold import Question, split_lines, text_or_none
 from replay.sql.predictions import System, unpack
 from replay.wording import brief, count
+
+_WHOLE_ENTRY = re.compile(r'\{.*\}|\[\s*["\d].*\]')
 
 Entries = list[tuple[str, Any]]
 """The values of a list, each after its place in the file."""
@@ -57,8 +61,8 @@ def _is_json_lines(text: str) -> bool:
     lines = [line.strip() for line in split_lines(text) if line.strip()]
     if len(lines) < 2:
         return False
-    if lines[0].startswith(("{", "[")):
-        return lines[0].endswith(("}", "]")) and lines[1].startswith(lines[0][0])
+    if _WHOLE_ENTRY.fullmatch(lines[0]):
+        return lines[1].startswith(lines[0][0])
     return all(line.startswith('"') or line == "null" for line in lines) and lines[0].endswith(('"', "null"))
 
 
@@ -70,7 +74,8 @@ def _json_lines(text: str, name: str) -> Entries:
             try:
                 entries.append((where, jsontext.parse_text(line, where)))
             except InputError as error:
-                raise _as_the_users_own(error) from None
+                message = str(_as_the_users_own(error))
+                raise InputError(message.replace("at line 1, column", "at column")) from None
     return entries
 
 
@@ -154,6 +159,9 @@ def _with_oddities(system: System) -> System:
         "not text, and scored as blank": len(candidates) - len(texts),
         "fenced in ```, which the official evaluator does not strip": sum("```" in sql for sql in texts),
         "with a no-break space, which SQLite does not take for a space": sum("\xa0" in sql for sql in texts),
+        "with accents as separate characters, which SQLite does not take for the joined ones": sum(
+            not unicodedata.is_normalized("NFC", sql) for sql in texts
+        ),
     }
     system.notes += [f"{count(number, 'prediction')} {oddity}" for oddity, number in oddities.items() if number]
     return system

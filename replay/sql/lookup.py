@@ -40,28 +40,26 @@ class Lookup:
         self._by_gold = _positions_by((each.db_id, single_spaced(each.sql)) for each in questions)
         self._by_prompt: dict[str, list[int]] = {}
 
-    def has_text(self, prediction: Prediction) -> bool:
-        """Whether the prediction quotes one of the questions."""
-        return single_spaced(prediction.question) in self._by_text
+    def quoted_by(self, prediction: Prediction) -> tuple[list[int], str]:
+        """The questions that a prediction quotes, if any, and whether by their "text", a "prompt" or their "gold"."""
+        if positions := self._by_text.get(single_spaced(prediction.question)):
+            return positions, "text"
+        if prediction.prompt and (positions := self._in_prompt(prediction.prompt)):
+            return positions, "prompt"
+        return self._by_gold.get((prediction.db_id, single_spaced(prediction.gold)), []), "gold"
 
     def find(self, prediction: Prediction, *, key_is_id: bool) -> tuple[list[int], str]:
         """The prediction's question and what named it. There are several only if the gold repeats one question.
 
         Raises InputError if it names none, or could be for different ones.
         """
-        by_key = self._by_id.get(prediction.key, [])
-        if key_is_id and self.has_ids:
-            return self._settled(by_key or self._refuse(prediction), prediction), "id"
-        clues = {
-            "text": lambda: self._by_text.get(single_spaced(prediction.question)),
-            "prompt": lambda: self._in_prompt(prediction.prompt or ""),
-            "gold": lambda: self._by_gold.get((prediction.db_id, single_spaced(prediction.gold))),
-            "key": lambda: by_key,
-        }
-        for clue, search in clues.items():
-            if positions := search():
-                return self._settled(positions, prediction), clue
-        return self._refuse(prediction), ""
+        positions, clue = self._by_id.get(prediction.key, []), "id"
+        if not (key_is_id and self.has_ids):
+            quoted, quote = self.quoted_by(prediction)
+            positions, clue = (quoted, quote) if quoted else (positions, "key")
+        if not positions:
+            raise InputError(self._why_unknown(prediction))
+        return self._settled(positions, prediction), clue
 
     def _settled(self, positions: list[int], prediction: Prediction) -> list[int]:
         """Of several questions, those that fit all else that the prediction says."""
@@ -77,18 +75,16 @@ class Lookup:
             )
         return positions
 
-    def _refuse(self, prediction: Prediction) -> list[int]:
+    def _why_unknown(self, prediction: Prediction) -> str:
         where = prediction.where
         if not self._by_id and not self._by_text:
-            raise InputError(
-                f"{where}: {self.gold_name} has no ids or texts by which to find its question; give --gold dev.json"
-            )
+            return f"{where}: {self.gold_name} has no ids or texts by which to find its question; give --gold dev.json"
         if prediction.key is not None:
-            raise InputError(
+            return (
                 f"{where}: {brief(prediction.key)!r} is not a question_id of {self.gold_name}; "
                 "key it by the gold's ids, or give the gold that it answers"
             )
-        raise InputError(
+        return (
             f"{where} quotes no question of {self.gold_name}; give it a question_id, or give the gold that it answers"
         )
 

@@ -29,14 +29,14 @@ def align(system: System, questions: list[Question], gold_name: str) -> None:
     lookup = Lookup(questions, gold_name)
     if system.is_log:
         positions = _find_each(system, lookup)
+    elif len(system.predictions) == len(questions):
+        positions = _positions_in_whole(system, lookup)
     else:
-        _require_distinct_keys(system, lookup)
-        is_whole = len(system.predictions) == len(questions)
-        positions = _positions_in_whole(system, lookup) if is_whole else _positions_in_subset(system, lookup)
+        positions = _positions_in_subset(system, lookup)
 
     by_position: dict[int, list[Prediction]] = {}
     for position, prediction in zip(positions, system.predictions, strict=True):
-        _require_same_question(prediction, position, lookup)
+        _require_same_question(prediction, position, lookup, has_id=system.keys_are_ids and lookup.has_ids)
         by_position.setdefault(position, []).append(prediction)
     system.positions = sorted(by_position)
     system.predictions = [_merged(by_position[position]) for position in system.positions]
@@ -55,9 +55,11 @@ def _require_distinct_keys(system: System, lookup: Lookup) -> None:
             raise InputError(f"{prediction.where} repeats the id {brief(prediction.key)!r}; {_KEEP_ONE}")
 
 
-def _require_same_question(prediction: Prediction, position: int, lookup: Lookup) -> None:
+def _require_same_question(prediction: Prediction, position: int, lookup: Lookup, *, has_id: bool) -> None:
+    """An id outweighs a prompt, which may quote examples, and a gold, which may since have been corrected."""
     question = lookup.questions[position]
-    if lookup.has_text(prediction) and single_spaced(prediction.question) != lookup.texts[position]:
+    quoted, quote = lookup.quoted_by(prediction)
+    if quoted and position not in quoted and (quote == "text" or not has_id):
         raise InputError(
             f"{prediction.where} is for another question than the gold's at that place; give the same questions"
         )
@@ -120,6 +122,7 @@ def _could_be_positions(system: System, lookup: Lookup, positions: list[int]) ->
 
 
 def _positions_in_subset(system: System, lookup: Lookup) -> list[int]:
+    _require_distinct_keys(system, lookup)
     held = count(len(system.predictions), "prediction")
     counts = f"{system.name}: {held}, but {lookup.gold_name} has {count(len(lookup.questions), 'question')}"
     if len(system.predictions) > len(lookup.questions):
@@ -136,12 +139,14 @@ def _positions_in_whole(system: System, lookup: Lookup) -> list[int]:
     """The position of each prediction's question: by id, by text, or by the keys' own order."""
     keys = [each.key for each in system.predictions]
     texts = [single_spaced(each.question) for each in system.predictions]
-    is_named_by_prompt = all(each.prompt and each.key is None for each in system.predictions) and any(lookup.texts)
+    by_text = _match_labels(texts, lookup.texts)
+    if by_text is None:
+        _require_distinct_keys(system, lookup)
     if system.keys_are_ids and lookup.has_ids:
         positions = _match_labels(keys, lookup.ids) or _find_each(system, lookup)
-    elif matched := _match_labels(texts, lookup.texts) or _match_labels(keys, lookup.ids):
+    elif matched := by_text or _match_labels(keys, lookup.ids):
         positions = matched
-    elif is_named_by_prompt:
+    elif not system.has_agreed_order and all(lookup.quoted_by(each)[0] for each in system.predictions):
         positions = _find_each(system, lookup)
     else:
         positions = _positions_by_key_number(system, keys, lookup.ids)
@@ -168,8 +173,10 @@ def _positions_by_key_number(system: System, keys: Labels, gold_ids: Labels) -> 
     """For keys that are not the gold's ids, and so can only give an order."""
     file_order = list(range(len(keys)))
     if None in keys:
-        if any(each.question or each.prompt for each in system.predictions) and not system.is_sampled:
-            system.notes.append("its questions are not worded as the gold's, so they are paired in file order")
+        if not system.has_agreed_order:
+            system.infer(
+                "its entries have no question_id and no question of the gold's, so they are paired in file order"
+            )
         return file_order
     are_numbers = all(map(_is_number, keys))
     numbers = [int(str(key)) for key in keys] if are_numbers else []

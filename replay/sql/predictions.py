@@ -49,6 +49,8 @@ class System:
     """It is a trainer's log of rollouts, in which a question comes once for each."""
     keys_are_ids: bool = False
     """The file calls its keys question ids. Other keys may be ids or positions."""
+    has_agreed_order: bool = True
+    """Files of its layout follow the gold's order. Objects may have been written as workers finished."""
     notes: list[str] = field(default_factory=list)
     """Oddities, which become warnings."""
     doubt: str | None = None

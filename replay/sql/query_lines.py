@@ -23,7 +23,7 @@ _CLAUSE_START = re.compile(rf"\s*(?:\)|(?:{_CLAUSE_WORDS}|{_CLAUSE_WORDS.upper()
 _OPEN_END = re.compile(r"(?:\b(?:union|all|intersect|except|as|in|exists)\s?\(?|\bfrom\s?\()$", re.IGNORECASE)
 _SELECT = re.compile(r"\b(?:SELECT|select)\s")
 _JSON_START = re.compile(r'\{|\[\s*(?:[\[{"\]]|$)')
-_JSON_PART = re.compile(r'"\s*:\s*["\[{]|\\t-----')
+_JSON_PART = re.compile(r'"\s*:\s*["\[{]|\\t-----|",\r?\n *"')
 _NAME = re.compile(r"[\w.-]+")
 
 
@@ -46,7 +46,7 @@ class QueryLines:
 
 
 def is_surely_a_query(text: str) -> bool:
-    """Whether text starts as a query, and not as a question that opens with "Select" or "With"."""
+    """Whether text starts as a query, and is no question that opens with a word such as Select or With."""
     return _QUERY_START.match(text) is not None and mentions_a_query(text)
 
 
@@ -64,7 +64,8 @@ def is_meant_as_json(text: str) -> bool:
     queries = sum(_QUERY_START.match(line) is not None for line in filled)
     if 2 * queries >= len(filled):
         return False
-    return start.startswith(("[", "<")) or _JSON_PART.search(text) is not None
+    is_mostly_strings = 2 * sum(line.lstrip().startswith('"') for line in filled) > len(filled)
+    return start.startswith(("[", "<")) or is_mostly_strings or _JSON_PART.search(text) is not None
 
 
 def read(text: str, name: str, questions: list[Question]) -> QueryLines:
@@ -72,6 +73,9 @@ def read(text: str, name: str, questions: list[Question]) -> QueryLines:
     every_line = [Line(number, line) for number, line in enumerate(split_lines(text), start=1)]
     _require_queries(every_line, name)
     _require_one_line_each(every_line, name)
+    open_ends = _open_ends(every_line)
+    if open_ends and sum(bool(line.text.strip()) for line in every_line) > len(questions):
+        raise _runs_on(open_ends[0], name)
     lines = _one_for_each_question(every_line, len(questions), name)
     is_spaced = lines[-1].number > len(lines)
     _require_db_ids_after_a_last_tab(lines, questions, name)
@@ -87,6 +91,8 @@ def read(text: str, name: str, questions: list[Question]) -> QueryLines:
         notes.append(f"{count(len(blank), 'blank line')} taken for no answer, from line {blank[0]}")
     if odd:
         guesses.append(f"{count(len(odd), 'line')} not starting as a query, from line {odd[0]}")
+    if open_ends:
+        guesses.append(f"line {open_ends[0].number} is taken for a query that was cut off, but may go on in the next")
     return QueryLines(lines, notes, guesses)
 
 
@@ -97,13 +103,25 @@ def _require_one_line_each(lines: list[Line], name: str) -> None:
         if not _QUERY_START.match(start) or start.endswith(";") or not line.text.strip():
             continue
         is_indented_further = line.text[0].isspace() and not before.text[0].isspace()
-        is_inner_query = _OPEN_END.search(start) is not None and _QUERY_START.match(line.text) is not None
         is_inner_part = (is_indented_further or start.endswith(",")) and not _QUERY_START.match(line.text)
-        if _CLAUSE_START.match(line.text) or is_inner_query or (is_inner_part and "\t" not in line.text):
-            raise InputError(
-                f"{name}: line {line.number} seems to go on with the query of line {before.number}; "
-                "write each query on one line, or give a JSON list of strings"
-            )
+        if _CLAUSE_START.match(line.text) or (is_inner_part and "\t" not in line.text):
+            raise _runs_on(before, name)
+
+
+def _open_ends(lines: list[Line]) -> list[Line]:
+    """The lines that stop where a subquery could follow, and are followed by a query."""
+    return [
+        before
+        for before, line in pairwise(lines)
+        if _OPEN_END.search(" ".join(before.text.split())) and _QUERY_START.match(line.text)
+    ]
+
+
+def _runs_on(line: Line, name: str) -> InputError:
+    return InputError(
+        f"{name}: line {line.number + 1} seems to go on with the query of line {line.number}; "
+        "write each query on one line, or give a JSON list of strings"
+    )
 
 
 def _require_queries(lines: list[Line], name: str) -> None:

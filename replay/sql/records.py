@@ -12,9 +12,10 @@ from typing import Any
 
 from replay.errors import InputError
 from replay.sql import completions, query_lines
-from replay.sql.gold import required_db_id, text_or_none
+from replay.sql.gold import required_text, text_or_none
 from replay.sql.predictions import Logged, Prediction, System, unpack
-from replay.wording import brief, join_truncated
+from replay.store.files import plain_name
+from replay.wording import brief, count, join_truncated
 
 Record = dict[str, Any]
 
@@ -42,8 +43,8 @@ _REWARD = ("reward_fn", "total_reward", "reward")
 """FINER-SQL's function, after which TRL names the column, and then the usual names of a total."""
 _NEVER_THE_PREDICTION = (*_GOLD, *_PROMPT, _COMPLETION, "question", "evidence")
 _NAMES_SHOWN = 12
-MAX_REWARD = 1e100
-"""Far beyond any reward. It keeps their sum finite."""
+MAX_LOGGED = 1e15
+"""Far beyond any step or reward. It keeps out NaN and infinity, and their sums finite."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def read(
         reward=_first(names, _REWARD, name),
     )
     has_candidates = bool(_among([sql_field], [_CANDIDATES]))
-    system = System(name, [], is_sampled=is_log or has_candidates, is_log=is_log)
+    system = System(name, [], is_sampled=is_log or has_candidates, is_log=is_log, has_agreed_order=has_candidates)
     system.keys_are_ids = fields.key is not None and bool(_among([fields.key], [_ID]))
     for place, (where, record) in enumerate(entries):
         answer = _candidates(record, sql_field, where) if has_candidates else _one_query(record, fields, where)
@@ -97,16 +98,20 @@ def read(
         if is_log:
             prediction = replace(prediction, logged=(_logged(record, fields),) * len(prediction.candidates))
         system.predictions.append(prediction)
+    _note_inferences(system, fields, names)
+    return system
 
-    if sql_field == fields.completion:
+
+def _note_inferences(system: System, fields: _Fields, names: list[str]) -> None:
+    unrewarded = sum(logged.reward is None for each in system.predictions for logged in each.logged)
+    if fields.reward and unrewarded:
+        system.notes.append(f"{count(unrewarded, 'rollout')} with no number for a reward, and left out of the mean")
+    if fields.sql == fields.completion:
         note = "each query is taken from its completion: after </think>, and within any answer tags or fence"
         system.infer(note, doubt="another way to take the query from a completion")
     if {"pred", "gold", "res"} <= set(names):
         note = "FINER-SQL's eval_result file collapses white space, which can change a query; grade the predictions"
         system.infer(note, doubt="the queries before their white space was collapsed")
-    if not (keys or fields.key or fields.question or fields.prompt or has_candidates or is_log):
-        system.infer("its entries have no question_id or question, so they are paired in file order")
-    return system
 
 
 def _plain(field: str) -> str:
@@ -204,7 +209,7 @@ def _labelled(prediction: Prediction, record: Record, fields: _Fields) -> Predic
     where = prediction.where
     db_id = prediction.db_id
     if fields.db_id and record.get(fields.db_id) is not None:
-        db_id = required_db_id({"db_id": record[fields.db_id]}, where)
+        db_id = plain_name(required_text(record, fields.db_id, where).strip(), f"{where}.{fields.db_id}")
         if prediction.db_id not in (None, db_id):
             raise InputError(f"{where} names both {db_id!r} and {brief(prediction.db_id)!r} as its database; keep one")
     gold = record.get(fields.gold or "")
@@ -232,8 +237,17 @@ def _key(record: Record, field: str, where: str) -> str:
 
 
 def _logged(record: Record, fields: _Fields) -> Logged:
-    step = record.get(fields.step or "")
-    reward = record.get(fields.reward or "")
-    # TRL logs NaN where a reward function gave None, and NaN fails any comparison.
-    is_reward = isinstance(reward, int | float) and not isinstance(reward, bool) and abs(reward) < MAX_REWARD
-    return Logged(step if type(step) is int else None, float(reward or 0) if is_reward else None)
+    step = _number(record.get(fields.step or ""))
+    is_whole = step is not None and step.is_integer()
+    return Logged(int(step or 0) if is_whole else None, _number(record.get(fields.reward or "")))
+
+
+def _number(value: Any) -> float | None:
+    """A number, even if it was written as text. TRL logs NaN where a reward function gave None."""
+    if type(value) not in (int, float, str):
+        return None
+    try:
+        number = float(value)
+    except (ValueError, OverflowError):
+        return None
+    return number if abs(number) < MAX_LOGGED else None
