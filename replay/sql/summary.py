@@ -85,7 +85,7 @@ def summary(sql: Section, gate: Section | None, request: Request) -> list[str]:
     if "rollouts" in sql:
         lines.append(_rollouts(sql["rollouts"]))
     if "finer" in sql:
-        lines += _finer(sql["finer"], request)
+        lines += _finer(sql["finer"], request, is_voted="votes" in sql)
     if gate:
         lines += _gate(gate, request)
     return lines
@@ -111,7 +111,7 @@ def _rollouts(rollouts: Section) -> str:
     return f"{text} Their mean reward was logged as {rollouts['logged_reward']:.3f}."
 
 
-def _finer(finer: Section, request: Request) -> list[str]:
+def _finer(finer: Section, request: Request, *, is_voted: bool) -> list[str]:
     disputed = finer["disagreements"]
     agreement = "agrees with BIRD's on every question"
     if disputed:
@@ -119,10 +119,11 @@ def _finer(finer: Section, request: Request) -> list[str]:
     matches = f"FINER-SQL's rule matches {finer['accuracy']:.2f}%, and {agreement}."
     least, most = finer["mean_reward"]
     with_bonus = len(finer["rewards"]) - finer["exact_rewards"]
+    mean = "Its mean reward for the voted answers" if is_voted else "Its mean reward"
     if not with_bonus:
-        return [matches, f"Its mean reward is exactly {least:.3f}."]
+        return [matches, f"{mean} is exactly {least:.3f}."]
     reward = (
-        f"Its mean reward for format and execution is exactly {least:.3f}. The atomic bonus, paid for "
+        f"{mean}, from format and execution, is exactly {least:.3f}. The atomic bonus, paid for "
         f"{count(with_bonus, 'answer')} with the wrong rows, brings that to at most {most:.3f}."
     )
     return [matches, reward]
