@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from replay.sql.running import Pool
 
 _SANDBOX, _FINER = "Sandbox", "FINER-SQL"
-DatabasesFlag = Annotated[Path, option("--databases", "The folder of <db_id>/<db_id>.sqlite.", "DIR")]
+DatabasesFlag = Annotated[
+    list[Path], option("--databases", "A folder of <db_id>/<db_id>.sqlite. It may repeat.", "DIR")
+]
 TimeoutFlag = Annotated[float, option("--timeout", "For each question. Default: 30.", "SECONDS", _SANDBOX)]
 MemoryFlag = Annotated[str, option("--max-memory", "For each worker. Default: 2GB.", "SIZE", _SANDBOX)]
 RowsFlag = Annotated[int, option("--max-rows", "Distinct rows of a result. Default: 1000000.", "N", _SANDBOX)]
@@ -25,11 +27,16 @@ def _pool(timeout: float, max_memory: str, max_rows: int, workers: int | None) -
 
 
 def sql(
-    predictions: Annotated[list[Path], argument("PREDICTIONS...", "The first is reported in full.")],
+    predictions: Annotated[
+        list[Path], argument("PREDICTIONS...", "Several are ranked, and the first is reported in full.")
+    ],
     databases: DatabasesFlag,
     gold: Annotated[Path | None, option("--gold", "dev.json, JSON Lines or dev_gold.sql.", "FILE")] = None,
     claimed: Annotated[str | None, option("--claimed", "The published accuracy.", "PERCENT")] = None,
-    against: Annotated[Path | None, option("--against", "Gate the first file against this one.", "OTHER")] = None,
+    subset: Annotated[bool, option("--subset", "The claim is about only the questions that the file answers.")] = False,
+    show: Annotated[list[str] | None, option("--show", "A question, its queries and differing rows.", "ID")] = None,
+    sql_field: Annotated[list[str] | None, option("--sql-field", "The field that holds the query.", "NAME")] = None,
+    against: Annotated[Path | None, option("--against", "Compare the first file with this one.", "OTHER")] = None,
     z_min: Annotated[float, option("--z-min", "The gate's bar. Default: 0.", "Z")] = 0.0,
     rule: Annotated[str, option("--rule", "bird (the default), or finer to add its reward.", "RULE", _FINER)] = "bird",
     vote: Annotated[str, option("--vote", "vav (the default) or majority.", "RULE", _FINER)] = "vav",
@@ -44,10 +51,11 @@ def sql(
     require: shared.RequireFlag = None,
     verbose: shared.VerboseFlag = False,
 ) -> None:
-    """Regrade text-to-SQL predictions."""
+    """Regrade, compare and rank text-to-SQL predictions."""
     from replay.rendering.progress import TerminalProgress
-    from replay.sql.audit import Request, audit_sql
+    from replay.sql.audit import audit_sql
     from replay.sql.finer import AtomicBonus
+    from replay.sql.request import Request
 
     output, pool = Output(as_json, html, require, verbose), _pool(timeout, max_memory, max_rows, workers)
     request = Request(
@@ -56,6 +64,10 @@ def sql(
         databases=databases,
         against=against,
         claimed=claimed,
+        is_claim_about_subset=subset,
+        show=show or (),
+        sql_fields=sql_field or (),
+        lists_all=verbose,
         rule=rule,
         vote=vote,
         z_min=z_min,
@@ -91,7 +103,7 @@ def gold_cache(
 
 
 def bundle(
-    place: Annotated[str, argument("DIR|hf://", "The folder or Hub repository with the four archives.")],
+    place: Annotated[str, argument("DIR|hf://", "A folder or Hub repository of archives, or the unpacked tree.")],
     manifest: Annotated[Path | None, option("--manifest", "Check the archives against these sums.", "FILE")] = None,
     write: Annotated[Path | None, option("--write-manifest", "Write their checksums.", "FILE")] = None,
     offline: shared.OfflineFlag = False,
@@ -100,7 +112,7 @@ def bundle(
     require: shared.RequireFlag = None,
     verbose: shared.VerboseFlag = False,
 ) -> None:
-    """Check a FINER-SQL bundle's archives against each other. Needs the `bundle` extra."""
+    """Check a FINER-SQL bundle's parts against each other. Needs the `bundle` extra."""
     from replay.rendering.progress import TerminalProgress
     from replay.sql.bundle import audit_bundle
 

@@ -9,6 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from replay.rendering import curves
 from replay.rendering.sampling import passages_view
+from replay.rendering.sql import sql_view
 from replay.rendering.training import training_view
 from replay.rendering.views import badge, grids, headline, label, ranked
 from replay.report import Report
@@ -118,7 +119,8 @@ def render_page(report: Report) -> str:
         heat=_heat_map((sections.get("weights") or {}).get("tensors", {})),
         weights=_weights_chart(sections.get("attribution", {}).get("rows", ())),
         gate=gate,
-        gate_chart=_gate_chart(gate),
+        gate_chart=None if sections.get("sql") else _gate_chart(gate),
+        sql=sql_view(sections.get("sql")),
         entries=_entries_chart(gate),
         training=training_view(sections.get("training")),
         passages=passages_view(sections.get("sampling")),

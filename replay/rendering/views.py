@@ -45,6 +45,8 @@ def badge(report: Report) -> tuple[str, str]:
 
 
 def headline(report: Report) -> str:
+    if report.sections.get("sql"):
+        return report.subject
     gate = report.sections.get("gate") or {}
     decision = gate.get("published_decision") or gate.get("decision")
     return report.subject + (f" ({decision.upper()})" if decision else "")
@@ -66,7 +68,7 @@ def _diff_grid(rows: Sequence[dict[str, Any]]) -> Iterator[Grid]:
 
 def grids(report: Report) -> Iterator[Grid]:
     sections = report.sections
-    sql, diff = sections.get("sql") or {}, sections.get("diff") or {}
+    diff = sections.get("diff") or {}
     yield from grid_of("Turns", sections.get("turns", ()), "epoch verdict decision note", True)
     yield from grid_of("Rounds", sections.get("rounds", ()), "round verdict decision winner_uid note", True)
     yield from grid_of(
@@ -79,5 +81,3 @@ def grids(report: Report) -> Iterator[Grid]:
     yield from sampling_grids(sections.get("sampling"))
     yield from grid_of("Timeline", sections.get("timeline", ()), "epoch uid decision z cap head candidate note", True)
     yield from _diff_grid(diff.get("tensors", ()))
-    yield from grid_of("By difficulty", sql.get("by_difficulty", ()), "difficulty questions correct accuracy soft_f1")
-    yield from grid_of("Systems", sql.get("systems", ()), "file correct accuracy soft_f1")
