@@ -3,9 +3,7 @@
 It is the winner's, unless the user gives the file of an entry that lost.
 """
 
-import re
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from replay.errors import InputError
@@ -13,17 +11,15 @@ from replay.findings import Attempt, Findings
 from replay.hashing import sha256
 from replay.progress import Progress
 from replay.publishers.affine_lora.batch import tokens
-from replay.publishers.affine_lora.batch.file import Batch, BatchBytes, given_batch, published_batch, read_batch
+from replay.publishers.affine_lora.batch.file import BatchBytes, given_batch, published_batch, read_batch
 from replay.publishers.affine_lora.batch.rows import StageRows, rows_of
 from replay.publishers.affine_lora.batch.settings import KeptBatch, keep
 from replay.publishers.affine_lora.batch.tokens import Reading
 from replay.publishers.affine_lora.gate.audit import RoundFiles
 from replay.publishers.affine_lora.record import Entry
 from replay.publishers.affine_lora.weights import Weights
+from replay.publishers.batch_shape import LONE_SURROGATE, Batch
 from replay.trust import Basis, CannotRunError, Finding, nothing_to_check
-
-LONE_SURROGATE = re.compile("[\ud800-\udfff]")
-
 
 NEVER_TRAINED = (None, "skip", "not_trained", "duplicate", "no_decision")
 """The statuses of an entry that may never have reached the trainer."""
@@ -89,12 +85,15 @@ class EntryBatch:
         return keep(self.stated(), self.files.params())
 
     def _count(self) -> list[Callable[[], Reading]]:
-        groups = self.kept().groups
-        prompts = [group.prompt for group in groups]
-        outputs = [output for group in groups for output in group.outputs]
+        prompts, outputs = self._texts()
         if any(not text.isascii() and LONE_SURROGATE.search(text) for text in (*prompts, *outputs)):
             raise CannotRunError("the batch holds text that is not Unicode, so it has no tokens")
         return tokens.readings(self._tokenizer(), prompts, outputs, self._progress, self.files.params().system_turns)
+
+    def _texts(self) -> tuple[list[str], list[str]]:
+        """The kept prompts and outputs."""
+        groups = self.kept().groups
+        return [group.prompt for group in groups], [output for group in groups for output in group.outputs]
 
     def _tokenizer(self) -> bytes:
         return self._weights.needed_side_file(self.files.record["head_version_id"], "tokenizer.json")
@@ -103,20 +102,23 @@ class EntryBatch:
         """Under the likeliest reading."""
         return rows_of(self.kept(), self.readings()[0](), self.files.params())
 
+    def excusing_reading(self, is_broken: Callable[[list[StageRows]], bool]) -> str | None:
+        """A less likely reading of the tokens under which a rule holds, if there is one."""
+        for read in self.readings()[1:]:
+            if not is_broken(rows_of(self.kept(), read(), self.files.params())):
+                return read().name
+        return None
+
     def under_any_reading(self, found: Findings, rule: Callable[[Findings, list[StageRows]], None]) -> None:
         """Apply a rule to the rows. What another reading of the tokens would excuse is only a doubt."""
 
-        def applied(reading: Callable[[], Reading]) -> Findings:
+        def applied(stages: list[StageRows]) -> Findings:
             result = Findings()
-            rule(result, rows_of(self.kept(), reading(), self.files.params()))
+            rule(result, stages)
             return result
 
-        likeliest, *others = (partial(applied, reading) for reading in self.readings())
-        result = likeliest()
-        if result.contradictions:
-            for other, reading in zip(others, self.readings()[1:], strict=True):
-                if not other().contradictions:
-                    text = f"{result.contradictions[0]}, unless the trainer used {reading().name}"
-                    found.note(Basis.INFERENCE, text)
-                    return
-        found.take(result)
+        result = applied(self.rows())
+        if result.contradictions and (other := self.excusing_reading(lambda rows: bool(applied(rows).contradictions))):
+            found.note(Basis.INFERENCE, f"{result.contradictions[0]}, unless the trainer used {other}")
+        else:
+            found.take(result)

@@ -1,30 +1,24 @@
-"""A batch file: finding the bytes with its hash, and reading its four formats.
+"""A batch file: finding the bytes with its hash, and reading it.
 
 One fault refuses a whole file, so a winner's file that has one should never have been trained on.
 """
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from replay import jsontext
+from replay.audit.preview.rules import Violation
 from replay.errors import InputError, NotFoundError, ReplayError
 from replay.hashing import sha256
 from replay.publishers.affine_lora.publisher import RoundsPublisher, batch_link
-from replay.publishers.affine_lora.record import is_number
+from replay.publishers.batch_shape import TOP_KEYS, Batch, ShapeReader
 from replay.trust import Basis, CannotRunError, Finding, basis_of_wrong_bytes
 from replay.wording import brief, join_truncated
 
-STAGED = "affine-batch-v4"
-_TOP_KEYS = {
-    "affine-batch-v1": ("groups",),
-    "affine-batch-v2": ("groups", "train"),
-    "affine-batch-v3": ("groups", "train"),
-    STAGED: ("stages", "train"),
-}
 _WRITINGS: tuple[dict[str, Any], ...] = ({}, {"separators": (",", ":")}, *({"indent": n} for n in (1, 2, 4)))
 """The usual ways to write JSON, for telling a file that was only saved again."""
 
@@ -39,41 +33,6 @@ class UnfamiliarBatchError(RefusedBatchError):
     """It has a key that we do not know, or a null for one that is optional. The live validator may allow either."""
 
     basis = Basis.INFERENCE
-
-
-@dataclass(frozen=True)
-class Group:
-    """A prompt with its rollouts, or with its one output to imitate."""
-
-    where: str
-    prompt: str
-    outputs: list[str]
-    rewards: list[float] | None
-    """None for an SFT row."""
-
-    def where_is(self, rollout: int) -> str:
-        return self.where if self.rewards is None else f"{self.where}.rollouts[{rollout}]"
-
-
-@dataclass(frozen=True)
-class StatedStage:
-    where: str
-    train: Mapping[str, Any]
-    groups: list[Group]
-    """Its SFT rows come last."""
-
-
-@dataclass(frozen=True)
-class Batch:
-    name: str
-    version: str
-    hotkey: str
-    train: Mapping[str, Any]
-    stages: list[StatedStage]
-
-    @property
-    def is_staged(self) -> bool:
-        return self.version == STAGED
 
 
 @dataclass
@@ -158,7 +117,7 @@ def _looks_untouched(raw: bytes, name: str) -> bool:
 
 def stated_prompts(data: Any) -> set[str]:
     """Every prompt of a file, kept or trimmed."""
-    return {group.prompt for stage in read_batch(data, "the batch").stages for group in stage.groups}
+    return {group.prompt for group in read_batch(data, "the batch").groups}
 
 
 def read_batch(data: Any, name: str) -> Batch:
@@ -166,87 +125,11 @@ def read_batch(data: Any, name: str) -> Batch:
     version = data.get("version") if isinstance(data, dict) else None
     if not isinstance(version, str):
         raise RefusedBatchError(f"{name}: version is missing")
-    if version not in _TOP_KEYS:
+    if version not in TOP_KEYS:
         raise CannotRunError(f"{name}: version is {brief(version)!r}, which this release does not know")
-    reader = _Reader(name)
-    body, *optional = _TOP_KEYS[version]
-    reader.members(data, "", ("version", "hotkey", body), optional)
-    if version == STAGED:
-        stages = [reader.stage(stage, where) for where, stage in reader.each(data, "", "stages")]
-    else:
-        stages = [StatedStage("", {}, reader.groups(data, ""))]
-    return Batch(name, version, reader.text(data, "", "hotkey"), reader.train(data, ""), stages)
 
+    def stop(fault: Violation) -> None:
+        errors = {Basis.RECORD: RefusedBatchError, Basis.INFERENCE: UnfamiliarBatchError}
+        raise errors.get(fault.basis, CannotRunError)(f"{name}: {fault.text}")
 
-def _joined(where: str, key: str) -> str:
-    return f"{where}.{key}" if where else key
-
-
-@dataclass(frozen=True)
-class _Reader:
-    name: str
-
-    def refusal(self, where: str, complaint: str) -> RefusedBatchError:
-        return RefusedBatchError(f"{self.name}: {where or 'the top level'} {complaint}")
-
-    def members(self, value: Any, where: str, required: tuple[str, ...], optional: Any = ()) -> None:
-        if not isinstance(value, dict):
-            raise self.refusal(where, "is not an object")
-        for key in required:
-            if key not in value:
-                raise self.refusal(_joined(where, key), "is missing")
-        for key in value:
-            if key not in required and key not in optional:
-                raise UnfamiliarBatchError(f"{self.name}: {_joined(where, brief(key, 40))} is not a key of this format")
-            if key in optional and value[key] is None:
-                raise UnfamiliarBatchError(f"{self.name}: {_joined(where, key)} is null, and should be left out")
-
-    def each(self, holder: dict[str, Any], where: str, key: str) -> Iterator[tuple[str, Any]]:
-        where = _joined(where, key)
-        if not isinstance(holder[key], list) or not holder[key]:
-            raise self.refusal(where, "is not a list with something in it")
-        return ((f"{where}[{place}]", member) for place, member in enumerate(holder[key]))
-
-    def text(self, holder: dict[str, Any], where: str, key: str) -> str:
-        if not isinstance(holder[key], str):
-            raise self.refusal(_joined(where, key), "is not text")
-        if key == "prompt" and not holder[key].strip():
-            raise self.refusal(_joined(where, key), "is blank")
-        return holder[key]
-
-    def train(self, holder: dict[str, Any], where: str) -> Mapping[str, Any]:
-        if not isinstance(holder.get("train", {}), dict):
-            raise self.refusal(_joined(where, "train"), "is not an object")
-        return holder.get("train", {})
-
-    def stage(self, stage: Any, where: str) -> StatedStage:
-        self.members(stage, where, (), ("train", "groups", "sft"))
-        groups = self.groups(stage, where) if "groups" in stage else []
-        for place, row in self.each(stage, where, "sft") if "sft" in stage else ():
-            self.members(row, place, ("prompt", "output"))
-            groups.append(Group(place, self.text(row, place, "prompt"), [self.text(row, place, "output")], None))
-        if not groups:
-            raise self.refusal(where, "has neither groups nor sft")
-        return StatedStage(where, self.train(stage, where), groups)
-
-    def groups(self, holder: dict[str, Any], where: str) -> list[Group]:
-        groups: dict[str, Group] = {}
-        for place, group in self.each(holder, where, "groups"):
-            self.members(group, place, ("prompt", "rollouts"))
-            prompt = self.text(group, place, "prompt")
-            if prompt in groups:
-                raise self.refusal(f"{place}.prompt", f"repeats that of {groups[prompt].where}")
-            rollouts = [self.rollout(rollout, at) for at, rollout in self.each(group, place, "rollouts")]
-            groups[prompt] = Group(
-                place, prompt, [output for output, _ in rollouts], [reward for _, reward in rollouts]
-            )
-        return list(groups.values())
-
-    def rollout(self, rollout: Any, where: str) -> tuple[str, float]:
-        self.members(rollout, where, ("output", "reward"))
-        reward = rollout["reward"]
-        if type(reward) not in (int, float):
-            raise self.refusal(f"{where}.reward", "is not a number")
-        if not is_number(reward):
-            raise CannotRunError(f"{self.name}: {where}.reward is too large for us to compute with")
-        return self.text(rollout, where, "output"), float(reward)
+    return ShapeReader(stop, stray_key=Basis.INFERENCE).read(data, name, version)

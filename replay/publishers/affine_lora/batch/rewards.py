@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from replay.findings import Findings, check
 from replay.publishers import grading
-from replay.publishers.affine_lora.batch.admission import SHARE_ROUNDING
 from replay.publishers.affine_lora.batch.entered import EntryBatch
+from replay.publishers.affine_lora.batch.limits import SHARE_ROUNDING
 from replay.publishers.affine_lora.batch.rows import StageRows
 from replay.publishers.affine_lora.batch.settings import KeptBatch
 from replay.publishers.affine_lora.gate.judging import RECITATION
@@ -24,13 +24,39 @@ _WORD = re.compile(r"\\[a-z]+|\w+")
 
 
 @dataclass(frozen=True)
-class _Rewarded:
+class Rewarded:
+    """An output for a known task."""
+
     where: str
     task: Task
     reward: float
     question: Question | None
     """None for an output at the cap, whose grade is 0."""
     is_strict: bool
+
+    @property
+    def complaint(self) -> str:
+        """For one whose reward is not its grade."""
+        box = f"it boxes {brief(self.question.box or 'nothing', 30)}" if self.question else "it is at the token cap"
+        answer = f"the answer of {brief(self.task.id)} is {brief(self.task.answer, 30)}"
+        return f"has reward {self.reward:g}, but {box}, and {answer}"
+
+
+class Grading:
+    """The official grades of a batch's outputs. Each distinct answer is graded once, under however many readings."""
+
+    def __init__(self, batch: EntryBatch, grader: Grader) -> None:
+        self._batch = batch
+        self._grader = grader
+        self._grades: dict[Question, Grade] = {}
+
+    def of(self, stages: list[StageRows]) -> list[tuple[Rewarded, Grade]]:
+        files, grades = self._batch.files, self._grades
+        cap = files.params()["max_output_tokens"]
+        at_cap = (row.target.output_tokens >= cap for stage in stages for row in stage.rows)
+        rows = list(_rewarded(self._batch.kept(), files.tasks, at_cap))
+        grades.update(self._grader.grade(row.question for row in rows if row.question and row.question not in grades))
+        return [(row, grades[row.question] if row.question else Grade("F")) for row in rows]
 
 
 @check("batch.rewards")
@@ -51,14 +77,7 @@ def check_rewards(found: Findings, batch: EntryBatch, grader: Grader) -> str:
     if not known:
         raise nothing_to_check(f"none of its prompts is a task that we have, and others may carry any reward{remedy}")
 
-    grades: dict[Question, Grade] = {}
-
-    def graded(stages: list[StageRows]) -> list[tuple[_Rewarded, Grade]]:
-        cap = params["max_output_tokens"]
-        at_cap = (row.target.output_tokens >= cap for stage in stages for row in stage.rows)
-        rows = list(_rewarded(kept, tasks, at_cap))
-        grades.update(grader.grade(row.question for row in rows if row.question and row.question not in grades))
-        return [(row, grades[row.question] if row.question else Grade("F")) for row in rows]
+    graded = Grading(batch, grader).of
 
     def compare(faults: Findings, stages: list[StageRows]) -> None:
         for row, grade in graded(stages):
@@ -83,7 +102,7 @@ def check_rewards(found: Findings, batch: EntryBatch, grader: Grader) -> str:
     return f"{count(compared, 'output')} for {count(known, 'known task')} have their official grades{rest}"
 
 
-def _rewarded(kept: KeptBatch, tasks: Pool, at_cap: Iterator[bool]) -> Iterator[_Rewarded]:
+def _rewarded(kept: KeptBatch, tasks: Pool, at_cap: Iterator[bool]) -> Iterator[Rewarded]:
     for group in kept.groups:
         matches = tasks.matching(group.prompt)
         for place, (output, reward) in enumerate(zip(group.outputs, group.rewards or [1.0], strict=True)):
@@ -92,21 +111,17 @@ def _rewarded(kept: KeptBatch, tasks: Pool, at_cap: Iterator[bool]) -> Iterator[
             if len({task.answer for task in matches}) == 1:
                 task = matches[0]
                 question = None if is_capped else Question.of(task.answer, output, task.problem)
-                yield _Rewarded(
-                    group.where_is(place), task, reward, question, grading.strict_answer(output) is not None
-                )
+                yield Rewarded(group.where_is(place), task, reward, question, grading.strict_answer(output) is not None)
 
 
-def _fault(row: _Rewarded, grade: Grade, tolerance: float) -> str | None:
+def _fault(row: Rewarded, grade: Grade, tolerance: float) -> str | None:
     """Which of the two graders admission uses is not known, so a reward stands if either gives it."""
     allowed = {1.0 if grade.letter == "P" else 0.0}
     if grade.is_lenient or not row.is_strict:
         allowed.add(0.0)
     if any(abs(row.reward - value) <= tolerance for value in allowed):
         return None
-    box = "it is at the token cap" if row.question is None else f"it boxes {brief(row.question.box or 'nothing', 30)}"
-    answer = f"the answer of {brief(row.task.id)} is {brief(row.task.answer, 30)}"
-    return f"{row.where} has reward {row.reward:g}, but {box}, and {answer}"
+    return f"{row.where} {row.complaint}"
 
 
 def words(text: str) -> list[str]:

@@ -1,14 +1,16 @@
 """A batch's training settings, and the part of it that is kept."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from replay.audit.preview.rules import Violation
 from replay.document import Document
 from replay.errors import UnknownRecipeError
-from replay.publishers.affine_lora.batch.file import Batch, Group, RefusedBatchError
+from replay.publishers.affine_lora.batch.file import RefusedBatchError
 from replay.publishers.affine_lora.params import Params
 from replay.publishers.affine_lora.record import is_number
+from replay.publishers.batch_shape import Batch, Group
 from replay.wording import brief
 
 _FIXED_RECIPE = {"method": "grpo-lora", "dropout": 0, "kl": 0}
@@ -68,16 +70,37 @@ class KeptBatch:
 _STAGE_KEYS = tuple(each.name for each in fields(StageSettings))
 
 
+@dataclass(frozen=True)
+class Sifted:
+    """What is kept of a batch, which may be nothing. A setting that is refused has its default there."""
+
+    kept: KeptBatch
+    faults: list[Violation]
+
+
 def keep(batch: Batch, params: Params) -> KeptBatch:
     """Raises RefusedBatchError for a setting out of range, too many stages, or a batch of which nothing is left."""
+    sifted = sift(batch, params)
+    if faults := [*sifted.faults, *trim_faults(sifted.kept)]:
+        raise RefusedBatchError(f"{batch.name}: {faults[0].text}")
+    return sifted.kept
+
+
+def trim_faults(kept: KeptBatch) -> Iterator[Violation]:
+    if not kept.stages:
+        yield Violation("", "nothing is left of it within max_prompts and max_rollouts")
+
+
+def sift(batch: Batch, params: Params) -> Sifted:
     for key, known in _FIXED_RECIPE.items():
         if params[f"recipe.{key}"] != known:
             other = brief(params[f"recipe.{key}"])
             raise UnknownRecipeError(f"{params.where(f'recipe.{key}')} is {other}, which this release does not know")
+    faults = []
     if len(batch.stages) > params["max_stages"]:
-        raise RefusedBatchError(f"{batch.name}: {len(batch.stages)} stages, and {params['max_stages']} are allowed")
+        faults.append(Violation("", f"it has {len(batch.stages)} stages, and {params['max_stages']} are allowed"))
     bounds = {bound["key"]: bound for bound in params.each("recipe.miner_bounds")}
-    top = _checked(batch.train, bounds, f"{batch.name}: train")
+    top = _checked(batch.train, bounds, "train", faults)
 
     def setting(key: str, chosen: Mapping[str, Any]) -> Any:
         return chosen[key] if key in chosen else params[f"recipe.{key}"]
@@ -87,14 +110,12 @@ def keep(batch: Batch, params: Params) -> KeptBatch:
     stage_bounds = {key: bound for key, bound in bounds.items() if key in _STAGE_KEYS}
     stages = []
     for stated, groups in zip(batch.stages, _trimmed(batch, params), strict=True):
-        chosen = top | _checked(stated.train, stage_bounds, f"{batch.name}: {stated.where}.train")
+        chosen = top | _checked(stated.train, stage_bounds, f"{stated.where}.train", faults)
         if groups:
             stages.append(Stage(stated.where, StageSettings(*(setting(key, chosen) for key in _STAGE_KEYS)), groups))
-    if not stages:
-        raise RefusedBatchError(f"{batch.name}: nothing is left of it within max_prompts and max_rollouts")
-    stated_rollouts = sum(len(group.outputs) for stage in batch.stages for group in stage.groups)
+    stated_rollouts = sum(len(group.outputs) for group in batch.groups)
     kept_rollouts = sum(len(group.outputs) for stage in stages for group in stage.groups)
-    return KeptBatch(batch.name, batch.is_staged, shape, stages, stated_rollouts - kept_rollouts)
+    return Sifted(KeptBatch(batch.name, batch.is_staged, shape, stages, stated_rollouts - kept_rollouts), faults)
 
 
 def _trimmed(batch: Batch, params: Params) -> list[list[Group]]:
@@ -111,33 +132,40 @@ def _trimmed(batch: Batch, params: Params) -> list[list[Group]]:
     return kept
 
 
-def _checked(train: Mapping[str, Any], bounds: Mapping[str, Document], where: str) -> dict[str, Any]:
+def _checked(
+    train: Mapping[str, Any], bounds: Mapping[str, Document], where: str, faults: list[Violation]
+) -> dict[str, Any]:
+    """The settings that are allowed. The others are added to the faults."""
     chosen: dict[str, Any] = {}
     for key, value in train.items():
-        if key not in bounds:
-            raise RefusedBatchError(f"{where}.{brief(key, 40)} may not be set there")
-        if key == "target_modules":
-            chosen[key] = _targets(value, bounds[key]["choices"], f"{where}.{key}")
-        elif key == "global_norm_cap" and value is None:
-            chosen[key] = None
+        if complaint := _complaint(key, value, bounds):
+            faults.append(Violation(f"{where}.{brief(key, 40)}", complaint))
+        elif key == "target_modules":
+            chosen[key] = [each for each in bounds[key]["choices"] if each in value]
         else:
-            chosen[key] = _number(value, bounds[key], f"{where}.{key}")
+            chosen[key] = value if value is None or bounds[key]["integer"] else float(value)
     return chosen
 
 
-def _number(value: Any, bound: Document, where: str) -> float:
-    low, high, is_integer = bound["low"], bound["high"], bound["integer"]
+def _complaint(key: str, value: Any, bounds: Mapping[str, Document]) -> str | None:
+    if key not in bounds:
+        return "may not be set there"
+    if key == "target_modules":
+        return _complaint_of_targets(value, bounds[key]["choices"])
+    if key == "global_norm_cap" and value is None:
+        return None
+    low, high, is_integer = bounds[key]["low"], bounds[key]["high"], bounds[key]["integer"]
     if not is_number(value) or (is_integer and type(value) is not int) or not low <= value <= high:
         wanted = f"{'a whole number' if is_integer else 'a number'} from {low:g} to {high:g}"
-        raise RefusedBatchError(f"{where} is {brief(repr(value), 40)}, and must be {wanted}")
-    return value if is_integer else float(value)
+        return f"is {brief(repr(value), 40)}, and must be {wanted}"
+    return None
 
 
-def _targets(value: Any, choices: list[str], where: str) -> list[str]:
+def _complaint_of_targets(value: Any, choices: list[str]) -> str | None:
     if not isinstance(value, list) or not value or any(each not in choices for each in value):
-        raise RefusedBatchError(f"{where} must be a list of some of {', '.join(choices)}")
+        return f"must be a list of some of {', '.join(choices)}"
     if len(set(value)) < len(value):
-        raise RefusedBatchError(f"{where} names a module twice")
+        return "names a module twice"
     if "in_proj_z" in value and "in_proj_qkv" not in value:
-        raise RefusedBatchError(f"{where} has in_proj_z without in_proj_qkv")
-    return [each for each in choices if each in value]
+        return "has in_proj_z without in_proj_qkv"
+    return None
