@@ -31,12 +31,14 @@ def disk_needed(evidence: Adaptation, options: Options) -> Disk:
     download = download_bytes(evidence.sources(with_training=will_replay))
     if not training or not will_replay or training.head.error or evidence.architecture.error:
         return Disk(download)
-    return Disk(download, rebuilt=_replay_bytes(training, evidence.architecture(), options))
+    return Disk(
+        download, rebuilt=replay_bytes(training, evidence.architecture(), options, measures_kl=not training.kl.error)
+    )
 
 
-def _replay_bytes(training: Training, model: Architecture, options: Options) -> int:
+def replay_bytes(training: Training, model: Architecture, options: Options, *, measures_kl: bool) -> int:
     """Folded models, one wave's activations, the journal and the pre-pass's scores."""
-    folded = isinstance(training.head().weights, Route) + (not training.kl.error)
+    folded = isinstance(training.head().weights, Route) + measures_kl
     total = folded * BF16_BYTES * parameters(model)
     if training.schedules.error or training.schedules()[0].error:
         return total

@@ -8,7 +8,7 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from replay.audit.adaptation import KlClaim
 from replay.findings import Findings
@@ -28,6 +28,20 @@ NOISE_ABOVE = 4.0
 UNDERSTATED = 0.5
 """A published figure under this share of the least that we allow is false."""
 PRIVATE = "that is only a doubt, since the entry's own adapter is private"
+CLEAR = "clear of the KL's floor and ceiling"
+
+
+class Bars(Protocol):
+    """A floor of 0 is off."""
+
+    @property
+    def floor(self) -> float: ...
+
+    @property
+    def reply_floor(self) -> float: ...
+
+    @property
+    def ceiling(self) -> float: ...
 
 
 @dataclass(frozen=True)
@@ -90,26 +104,26 @@ def compare_kl(
     return "", ours
 
 
-def _standing_of(claim: KlClaim, per_token: float, per_reply: float) -> str:
-    if per_token > claim.ceiling:
-        return f"over the ceiling of {claim.ceiling:g}"
-    if claim.floor and per_token < claim.floor:
-        return f"under the floor of {claim.floor:g}"
-    if claim.reply_floor and per_reply < claim.reply_floor:
-        return f"under the floor of {claim.reply_floor:g} for each reply"
-    return "clear of the KL's floor and ceiling"
+def standing_of(bars: Bars, per_token: float, per_reply: float) -> str:
+    if per_token > bars.ceiling:
+        return f"over the ceiling of {bars.ceiling:g}"
+    if bars.floor and per_token < bars.floor:
+        return f"under the floor of {bars.floor:g}"
+    if bars.reply_floor and per_reply < bars.reply_floor:
+        return f"under the floor of {bars.reply_floor:g} for each reply"
+    return CLEAR
 
 
 def _standing(claim: KlClaim, ours: Sequence[Measured]) -> str:
-    theirs = _standing_of(claim, claim.per_token, claim.per_reply)
+    theirs = standing_of(claim, claim.per_token, claim.per_reply)
     for each in ours:
-        if (standing := _standing_of(claim, each.per_token, each.per_reply)) != theirs:
+        if (standing := standing_of(claim, each.per_token, each.per_reply)) != theirs:
             return f"that is {theirs}, though in {each.precision} it is {standing}"
     return f"that is {theirs}"
 
 
 def _crossed_bar(claim: KlClaim, ours: Sequence[Measured]) -> str | None:
     """Set if none of our figures stands to the bars as the published one does."""
-    theirs = _standing_of(claim, claim.per_token, claim.per_reply)
-    standings = [_standing_of(claim, each.per_token, each.per_reply) for each in ours]
+    theirs = standing_of(claim, claim.per_token, claim.per_reply)
+    standings = [standing_of(claim, each.per_token, each.per_reply) for each in ours]
     return None if theirs in standings else f"ours is {standings[-1]}, and the published one is {theirs}"

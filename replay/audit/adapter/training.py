@@ -1,7 +1,7 @@
 """Depth `full` of a step that trains an adapter: the first update, then the rest, the comparison and the KL."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -12,17 +12,14 @@ from replay.audit.adapter.agreement import Agreement, compare, what_it_vouches_f
 from replay.audit.adapter.kl import Measured, compare_kl
 from replay.audit.adapter.models import Models
 from replay.audit.adapter.opening import Opener
-from replay.audit.adapter.products import Adapter, Published
+from replay.audit.adapter.products import Published
 from replay.audit.adapter.readings import Readings
 from replay.audit.adapter.retraining import Replay, Retraining, other_precision
 from replay.audit.adapter.sections import training_sections
 from replay.audit.options import Options
 from replay.engine import machine
-from replay.engine.divergence import divergences
 from replay.engine.engine import Engine
-from replay.errors import InputError
 from replay.findings import CANNOT_RUN, Attempt, Findings, check
-from replay.folding.adapter import LowRank
 from replay.hashing import sha256
 from replay.models.model import Model
 from replay.store.store import Store
@@ -161,7 +158,7 @@ class TrainingAudit:
 
     def _of_winner(self, stack: ExitStack) -> list[Callable[[], Measured]]:
         assert self._published is not None
-        candidate = stack.enter_context(self._candidate(self._published().low_rank))
+        candidate = stack.enter_context(self._models.candidate(self._published().low_rank, self._engine))
         engines = self._engine, self._engine.in_precision(other_precision(self._engine.settings.precision))
         return [partial(self._measure, engine, candidate) for engine in engines]
 
@@ -172,28 +169,10 @@ class TrainingAudit:
             raise CannotRunError("the entry's adapter is private, and only a whole replay can stand in for it")
 
         def measure(replay: Replay) -> Measured:
-            with self._folded(replay.adapter(), run.recipe.alpha / run.recipe.rank) as candidate:
+            with self._models.folded(replay.adapter(), self._engine) as candidate:
                 return self._measure(replay.engine, candidate)
 
         return [lambda: measure(run.first), lambda: measure(run.second())]
 
-    def _candidate(self, adapter: LowRank) -> AbstractContextManager[Model]:
-        return self._models.candidate(adapter, exact=self._engine.settings.precision == "fp64")
-
-    @contextmanager
-    def _folded(self, adapter: Adapter, scale: float) -> Iterator[Model]:
-        with (
-            self._engine.store.workspace() as folder,
-            self._candidate(saving.foldable(adapter, scale, folder)) as model,
-        ):
-            yield model
-
     def _measure(self, engine: Engine, candidate: Model) -> Measured:
-        replies, head = self._training.kl().replies, self._models.head()
-        if any(reply.tokens.max() >= head.layout.architecture.vocabulary for reply in replies):
-            raise CannotRunError("a reply has a token that is outside the head's vocabulary")
-        try:
-            sums = divergences(engine, candidate, head, replies)
-        except InputError:
-            raise CannotRunError("the head or the folded candidate gives logits that are not finite") from None
-        return Measured(engine.settings.precision, sums, sum(len(reply.targets) for reply in replies))
+        return self._models.measure_kl(engine, candidate, self._training.kl().replies)
