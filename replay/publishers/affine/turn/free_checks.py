@@ -11,6 +11,7 @@ from replay.publishers.affine.signatures import signature_fault
 from replay.publishers.affine.turn import free_file
 from replay.publishers.affine.turn.inputs import TurnInputs
 from replay.publishers.affine.turn.record import Turn
+from replay.publishers.batch_shape import CONTROL_TOKENS
 from replay.trust import Basis, CannotRunError
 from replay.wording import count, join_truncated
 
@@ -103,7 +104,7 @@ def _check_texts(found: Findings, batch: Document, kept: list[Document]) -> None
 
 def _check_no_control_token(found: Findings, holder: Document, path: str) -> None:
     text = holder[path]
-    if any(token in text for token in free_file.FORBIDDEN):
+    if any(token in text for token in CONTROL_TOKENS):
         found.note(Basis.RECORD, f"{holder.where(path)} expected no control token, found one")
 
 

@@ -19,8 +19,6 @@ from replay.publishers.affine.turn.record import Turn
 from replay.wording import brief
 
 END_OF_TURN = "<|im_end|>"
-FORBIDDEN = ("<|endoftext|>", "<|im_start|>", END_OF_TURN)
-"""Control tokens, which neither a prompt nor an output may spell."""
 PROMPT_TEMPLATE = "<|im_start|>user\n{}<|im_end|><|im_start|>assistant\n"
 """The coordinator uses this, not the checkpoint's chat template."""
 KNOWN_CAPS = ((125, 1000), (250, 2000))

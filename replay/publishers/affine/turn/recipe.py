@@ -75,7 +75,7 @@ _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     _SETTINGS + "normalize_advantage_std": (False,),
     _SETTINGS + "sampler_correction": ("none",),
 }
-_MINER_CHOICES = {
+MINER_CHOICES = {
     "adv_center": ("mean", "none", "group_norm"),
     "clamp_mode": ("per_tensor", "global_norm", "both"),
     "loss_agg": ("seq_mean", "token_mean"),
@@ -161,7 +161,7 @@ class _Values:
 
     def miner(self, name: str) -> Any:
         if stated := self._values.get(f"miner.{name}"):
-            if stated.value not in _MINER_CHOICES.get(name, [stated.value]):
+            if stated.value not in MINER_CHOICES.get(name, [stated.value]):
                 raise _unknown(stated.origin, stated.value)
             return stated.value
         return MINER_DEFAULTS[name] if name in MINER_DEFAULTS else self[name]
