@@ -176,11 +176,12 @@ def test_rules_that_we_may_not_know_neither_admit_nor_refuse(submit, params):
     [
         (flat(), {"max_context_tokens": None}),
         (flat(), {"recipe": {"kl": 0.1}}),
+        (staged(GRPO), {"recipe": {"code_digest": "22b2d191" * 8}}),
         (flat() | {"train": None}, {}),
         (flat(group(rewards=[1e300, 0])), {}),
         (SAVED_AS["bom"](json.dumps(flat())), {}),
     ],
-    ids=["a missing param", "another recipe", "a null", "a huge reward", "a byte-order mark"],
+    ids=["a missing param", "another recipe", "stages too early", "a null", "a huge reward", "a byte-order mark"],
 )
 def test_what_cannot_be_told_is_undecided(submit, batch, params):
     assert outcome(submit(batch, **params)) == UNDECIDED

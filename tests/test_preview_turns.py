@@ -85,7 +85,7 @@ def test_a_cap_that_is_inferred_from_a_turn_excuses_no_fault_beyond_it(site, pre
     ran = preview(free(*groups, group()), site)
     assert (outcome(ran), ran.report["preview"]["prompts"]) == (ADMITTED, 3)
     assert ran.check("admission.trim")["status"] == "warn"
-    ran = preview(free(*groups, group("<|im_end|>", "b" * (CAP + 1), rewards=[0, None])), site)
+    ran = preview(free(*groups, group("<|im_end|>", "b" * (CAP + 1), rewards=[0, None]), {}), site)
     assert (outcome(ran), in_doubt(ran.report)) == (UNDECIDED, {"shape", "text", "lengths"})
 
 
@@ -136,6 +136,12 @@ def test_a_site_of_native_turns_admits_nothing_for_sure(site, preview):
     shutil.rmtree(site / "k1")
     ran = preview(free(), site)
     assert (outcome(ran), ran.check("admission.lengths")["status"]) == (UNDECIDED, "pass")
+
+
+def test_a_recipe_that_we_do_not_know_admits_nothing_for_sure(site, preview):
+    edit(turn_file(site, 6), "training.optimizer.sgd.version", "v9")
+    ran = preview(free(), site)
+    assert (outcome(ran), in_doubt(ran.report)) == (UNDECIDED, {"protocol"})
 
 
 def test_without_the_head_only_what_needs_it_is_undecided(run_of_every_era, site, preview):

@@ -1,5 +1,6 @@
 """The report's `preview` section, and the same in words. docs/preview.md lists its keys."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -11,6 +12,8 @@ from replay.audit.preview.rules import Violation, is_admitted
 from replay.wording import count, join_truncated
 
 ROWS_NAMED = 8
+_HOLDER = re.compile(r"(stages\[\d+\]\.)?(groups|sft)\[\d+\](\.rollouts\[\d+\])?")
+"""The group or rollout that a field belongs to."""
 
 
 def preview_section(proposal: Proposal, effect: Effect) -> dict[str, Any]:
@@ -56,9 +59,8 @@ def _rows_by_holder(numbers: Mapping[str, int]) -> dict[str, list[int]]:
 
 def _violation(rule: str, violation: Violation, by_holder: Mapping[str, list[int]]) -> dict[str, Any]:
     where = violation.where
-    holder = where if where in by_holder or ".train" in where else where.rpartition(".")[0]
-    is_of_rows = not holder.startswith("stages") or "." in holder or holder == where
-    places = violation.involves or ([holder] if is_of_rows else [])
+    holder = _HOLDER.match(where)
+    places = violation.involves or [holder[0] if holder else where]
     return {
         "rule": rule,
         "where": where or None,

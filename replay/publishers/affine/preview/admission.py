@@ -5,6 +5,7 @@ from functools import partial
 
 from replay.audit.preview.rules import Rule, Ruling, Violation, apply_rule
 from replay.document import Document
+from replay.errors import UnknownRecipeError
 from replay.findings import Findings, check
 from replay.publishers.affine.preview.batch import ProposedFile, Tokenised
 from replay.publishers.affine.preview.settings import range_doubts
@@ -22,7 +23,7 @@ _IF_KEPT = "if the trim keeps that group, as it may"
 def admission_rulings(file: ProposedFile, hotkey: str | None) -> list[Ruling]:
     hotkey = hotkey or (file.terms.model.hint("turn.hotkey") if file.is_published else None)
     table: list[tuple[str, str, Rule]] = [
-        ("protocol", "a recent turn trained on a free file", partial(_protocol_faults, file)),
+        ("protocol", "recent turns took a free file, by a recipe that we know", partial(_protocol_faults, file)),
         ("file", f"its {file.submission.size:,} bytes are UTF-8", file.submission.encoding_faults),
         ("shape", f"it is a well-formed {file.stated.version}", partial(_shape_faults, file)),
         ("hotkey", "the file has the miner's hotkey", partial(hotkey_faults, file.stated, hotkey)),
@@ -42,6 +43,8 @@ def _protocol_faults(file: ProposedFile) -> Iterator[Violation]:
             "previewed; the other rules show what it would do if it took this file"
         )
         yield Violation("", complaint, Basis.INFERENCE)
+    if isinstance(file.recipe.error, UnknownRecipeError):
+        yield Violation("", f"{file.recipe.error}, so there may be rules that were not tested", Basis.INFERENCE)
 
 
 def _shape_faults(file: ProposedFile) -> Iterator[Violation]:

@@ -46,7 +46,7 @@ class ProposedFile:
         self.stated, self.shape_faults = submission.salvage(VERSIONS)
         self.kept, self.maybe_kept = self._trimmed()
         """The second are groups that we trim by a cap which the site does not state."""
-        self.dropped = {group.where for group in self.stated.groups[len(self.kept) :]}
+        self.dropped = self._dropped_places()
         self.lost = frozenset(place for place in self.stated.lost if group_place(place) not in self.dropped)
         self.setting_faults = dict(setting_faults(self.stated.train))
         usable = {key: value for key, value in self.stated.train.items() if key not in self.setting_faults}
@@ -65,6 +65,13 @@ class ProposedFile:
         fitting = bisect_right(totals, caps.rollouts)
         kept = min(fitting, caps.prompts)
         return groups[:kept], groups[kept : fitting if caps.states_rollouts else None]
+
+    def _dropped_places(self) -> set[str]:
+        """Every group from the first that is trimmed, whether or not it could be read."""
+        if len(self.kept) == len(self.stated.groups):
+            return set()
+        places = [f"groups[{place}]" for place in range(len(self.submission.data["groups"]))]
+        return set(places[places.index(self.stated.groups[len(self.kept)].where) :])
 
     def output_cap(self) -> Stated:
         if "overlong_end" not in self.values:

@@ -109,8 +109,11 @@ def _carries_master(file: ProposedFile) -> bool:
 
 def _training_notes(file: ProposedFile, *, has_master: bool) -> list[str]:
     notes = []
+    model = file.terms.model
     if file.terms.at is None:
-        notes.append(f"What the manifest does not announce of the recipe is that of turn {file.terms.model.epoch}.")
+        notes.append(f"What the manifest does not announce of the recipe is that of turn {model.epoch}.")
+        if model.hint("promoted") and model.hint("candidate.id") != file.terms.head_id:
+            notes.append(f"We trained on the head that the site names, which is not what turn {model.epoch} promoted.")
     if _carries_master(file) and not has_master:
         notes.append(
             "The head's fp32 master is not on offer, so we stepped from the head itself. That hardly changes the "

@@ -65,7 +65,7 @@ def reasoning_faults(stages: Sequence[StageRows], params: Params) -> Iterator[Vi
     bare = [row.where for row in rows if row.reasoning_tokens < least]
     if len(bare) > most_bare * len(rows) + SHARE_ROUNDING:
         complaint = f"{len(bare):,} of {count(len(rows), 'rollout')} have under {least} tokens of reasoning"
-        yield Violation("", f"{complaint}, and {most_bare:.1%} may", involves=bare)
+        yield Violation("", f"{complaint}, and at most {most_bare:.1%} may", involves=bare)
     share = params["reasoning_token_share"]
     reasoning, output = sum(row.reasoning_tokens for row in rows), sum(row.target.output_tokens for row in rows)
     if reasoning < share * output - SHARE_ROUNDING:

@@ -8,7 +8,7 @@ from replay.publishers.affine_lora.batch import limits
 from replay.publishers.affine_lora.batch.rewards import Grading
 from replay.publishers.affine_lora.batch.rows import StageRows
 from replay.publishers.affine_lora.batch.settings import trim_faults
-from replay.publishers.affine_lora.params import Params
+from replay.publishers.affine_lora.params import READ_TRAINER, Params
 from replay.publishers.affine_lora.preview import pool_rules
 from replay.publishers.affine_lora.preview.batch import ProposedBatch
 from replay.publishers.affine_lora.replies.graders import Grader
@@ -35,6 +35,7 @@ def admission_rulings(batch: ProposedBatch, hotkey: str | None, grader: Grader) 
     hotkey = hotkey or (batch.listed.row.hint("hotkey") if batch.listed else None)
     grades = partial(pool_rules.reward_faults, batch, Grading(batch, grader))
     table: list[tuple[str, str, Rule]] = [
+        ("protocol", "the params and the trainer are of a kind that we know", rules.protocol),
         ("file", f"its {batch.size:,} bytes are UTF-8, and within the limit", rules.file),
         ("shape", f"it is a well-formed {batch.salvaged.version}", lambda: batch.shape_faults),
         ("hotkey", "the file has the miner's hotkey", partial(hotkey_faults, batch.salvaged, hotkey)),
@@ -52,11 +53,7 @@ def admission_rulings(batch: ProposedBatch, hotkey: str | None, grader: Grader) 
     ]
     params = batch.files.params.or_none()
     unknown = (params.unknown_trainer or params.unknown_rules) if params else None
-    rulings = [apply_rule(f"admission.{name}", holds, rule, unknown) for name, holds, rule in table]
-    if unknown:
-        doubt = Violation("", f"{unknown}, so there may be rules that were not tested", Basis.INFERENCE)
-        rulings.append(apply_rule("admission.protocol", "", lambda: [doubt]))
-    return rulings
+    return [apply_rule(f"admission.{name}", holds, rule, unknown) for name, holds, rule in table]
 
 
 class _Rules:
@@ -84,6 +81,13 @@ class _Rules:
     def on_whole(self, rule: TokenRule) -> list[Violation]:
         require_whole(self._lost)
         return self.read(rule)
+
+    def protocol(self) -> Iterator[Violation]:
+        params = self._params()
+        if unknown := params.unknown_trainer or params.unknown_rules:
+            yield Violation("", f"{unknown}, so there may be rules that were not tested", Basis.INFERENCE)
+        elif self._batch.salvaged.is_staged and not params["recipe.code_digest"].startswith(READ_TRAINER):
+            yield Violation("version", "has stages, which this earlier trainer may not have taken", Basis.INFERENCE)
 
     def file(self) -> Iterator[Violation]:
         yield from self._batch.submission.encoding_faults()

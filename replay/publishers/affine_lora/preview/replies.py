@@ -35,10 +35,12 @@ def kl_sample(batch: ProposedBatch, training: Training) -> KlSample:
     for record in _recent_rounds(batch):
         with suppress(ReplayError):
             if replies := list(islice(_head_replies(batch, record, longest), wanted)):
-                return KlSample(replies, f"{count(len(replies), 'reply')} that the head of {record.id} gave")
+                return KlSample(
+                    replies, f"{count(len(replies), 'reply')} of the head in {record.id}, in place of its own"
+                )
     rows = [row.tokens for stage in training.schedules()[0]().plan.stages for row in stage.rows]
     spread = rows[:: max(1, len(rows) // wanted)][:wanted]
-    origin = f"{len(spread):,} of the batch's own outputs, where it is higher than on fresh replies"
+    origin = f"{len(spread):,} of the batch's own outputs, where it is likely higher than on fresh replies"
     return KlSample([row.cut(longest) if longest else row for row in spread], origin)
 
 
