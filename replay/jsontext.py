@@ -141,7 +141,14 @@ def _complains(key: str, member: Any) -> bool:
     return bool(member) and _COMPLAINT_KEY.fullmatch(key) is not None
 
 
-def parse(raw: bytes, name: str, limit: int = MAX_DOCUMENT_BYTES, *, last_key_wins: bool = False) -> Any:
+def parse(
+    raw: bytes,
+    name: str,
+    limit: int = MAX_DOCUMENT_BYTES,
+    *,
+    last_key_wins: bool = False,
+    keeps_non_finite: bool = False,
+) -> Any:
     """The value of a JSON file. A duplicate key is refused, unless `last_key_wins`, which is how Python reads it."""
     guard = ShapeGuard(name)
     for block in _content_blocks(raw, name, limit):
@@ -158,7 +165,7 @@ def parse(raw: bytes, name: str, limit: int = MAX_DOCUMENT_BYTES, *, last_key_wi
         )
     except ValueError as error:
         raise InputError(f"{name}: {_why_invalid(error, raw)}") from error
-    if hooks.met_non_finite:
+    if hooks.met_non_finite and not keeps_non_finite:
         _refuse_non_finite(value, name, ())
     return value
 

@@ -12,6 +12,8 @@ from replay.audit.outcome import agreement, figures, replayed
 from replay.audit.outcome.comparison import Comparison
 from replay.audit.outcome.noise_estimate import NoiseEstimate
 from replay.audit.outcome.noise_sample import SampledGradients, draw_units, unit_energies
+from replay.audit.outcome.sampling import BatchSampling
+from replay.audit.step import OwnFindings
 from replay.checkpoints.tally import Tally
 from replay.engine import job, machine
 from replay.engine.accumulator import Probes
@@ -31,8 +33,10 @@ def trainer(tmp_path_factory):
 
 @pytest.fixture
 def jobs(monkeypatch):
+    """Those of the replay. Only the test of sampling reads a rollout past its cut, once the verdict is known."""
     done, run = [], job.Job.run
     monkeypatch.setattr(job.Job, "run", lambda self, *rest: done.append(self) or run(self, *rest))
+    monkeypatch.setattr(BatchSampling, "describe", lambda *_: OwnFindings())
     return done
 
 

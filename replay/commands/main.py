@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import typer
 
-from replay.commands import archive, checkpoints, demo, fixture, gate, rounds, sampling, sql, step, store, turn
+from replay.commands import archive, checkpoints, demo, fixture, gate, preview, rounds, sampling, sql, step, store, turn
 from replay.commands.streams import forgiving_streams
 from replay.errors import ReplayError, explain
 from replay.trust import EXIT_NO_REPORT
@@ -46,7 +46,17 @@ store_app = _group("List, verify and prune the store (REPLAY_CACHE).")
 for app, commands in (
     (
         replay_app,
-        (rounds.round_, turn.turn, step.step, rounds.head, demo.demo, checkpoints.diff, archive.archive, turn.doctor),
+        (
+            rounds.round_,
+            turn.turn,
+            step.step,
+            preview.preview,
+            rounds.head,
+            demo.demo,
+            checkpoints.diff,
+            archive.archive,
+            turn.doctor,
+        ),
     ),
     (verify_app, (gate.gate_reveal, gate.ledger, gate.grades, sampling.sampling, sql.sql, sql.gold_cache, sql.bundle)),
     (fixture_app, (fixture.record, fixture.check)),

@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from replay.archive.protocol import Archivable
     from replay.audit.fixtures import Copier
     from replay.audit.options import Options
+    from replay.audit.preview.proposal import Proposal
     from replay.audit.step import AnyEvidence, PublishedStep
+    from replay.publishers.submission import Submission
     from replay.store.store import Store
 
 
@@ -74,6 +76,17 @@ class SiteProtocol(Protocol):
     def describe(
         self, choice: SiteChoice, target: str, options: "Options", request: Request, progress: Progress
     ) -> "PublishedStep[AnyEvidence]": ...
+
+    def propose(
+        self,
+        choice: SiteChoice,
+        file: "Submission",
+        at: str | None,
+        options: "Options",
+        request: Request,
+        progress: Progress,
+    ) -> "Proposal":
+        """A batch that is not yet submitted, under today's rules or those of the step named."""
 
     # Keeping.
 

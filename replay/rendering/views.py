@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from replay.rendering.grid import Grid, grid_of
+from replay.rendering.preview import preview_badge, preview_grids
 from replay.rendering.sampling import sampling_grids
 from replay.report import Report
 from replay.trust import Check
@@ -30,6 +31,8 @@ def ranked(checks: Iterable[Check]) -> list[Check]:
 
 def badge(report: Report) -> tuple[str, str]:
     """The word at the top, and what it means. A report that audits nothing must not look like a verdict."""
+    if report.sections.get("preview"):
+        return preview_badge(report)
     if report.verdict != "mismatch" and report.sections.keys() & {"doctor", "archive"}:
         if report.exit_code:
             return "attention", "Something is missing."
@@ -69,6 +72,7 @@ def _diff_grid(rows: Sequence[dict[str, Any]]) -> Iterator[Grid]:
 def grids(report: Report) -> Iterator[Grid]:
     sections = report.sections
     diff = sections.get("diff") or {}
+    yield from preview_grids(sections.get("preview"))
     yield from grid_of("Turns", sections.get("turns", ()), "epoch verdict decision note", True)
     yield from grid_of("Rounds", sections.get("rounds", ()), "round verdict decision winner_uid note", True)
     yield from grid_of(

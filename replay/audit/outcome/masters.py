@@ -75,7 +75,7 @@ class Masters:
         return digest(dict(ordered_map(hashed, tensors.values(), self.options.settings.cpu_threads)))
 
 
-def _rounding_fault(master: Checkpoint, weights: Tensors) -> str | None:
+def rounding_fault(master: Checkpoint, weights: Tensors) -> str | None:
     """The first way in which the weights are not the master's rounding."""
     wanted = {name: ("F32", tensor.shape) for name, tensor in weights.items()}
     held = {name: (tensor.dtype, tensor.shape) for name, tensor in master.tensors.items()}
@@ -124,7 +124,7 @@ def _input_master(found: Findings, masters: Masters) -> str:
     if Role.MASTER in masters.options.given and actual != claims.input_digest.require():
         raise InputError(f"--master: digest expected {claims.input_digest.value}, found {actual}; give this head's")
     claims.input_digest.expect(found, actual)
-    if fault := _rounding_fault(master, head):
+    if fault := rounding_fault(master, head):
         found.note(Basis.RECORD, f"the master against the head: {fault}")
     parents = claims.parents()
     if actual not in [parent.master_digest.value for parent in parents]:
@@ -142,6 +142,6 @@ def _output_master(found: Findings, masters: Masters) -> str:
     master = checkpoints.get(Role.NEW_MASTER)
     _require_whole(master, trained)
     masters.claims.output_digest.expect(found, masters.digest(master.tensors, StoredTensor.bits))
-    if fault := _rounding_fault(master, trained):
+    if fault := rounding_fault(master, trained):
         found.note(Basis.RECORD, f"the new master against the candidate: {fault}")
     return "the new master has the stated digest, and rounds to the candidate"

@@ -36,7 +36,7 @@ def audit_sampling(step: PublishedStep[AnyEvidence], options: Options, progress:
     seed = secrets.randbits(SEED_BITS) if options.seed is None else options.seed
     engine = Engine(options.settings, step.store, progress)
     with ExitStack() as stack:
-        authors = _Authors(step, authorship, options, progress, stack)
+        authors = _Authors(step, authorship, options, engine, stack)
 
         def test(claim: Claim) -> Sequence[Tested]:
             corpora = claim.corpora()
@@ -69,14 +69,15 @@ class _Authors:
         step: PublishedStep[AnyEvidence],
         authorship: Authorship,
         options: Options,
-        progress: Progress,
+        engine: Engine,
         stack: ExitStack,
     ) -> None:
         self._step = step
         self._training = authorship.training
         self._options = options
         self._stack = stack
-        self._opener = Opener(stack, progress)
+        self._engine = engine
+        self._opener = Opener(stack, engine.progress)
         self.inputs: dict[str, str] = {}
         """The id of each set of weights that was run."""
 
@@ -92,7 +93,7 @@ class _Authors:
                 yield model
 
     def _published_head(self, step: PublishedStep[Outcome]) -> Model:
-        checkpoints = StepCheckpoints(step, self._options, self._opener.progress, self._stack)
+        checkpoints = StepCheckpoints(step, self._options, self._engine.progress, self._stack)
         no_backward_pass = Options("weights", settings=self._options.settings)
         self._require_disk(disk_needed(step.evidence, checkpoints, [Role.HEAD], no_backward_pass))
         head = checkpoints.get(Role.HEAD)
@@ -126,7 +127,7 @@ class _Authors:
         except (HashMismatchError, SourceError, InputError, InvalidFoldError) as error:
             raise CannotRunError(f"the adapter cannot be read: {error}") from None
         self.inputs["adapter"] = self._opener.checked(source).id
-        with self._models.candidate(adapter, exact=False) as model:
+        with self._models.candidate(adapter, self._engine) as model:
             yield model
 
     def _require_disk(self, disk: Disk) -> None:

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from replay.archive.protocol import Archivable
     from replay.audit.fixtures import Copier
     from replay.audit.options import Options
+    from replay.audit.preview.proposal import Proposal
     from replay.audit.step import Outcome, PublishedStep
+    from replay.publishers.submission import Submission
     from replay.store.store import Store
 
 GRADING_SECONDS = 30.0
@@ -83,6 +85,20 @@ class Turns:
         request.allow_only("turn")
         publisher = Source.of(choice).open()
         return describe_turn(publisher, publisher.resolve(target), options)
+
+    def propose(
+        self,
+        choice: SiteChoice,
+        file: "Submission",
+        at: str | None,
+        options: "Options",
+        request: Request,
+        progress: Progress,
+    ) -> "Proposal":
+        from replay.publishers.affine.preview.proposal import propose_turn
+
+        request.allow_only("turn", "hotkey")
+        return propose_turn(Source.of(choice).open(), file, at, options, request.hotkey, progress)
 
     def archive(self) -> Callable[[SiteChoice], "Archivable"]:
         from replay.publishers.affine.archiving import AffineArchive, WatchMemory

@@ -9,7 +9,7 @@ from replay.audit.adaptation import Training
 from replay.audit.authorship import Author, Authorship, Claim, Corpus, Text, stated_sampler
 from replay.errors import InputError
 from replay.findings import Attempt, Findings
-from replay.publishers.affine_lora.batch.entered import LONE_SURROGATE, EntryBatch
+from replay.publishers.affine_lora.batch.entered import EntryBatch
 from replay.publishers.affine_lora.batch.tokens import Encoder, chat_prompt
 from replay.publishers.affine_lora.gate.audit import RoundFiles
 from replay.publishers.affine_lora.pool import SYSTEM_TEXT
@@ -17,6 +17,7 @@ from replay.publishers.affine_lora.record import Entry
 from replay.publishers.affine_lora.replies import files as reply_files
 from replay.publishers.affine_lora.replies.owned import own_file
 from replay.publishers.affine_lora.weights import Weights
+from replay.publishers.batch_shape import LONE_SURROGATE
 from replay.training.rows import TokenRow
 from replay.trust import CannotRunError, nothing_to_check
 
@@ -87,7 +88,7 @@ def _of_batch(batch: EntryBatch) -> list[Corpus]:
 def _of_replies(files: RoundFiles, winner: Entry | None, encoder: Attempt[Encoder]) -> Corpus:
     """The head's, unless the winner is given."""
     whose = "the winner's" if winner else "the head's"
-    link, raw = own_file(files, winner, "no model can be tested on them")
+    link, raw = own_file(files.publisher, files.record, winner, "no model can be tested on them")
     params = files.params()
     origin = params.where("temperature, top_k and top_p")
     sampler = stated_sampler(params["temperature"], params["top_k"], params["top_p"], origin)

@@ -22,9 +22,11 @@ if TYPE_CHECKING:
     from replay.audit.adaptation import Adaptation, WantedHead
     from replay.audit.fixtures import Copier
     from replay.audit.options import Options
+    from replay.audit.preview.proposal import Proposal
     from replay.audit.ranges import Series
     from replay.audit.step import PublishedStep
     from replay.publishers.affine_lora.gate.audit import Asked
+    from replay.publishers.submission import Submission
     from replay.store.store import Store
 
 _OF_A_ROUND = ("block_hash", "hotkey", "uid", "params", "tasks")
@@ -131,6 +133,21 @@ class Rounds:
 
         weights = Weights(Chain(_open(choice)), given, progress)
         return wanted_head(weights, version, from_given_master="master" in given)
+
+    def propose(
+        self,
+        choice: SiteChoice,
+        file: "Submission",
+        at: str | None,
+        options: "Options",
+        request: Request,
+        progress: Progress,
+    ) -> "Proposal":
+        from replay.publishers.affine_lora.preview.proposal import propose_entry
+
+        _refuse_turn_flags(options)
+        asked = _asked(request)
+        return propose_entry(_open(choice, asked), file, at, options, asked, progress)
 
     def archive(self) -> Callable[[SiteChoice], "Archivable"]:
         from replay.publishers.affine_lora.archiving import RoundsArchive, RoundsMemory

@@ -8,7 +8,6 @@ import numpy as np
 from replay.audit.adaptation import KlClaim
 from replay.errors import InputError
 from replay.findings import Attempt, Findings
-from replay.publishers.affine_lora.batch.entered import LONE_SURROGATE
 from replay.publishers.affine_lora.batch.tokens import Encoder, chat_prompt
 from replay.publishers.affine_lora.gate.audit import RoundFiles
 from replay.publishers.affine_lora.gate.drawing import kl_positions
@@ -16,6 +15,7 @@ from replay.publishers.affine_lora.pool import SYSTEM_TEXT
 from replay.publishers.affine_lora.record import Entry
 from replay.publishers.affine_lora.replies import files as reply_files
 from replay.publishers.affine_lora.replies.owned import own_file
+from replay.publishers.batch_shape import LONE_SURROGATE
 from replay.training.rows import TokenRow
 from replay.trust import CannotRunError, nothing_to_check
 
@@ -70,7 +70,7 @@ def kl_claim(files: RoundFiles, entry: Entry, encoder: Attempt[Encoder]) -> KlCl
 
 def _texts(files: RoundFiles, entry: Entry, positions: list[int]) -> list[_Exchange]:
     """The first sample at each position."""
-    link, raw = own_file(files, entry, "its KL cannot be measured")
+    link, raw = own_file(files.publisher, files.record, entry, "its KL cannot be measured")
     wanted = set(positions)
     texts = {}
     try:

@@ -3,19 +3,17 @@
 from replay.document import Document
 from replay.errors import NotFoundError, ReplayError
 from replay.hashing import sha256
-from replay.publishers.affine_lora.gate.audit import RoundFiles
-from replay.publishers.affine_lora.publisher import replies_link
-from replay.publishers.affine_lora.record import Entry
+from replay.publishers.affine_lora.publisher import RoundsPublisher, replies_link
+from replay.publishers.affine_lora.record import Entry, Round
 from replay.publishers.affine_lora.replies import files as reply_files
 from replay.trust import CannotRunError, nothing_to_check
 
 
-def own_file(files: RoundFiles, entry: Entry | None, cost: str) -> tuple[str, bytes]:
+def own_file(publisher: RoundsPublisher, record: Round, entry: Entry | None, cost: str) -> tuple[str, bytes]:
     """The link and bytes of an entry's replies, or with None the head's. `cost` says what their absence prevents.
 
     The winner's are published twice, and either copy will do. Raises CannotRunError, excused if none is served.
     """
-    publisher, record = files.publisher, files.record
     meta = reply_files.read_meta(publisher, record)
     if meta is None:
         raise publisher.lacks(replies_link(record.id), f"without the replies, {cost}", excused=True)
