@@ -1,7 +1,7 @@
 """A decision in plain words: why, by what margin, and how often chance alone would pass.
 
 `figures` holds a decision's numbers under the gate's names (`z`, `n`, `delta`, `c_cap_rate`,
-`h_pass`, `c_pass`). Any of them may be absent or None.
+`h_cap_rate`, `h_pass`, `c_pass`). Any of them may be absent or None.
 """
 
 from collections import Counter
@@ -48,7 +48,9 @@ def _against_thresholds(figures: Mapping[str, Any], thresholds: Thresholds) -> l
     if cap_rate is not None:
         side = "under" if cap_rate < thresholds.cap_max else "not under"
         limit = f"the limit of {thresholds.cap_max:.0%}"
-        clauses.append(f"{cap_rate:.1%} of its answers hit the token cap, {side} {limit}")
+        head_rate = figures.get("h_cap_rate")
+        beside = "" if head_rate is None else f" ({head_rate:.1%} of the head's)"
+        clauses.append(f"{cap_rate:.1%} of its answers hit the token cap{beside}, {side} {limit}")
 
     tasks = figures.get("n")
     if tasks is not None:
@@ -91,6 +93,7 @@ def section(
         "null_pass_rate": chance_above(thresholds.z_min),
         "tasks": figures.get("n"),
         "cap_rate": figures.get("c_cap_rate"),
+        "head_cap_rate": figures.get("h_cap_rate"),
         "gain": figures.get("delta"),
         "differences": _histogram(differences),
     }
