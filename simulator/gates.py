@@ -2,7 +2,7 @@
 
 import math
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from simulator.batches import POOL
@@ -18,6 +18,8 @@ class Gate:
     files: dict[str, Json]
     set_size: int
     round_id: str | None = None
+    deleted_files: dict[str, Json] = field(default_factory=dict)
+    """Those of an era C RED, which were once published."""
 
 
 @dataclass(frozen=True)
@@ -154,7 +156,8 @@ def heldout(turn: Judged) -> Gate:
     body["baseline"] = {"blocks": listed, "kept": kept, "plan_seeds": seeds, "merged_per_task": merged}
     name, files = turn.round_file("sn120-heldout-gate-v2", commitment, body)
     extra = {"k": 12, "heldout_round": name, "plan_seed": {"head_blocks": seeds, "candidate": seeds[1]}}
-    return Gate(decision, files | turn.reveal(decision, merged, candidate, extra) if turn.green else {}, SAMPLE, name)
+    files |= turn.reveal(decision, merged, candidate, extra)
+    return Gate(decision, files, SAMPLE, name) if turn.green else Gate(decision, {}, SAMPLE, name, files)
 
 
 def drawn(turn: Judged) -> Gate:
@@ -172,6 +175,7 @@ def drawn(turn: Judged) -> Gate:
         mean = sum(gaps) / len(gaps)
         se = math.hypot(*(gap - mean for gap in gaps)) / len(gaps)
         per_env[env] = {"n": len(tasks), "share": sizes[env] / 1000, "gain": mean, "se": se}
+        per_env[env] |= {"h_pass": _share(head, "c", tasks), "c_pass": _share(candidate, "c", tasks)}
     gain = sum(each["share"] * each["gain"] for each in per_env.values())
     se = math.hypot(0.003, *(each["share"] * each["se"] for each in per_env.values()))
     evaluated: Json = {
@@ -182,7 +186,10 @@ def drawn(turn: Judged) -> Gate:
         "per_env": per_env,
         "cover": 1.0,
     }
-    evaluated |= {"n": len(ids), "cap_rule": "task-level", "c_cap_rate": _share(candidate, "b")}
+    evaluated |= {"n": len(ids), "cap_rule": "task-level"}
+    for side, cells in (("h", head), ("c", candidate)):
+        evaluated |= {f"{side}_cap_rate": _share(cells, "b"), f"{side}_cap_hits": float(_total(cells, "b"))}
+        evaluated[f"{side}_rollouts"] = _total(cells, "n")
     commitment = hashed(f"{PRIOR}|{seed}|{','.join(ids)}")
     decision = turn.decision(evaluated, 1.0, commitment, "weighted_z", len(ids))
     body = {
@@ -234,7 +241,17 @@ def failed_closed(gate: Gate) -> Gate:
     return replace(gate, decision=gate.decision | verdict | {"cap_max": 0.2, "min_tasks": 200}, files={})
 
 
-JUDGINGS = {"in turn": lambda gate: gate, "in parallel": in_parallel, "failed closed": failed_closed}
+def revealed(gate: Gate) -> Gate:
+    """As published before RED reveals were deleted."""
+    return replace(gate, files=gate.files | gate.deleted_files)
+
+
+JUDGINGS = {
+    "revealed": revealed,
+    "in turn": lambda gate: gate,
+    "in parallel": in_parallel,
+    "failed closed": failed_closed,
+}
 
 
 def judge(turn: Judged, era: str) -> Gate:

@@ -1,7 +1,7 @@
 """A cell is one checkpoint's grades on one task. Its fields keep the publisher's letters."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from replay.document import Document
@@ -106,6 +106,20 @@ def total(cells: Sequence[Cell]) -> Cell:
         n=sum(cell.n for cell in cells),
         c=sum(cell.c for cell in cells),
         b=sum(cell.b for cell in cells),
+    )
+
+
+def itemised_total(cells: Sequence[Cell]) -> Cell:
+    """As `total`, with each of the other grades that all the cells state."""
+
+    def summed(counts: list[int | None]) -> int | None:
+        return None if None in counts else sum(filter(None, counts))
+
+    return replace(
+        total(cells),
+        w=summed([cell.w for cell in cells]),
+        u=summed([cell.u for cell in cells]),
+        x=summed([cell.x for cell in cells]),
     )
 
 

@@ -3,6 +3,7 @@
 These checks recompute one turn from its round's file. The test itself is in `era_c_maths`.
 """
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,7 +12,7 @@ from replay.errors import MissingFieldError
 from replay.findings import Attempt, Findings, check
 from replay.publishers.affine import real_run
 from replay.publishers.affine.gate import draws, era_c_maths, sample_checks
-from replay.publishers.affine.gate.cells import Cell, Cells, read_cells
+from replay.publishers.affine.gate.cells import Cell, Cells, itemised_total, read_cells
 from replay.publishers.affine.gate.records import (
     TOLERANCE,
     CellTable,
@@ -20,7 +21,7 @@ from replay.publishers.affine.gate.records import (
     check_agreement,
     inspect_cells,
 )
-from replay.publishers.affine.gate.scoring import Decision
+from replay.publishers.affine.gate.scoring import Decision, Grades, pair_up
 from replay.trust import Basis, nothing_to_check
 from replay.wording import brief, count
 
@@ -102,6 +103,14 @@ class _RoundTurn:
         """The verdict on the published cells."""
         return self.judge(self.baseline, self.candidate, sigma).colour
 
+    def grades(self) -> Grades:
+        """With every count of the baseline's blocks, of which the decision needs only some."""
+        head = {task: itemised_total([block[task] for block in self.baseline_blocks]) for task in self.baseline}
+        scored = pair_up(self.tasks, head, self.candidate)
+        weights = {task: era_c_maths.task_weight(self.selection[task]) for task in scored}
+        run_variance = era_c_maths.run_variance(self.stated_sigma, len(self.baseline_blocks))
+        return Grades(head, self.candidate, weights, math.sqrt(run_variance))
+
 
 def audit_era_c(records: Records, file: Document, row: Document) -> GateAudit:
     """Recompute the turn that has `row` in the round's `file`."""
@@ -125,7 +134,7 @@ def audit_era_c(records: Records, file: Document, row: Document) -> GateAudit:
         sample_checks.check_decision(records, decision),
         check_agreement(records),
     ]
-    audit = sample_checks.conclude("C", records, checks, decision)
+    audit = sample_checks.conclude("C", records, checks, decision, turn.grades)
     if decision.error or turn.colour(sigma=0.0) == decision().colour:
         return audit
     note = f"Without the run-noise term of {turn.stated_sigma:g} it would be GREEN."

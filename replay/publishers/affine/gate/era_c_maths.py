@@ -59,6 +59,11 @@ def run_sigma(selection: Cells, blocks: Sequence[Cells], kept: Iterable[int]) ->
     return math.sqrt(max(0.0, excess))
 
 
+def run_variance(sigma: float, blocks: int) -> float:
+    """The candidate's one run carries sigma^2, and the baseline the mean of `blocks` such runs."""
+    return sigma**2 * (1 + 1 / max(1, blocks))
+
+
 def decide(
     tasks: Sequence[int],
     selection: Cells,
@@ -81,8 +86,7 @@ def decide(
     differences = [pair.difference for pair in pairs]
 
     gain, se_task = _weighted_mean_and_error(differences, weights)
-    # The candidate's one run carries sigma^2, and the baseline the mean of `blocks` such runs.
-    se = math.sqrt(se_task**2 + sigma**2 * (1 + 1 / max(1, blocks)))
+    se = math.sqrt(se_task**2 + run_variance(sigma, blocks))
     z = gain / se if se else 0.0
 
     figures = {
@@ -101,7 +105,7 @@ def decide(
     reasons += thresholds.z_reason("weighted_z", z)
     reasons += thresholds.cap_reason(figures["c_cap_rate"])
     unsure = ("c_cap_rate", "h_cap_rate_set") if len(selection) < set_size else ()
-    return Decision(figures, reasons, differences, len(tasks) - len(pairs), unsure)
+    return Decision(figures, reasons, differences, len(tasks) - len(pairs), unsure, figures["h_cap_rate_set"])
 
 
 def _weighted_mean_and_error(differences: Sequence[float], weights: Sequence[float]) -> tuple[float, float]:

@@ -47,7 +47,7 @@ NOT_CHECKED = (
     "the grades: the gate's answers are never published, so nobody can regrade them",
 )
 
-_MIN_COVER = 0.95
+MIN_COVER = 0.95
 """The share of drawn tasks that the publisher's rule needs scored, if the round states no other."""
 _OPPOSING_Z = -3.0
 """Our choice: below this unweighted z, we doubt that the private weights explain a GREEN."""
@@ -260,7 +260,7 @@ def _check_decision(found: Findings, records: Records, file: Document, green: Do
     records.require_equal(found, {"z": z, "gain": gain, "delta": gain, "se": se, "decision": "green"})
     require_same_figures(found, records)
     require_verdict_fits_figures(found, records)
-    if gain <= 0 or stated["cover"] < file.get("settings.min_cover", _MIN_COVER):
+    if gain <= 0 or stated["cover"] < file.get("settings.min_cover", MIN_COVER):
         figures = f"gain {gain:.5f}, coverage {stated['cover']:.3f}"
         is_stated = gain <= 0 or file.has("settings.min_cover")
         found.note(Basis.RECORD if is_stated else Basis.INFERENCE, f"decision expected red ({figures}), found green")

@@ -13,7 +13,7 @@ from replay.paired import Thresholds, paired_z, plain_sum
 from replay.publishers.affine.gate import draws, sample_checks
 from replay.publishers.affine.gate.cells import Cells, cap_rate, read_cells
 from replay.publishers.affine.gate.records import CellTable, GateAudit, Records, check_agreement, inspect_cells
-from replay.publishers.affine.gate.scoring import Decision, pair_up, pass_figures
+from replay.publishers.affine.gate.scoring import Decision, Grades, pair_up, pass_figures
 from replay.trust import Basis
 from replay.wording import brief
 
@@ -36,7 +36,8 @@ def decide(tasks: Sequence[int], head: Cells, candidate: Cells, thresholds: Thre
         *thresholds.z_reason("paired_z", z),
         *thresholds.cap_reason(capped),
     ]
-    return Decision(figures, reasons, differences, unpaired=len(tasks) - len(pairs))
+    head_capped = cap_rate([pair.head for pair in pairs])
+    return Decision(figures, reasons, differences, unpaired=len(tasks) - len(pairs), head_cap_rate=head_capped)
 
 
 def audit_eras_a_b(records: Records, reveal: Document) -> GateAudit:
@@ -70,7 +71,11 @@ def audit_eras_a_b(records: Records, reveal: Document) -> GateAudit:
         check_agreement(records),
     ]
     era = "B" if reveal.has("standing_id") else "A"
-    return sample_checks.conclude(era, records, checks, decision)
+
+    def grades() -> Grades:
+        return Grades(head(), candidate(), dict.fromkeys(pair_up(tasks(), head(), candidate()), 1.0))
+
+    return sample_checks.conclude(era, records, checks, decision, grades)
 
 
 @check("gate.plan_seed")

@@ -12,6 +12,7 @@ from replay.publishers.affine import real_run
 from replay.publishers.affine.gate import claims, rounds
 from replay.publishers.affine.gate.cells import Cells
 from replay.publishers.affine.gate.claims import Claim
+from replay.publishers.affine.gate.scoring import Decision, Grades
 from replay.publishers.affine.publisher import CURRENT_ROUND, GATE_INDEX, ROUNDS, AffinePublisher
 from replay.publishers.affine.turn.record import Turn
 from replay.trust import ACCUSING, Basis, Check, nothing_to_check
@@ -35,6 +36,9 @@ class GateAudit:
     summary: list[str]
     section: dict[str, Any]
     not_checked: tuple[str, ...] = ()
+    decision: Decision | None = None
+    """Ours, if the cells are public. So are the grades."""
+    grades: Grades | None = None
 
 
 @dataclass

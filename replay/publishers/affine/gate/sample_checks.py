@@ -14,7 +14,7 @@ from replay.publishers.affine import real_run
 from replay.publishers.affine.gate import draws
 from replay.publishers.affine.gate.cells import Cell, Cells
 from replay.publishers.affine.gate.records import MAIN_CHECKS, GateAudit, Records, compare_early_commitments, scope_of
-from replay.publishers.affine.gate.scoring import Decision, pair_up
+from replay.publishers.affine.gate.scoring import Decision, Grades, pair_up
 from replay.trust import Basis, CannotRunError, Check, nothing_to_check
 from replay.wording import brief, count, join_truncated
 
@@ -186,16 +186,17 @@ def check_decision(found: Findings, records: Records, decision: Attempt[Decision
     return f"the cells give {ours.colour.upper()} with z = {ours.figures['z']:.4f}, as published"
 
 
-def conclude(era: str, records: Records, checks: list[Check], decision: Attempt[Decision]) -> GateAudit:
+def conclude(
+    era: str, records: Records, checks: list[Check], decision: Attempt[Decision], grades: Callable[[], Grades]
+) -> GateAudit:
     """Join the checks with an explanation of our decision, if one could be computed."""
     published = records.first("decision")
+    scope = scope_of("the arithmetic", checks, MAIN_CHECKS, CAVEAT)
     if decision.error:
-        summary = []
-        section = {"decision": published, "z": None, "era": era}
-    else:
-        ours = decision()
-        thresholds = records.thresholds
-        summary = explain.explain(ours.colour, ours.figures, thresholds)
-        section = explain.section(era, ours.colour, ours.figures, thresholds, ours.differences)
-        section["published_decision"] = published
-    return GateAudit(checks, scope_of("the arithmetic", checks, MAIN_CHECKS, CAVEAT), summary, section, NOT_CHECKED)
+        return GateAudit(checks, scope, [], {"decision": published, "z": None, "era": era}, NOT_CHECKED)
+    ours = decision()
+    figures = ours.figures | {"h_cap_rate": ours.head_cap_rate}
+    summary = explain.explain(ours.colour, figures, records.thresholds)
+    section = explain.section(era, ours.colour, figures, records.thresholds, ours.differences)
+    section["published_decision"] = published
+    return GateAudit(checks, scope, summary, section, NOT_CHECKED, ours, grades())

@@ -25,6 +25,8 @@ class Decision:
     """Tasks that should have been scored, and lack a cell."""
     unsure: tuple[str, ...] = ()
     """The figures that would be otherwise if a cell had been lost from the file."""
+    head_cap_rate: float | None = None
+    """To show beside the candidate's. No file is held to it."""
 
     @property
     def colour(self) -> str:
@@ -67,3 +69,15 @@ def pass_figures(pairs: Sequence[Pair]) -> dict[str, Any]:
         "gains": sum(pair.head.rate < _SOLVED_FROM <= pair.candidate.rate for pair in pairs),
         "losses": sum(pair.candidate.rate < _SOLVED_FROM <= pair.head.rate for pair in pairs),
     }
+
+
+@dataclass(frozen=True)
+class Grades:
+    """The cells behind a decision, for explaining it."""
+
+    head: Cells
+    candidate: Cells
+    weights: dict[str, float]
+    """Of each task that was scored."""
+    run_noise: float = 0.0
+    """The error that the gate allows for beside that of the tasks."""

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from replay import explain
 from replay.errors import MissingFieldError
+from replay.explain.figures import rate
 from replay.findings import Findings, check
 from replay.paired import Thresholds
 from replay.publishers.affine.gate.claims import FIGURES
@@ -108,6 +109,8 @@ def explain_stated_figures(
         return [], {"decision": records.first("decision"), "z": records.first("z"), "era": era}
 
     figures = {name: records.first(name) for name in FIGURES}
+    head_rates = (rate(figures[name]) for name in ("h_cap_rate", "h_cap_rate_set"))
+    figures["h_cap_rate"] = next((each for each in head_rates if each is not None), None)
     reasons = records.first("reasons") or ()
     verdict, *rest = explain.explain(colour, figures, thresholds, reasons)
     summary = [f"By the publisher's figures, {verdict}", *rest]

@@ -1,0 +1,115 @@
+"""A turn's batch and the explanation of its RED, as sections of a report."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from replay.explain.loss import SECTION, Loss, gain_to_aim_for, quoted_reason
+from replay.explain.noise import Kind
+from replay.findings import Attempt
+from replay.publishers.affine.gate.records import GateAudit, Records
+from replay.publishers.affine.gate.scoring import Grades
+from replay.publishers.affine.loss import answers, batch
+from replay.publishers.affine.loss.batch import Rollout, Totals
+from replay.publishers.affine.loss.margin import Margin, margin_of
+from replay.wording import count
+
+if TYPE_CHECKING:
+    from replay.publishers.affine.turn.inputs import TurnInputs
+
+
+def sections_of_turn(inputs: "TurnInputs", records: Records, audit: GateAudit) -> dict[str, Any]:
+    """For `replay turn`, where the miner's own file may stand in for the withheld records."""
+    rollouts = batch.published_rollouts(inputs.turn)
+    if not rollouts and inputs.options.batch:
+        rollouts = Attempt(lambda: _rollouts_of_file(inputs)).or_none() or []
+    sections = sections_of_gate(records, audit, rollouts)
+    sections["batch"] |= {"groups": batch.groups_of(rollouts), "rollouts": rollouts}
+    return sections
+
+
+def sections_of_gate(records: Records, audit: GateAudit, rollouts: Sequence[Rollout] = ()) -> dict[str, Any]:
+    """The batch's totals if there is a turn.json, and an explanation if the decision was RED."""
+    sections: dict[str, Any] = {}
+    totals = None
+    if records.turn:
+        rollouts = rollouts or batch.published_rollouts(records.turn)
+        totals = Totals.of(records.turn, rollouts)
+        sections["batch"] = {"free_file": records.turn.is_free_file, "totals": asdict(totals)}
+    if records.first("decision") == "red":
+        loss = _judged_loss(records, audit)
+        _add_batch(loss, totals)
+        if records.turn and not rollouts:
+            loss.unknown.append(f"Its rollouts are {'withheld' if records.turn.is_withheld else 'missing'}.")
+        sections[SECTION] = [loss.as_data()]
+    return sections
+
+
+def _rollouts_of_file(inputs: "TurnInputs") -> list[Rollout]:
+    rollouts: list[Rollout] = []
+    weighting = inputs.recipe().weighting
+    for number, (group, rewards) in enumerate(zip(inputs.groups(), inputs.rewards(), strict=True)):
+        for row, reward, advantage in zip(group.rows, rewards, weighting.advantages(rewards), strict=True):
+            rollouts.append(
+                {"row": len(rollouts), "group": number, "outcome": row.outcome, "tokens": row.length}
+                | {"capped": row.capped, "reward": reward, "advantage": float(advantage)}
+                | {"kept_tokens": None, "outside_tokens": None}
+            )
+    return rollouts
+
+
+def _judged_loss(records: Records, audit: GateAudit) -> Loss:
+    loss = Loss(f"turn {records.epoch} lost")
+    reason = quoted_reason("; ".join(records.first("reasons") or ()))
+    if records.was_not_judged:
+        loss.margin.append(f"It was never judged, so this RED says nothing of the batch. {reason}")
+        return loss
+    margin = margin_of(records, audit.decision)
+    loss.shortfalls = margin.shortfalls
+    if not margin.shortfalls:
+        loss.margin.append(f"No public figure misses a public threshold. {reason}")
+    elif margin.bar is not None and margin.se and margin.shortfalls[0].rule == "gain":
+        loss.to_try.append(gain_to_aim_for(margin.bar, margin.se))
+    if audit.grades:
+        _add_graded_answers(loss, audit.grades, margin)
+    else:
+        _add_stated_answers(loss, records)
+    return loss
+
+
+def _add_graded_answers(loss: Loss, grades: Grades, margin: Margin) -> None:
+    loss.changes = answers.changes_in_cells(grades)
+    is_weighted = len(set(grades.weights.values())) > 1
+    loss.basis = f"on {count(len(grades.weights), 'paired task')}" + (
+        ", weighted as by the gate" if is_weighted else ""
+    )
+    samples = {grades.candidate[task].n for task in grades.weights}
+    for shortfall in margin.shortfalls:
+        # Only then is every answer worth the same.
+        if shortfall.rule == "gain" and len(margin.shortfalls) == 1 and not is_weighted and len(samples) == 1:
+            answered = len(grades.weights) * min(samples)
+            lacking = math.floor(round(shortfall.gap * answered, 6)) + 1
+            loss.margin.append(f"That is about {count(lacking, 'correct answer')} of {answered:,}.")
+    if loss.changes and not {"wrong", "unresolved"} <= {each.measure for each in loss.changes}:
+        loss.unknown.append("The cells do not all tell wrong answers from unresolved ones.")
+
+
+def _add_stated_answers(loss: Loss, records: Records) -> None:
+    loss.changes = [*answers.stated_changes(records), *answers.changes_by_environment(records)]
+    loss.basis = "by the publisher's figures"
+    lacking = ["wrong", "unresolved"]
+    if all(each.measure != "capped" for each in loss.changes):
+        lacking.append("capped")
+    kinds = f"{', '.join(lacking[:-1])} and {lacking[-1]}"
+    loss.unknown.append(f"The gate's grades are withheld or missing, so the change in {kinds} answers is not known.")
+    if records.round and records.round.has("drawn_ids") and all(c.kind is not Kind.ENVIRONMENT for c in loss.changes):
+        loss.unknown.append("No gain by environment is stated.")
+
+
+def _add_batch(loss: Loss, totals: Totals | None) -> None:
+    if totals is None:
+        loss.unknown.append("There is no turn.json at hand, so nothing is known of the batch.")
+        return
+    loss.batch = totals.sentences()
+    loss.to_try += totals.remedies()
