@@ -27,9 +27,11 @@ def _only_replay_errors() -> Iterator[None]:
 
 @_only_replay_errors()
 def audit_turn(
-    epoch: int | str,
+    epoch: int | str | None = None,
     source: Place | None = None,
     *,
+    hotkey: str | None = None,
+    uid: int | None = None,
     depth: str = "full",
     head: Place | None = None,
     reference: Place | None = None,
@@ -54,8 +56,10 @@ def audit_turn(
     from replay.audit.reporting import finished
     from replay.engine.settings import Settings
     from replay.publishers.affine.source import Source
+    from replay.publishers.affine.turn.lookup import audit_chosen_turn
     from replay.publishers.affine.turn.recipe import parse_overrides
     from replay.publishers.affine.turn.step import describe_turn
+    from replay.publishers.miner import NamedMiner
 
     options = Options(
         depth,
@@ -67,9 +71,13 @@ def audit_turn(
         parse_overrides(overrides or {}),
         Settings(precision, device, threads, max_memory),
     )
-    publisher = Source(source, authority, offline).open()
-    step = describe_turn(publisher, publisher.resolve(epoch), options)
-    return finished(audit.audit_step(step, options, Progress()), require)
+    site = Source(source, authority, offline)
+
+    def audit_one(chosen: str) -> Report:
+        publisher = site.open()
+        return audit.audit_step(describe_turn(publisher, publisher.resolve(chosen), options), options, Progress())
+
+    return finished(audit_chosen_turn(site, epoch, NamedMiner(hotkey, uid), audit_one), require)
 
 
 @_only_replay_errors()
@@ -115,7 +123,7 @@ def audit_round(
 
 @_only_replay_errors()
 def verify_gate(
-    epoch: int | Place,
+    epoch: int | Place | None = None,
     source: Place | None = None,
     *,
     block_hash: str | Iterable[str] | None = None,
@@ -129,14 +137,14 @@ def verify_gate(
 ) -> Report:
     """What `verify gate-reveal` does. `epoch` may also be a round, or the path of a reveal or of a round's file."""
     from replay.audit.reporting import finished
+    from replay.publishers.gates import audit_gate
     from replay.publishers.protocol import Request
-    from replay.publishers.protocols import protocol_of_target
     from replay.publishers.source import SiteChoice
 
-    target = str(epoch) if isinstance(epoch, int) else os.fspath(epoch)
+    target = None if epoch is None else str(epoch) if isinstance(epoch, int) else os.fspath(epoch)
     choice = SiteChoice(source, authority, offline)
     request = Request(_block_hashes(block_hash), hotkey, uid, _path(params), _path(tasks))
-    return finished(protocol_of_target(choice, target).audit_gate(choice, target, request), require)
+    return finished(audit_gate(choice, target, request), require)
 
 
 def _path(place: Place | None) -> Path | None:

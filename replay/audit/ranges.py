@@ -62,6 +62,8 @@ class Series:
     """What one step's audit was excused from, though the range's reader would take it as checked."""
     remark: Callable[[Report], str] = lambda _: ""
     """What to note beside a step that passed."""
+    introduce: Callable[[Report], Report] = lambda report: report
+    """Adds to the range's report how its steps were chosen."""
 
 
 def require_no_single_files(options: Options) -> None:
@@ -108,7 +110,7 @@ def audit_range(
     codes = [entry["exit_code"] for entry in entries]
     if series.unreadable:
         codes.append(Verdict.INCONCLUSIVE.exit_code)
-    return _report(series, entries, undecided, options.depth), worst_exit_code(codes)
+    return series.introduce(_report(series, entries, undecided, options.depth)), worst_exit_code(codes)
 
 
 def _options_key(options: Options) -> str:

@@ -8,9 +8,13 @@ from replay.commands.shared import Output, argument, option
 
 
 def gate_reveal(
-    target: Annotated[str, argument("EPOCH|ROUND|FILE", "214, r000042, latest, a reveal or a round's file.")],
+    target: Annotated[
+        str | None, argument("EPOCH|ROUND|FILE", "214, r000042, latest, a reveal or a round's file.")
+    ] = None,
     block_hash: shared.BlockHashFlag = None,
-    hotkey: shared.HotkeyFlag = None,
+    hotkey: Annotated[
+        str | None, option("--hotkey", "This miner's turn or entry: by default, their newest.", "SS58")
+    ] = None,
     uid: shared.UidFlag = None,
     params: shared.ParamsFlag = None,
     tasks: shared.TasksFlag = None,
@@ -23,15 +27,15 @@ def gate_reveal(
     require: shared.RequireFlag = None,
     verbose: shared.VerboseFlag = False,
 ) -> None:
-    """Recompute a turn's GREEN or RED, or a round's draw, scores and winner."""
+    """Recompute a turn's GREEN or RED, or a round's draw, scores and winner. A loss is also explained."""
+    from replay.publishers.gates import audit_gate
     from replay.publishers.protocol import Request
-    from replay.publishers.protocols import protocol_of_target
     from replay.publishers.source import SiteChoice
 
     output = Output(as_json, html, require, verbose)
     choice = SiteChoice(source, authority, offline, shared.parse_time(as_of))
     request = Request(block_hash or (), hotkey, uid, params, tasks)
-    output.emit(protocol_of_target(choice, target).audit_gate(choice, target, request))
+    output.emit(audit_gate(choice, target, request))
 
 
 def ledger(

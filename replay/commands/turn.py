@@ -10,6 +10,7 @@ from replay.errors import InputError
 
 if TYPE_CHECKING:
     from replay.engine.settings import Settings
+    from replay.report import Report
 
 _PLACE, _INPUTS, _MACHINE = "DIR|URL|hf://", "Your own copies", "Machine"
 DepthFlag = Annotated[str, option("--depth", "documents, weights or full (the default).", "DEPTH")]
@@ -45,6 +46,10 @@ def turn(
     epoch: Annotated[
         str | None, argument("EPOCH", "214, e214, a full id, latest, or a range such as 196..273.")
     ] = None,
+    hotkey: Annotated[
+        str | None, option("--hotkey", "This miner's turns: with no EPOCH, their newest.", "SS58")
+    ] = None,
+    uid: Annotated[int | None, option("--uid", "The same, by UID, which passes between hotkeys.", "N")] = None,
     depth: DepthFlag = "full",
     sample: SampleFlag = None,
     seed: Annotated[int | None, option("--seed", "The auditor's seed. Default: a fresh random one.", "N")] = None,
@@ -69,14 +74,16 @@ def turn(
     require: shared.RequireFlag = None,
     verbose: shared.VerboseFlag = False,
 ) -> None:
-    """Audit one training turn, or a range of them."""
+    """Audit one training turn, or a range of them. A RED is also explained."""
     from replay.audit.audit import audit_step
     from replay.audit.options import Options, given_places
     from replay.audit.ranges import audit_range, require_no_single_files
     from replay.engine.launch import leading
     from replay.publishers.affine.source import Source
-    from replay.publishers.affine.turn.series import turn_series
+    from replay.publishers.affine.turn.lookup import audit_chosen_turn
+    from replay.publishers.affine.turn.series import miner_series, turn_series
     from replay.publishers.affine.turn.step import describe_turn
+    from replay.publishers.miner import NamedMiner
     from replay.rendering.progress import TerminalProgress
 
     options = Options(
@@ -90,8 +97,9 @@ def turn(
         settings=build_settings(precision, device, threads, max_memory),
     )
     output = Output(as_json, html, require, verbose)
-    if epoch is None and not since_last:
-        raise InputError("EPOCH is missing; give one such as 214, latest or 196..273, or use --since-last")
+    miner = NamedMiner(hotkey, uid)
+    if epoch is None and not since_last and not miner.is_named:
+        raise InputError("EPOCH is missing; give one such as 214, latest or 196..273, or use --hotkey or --since-last")
     site = Source(source, authority, offline, shared.parse_time(as_of))
     exit_code = None
     with leading(options.settings) as settings, TerminalProgress() as progress:
@@ -101,12 +109,19 @@ def turn(
         if since_last or ".." in str(epoch):
             require_no_single_files(options)
             first, _, last = (epoch or "").partition("..")
-            series = turn_series(site, first, last, only_listed=since_last)
+            if miner.is_named:
+                series = miner_series(site, first, last, miner)
+            else:
+                series = turn_series(site, first, last, only_listed=since_last)
             report, exit_code = audit_range(series, options, require or (), progress, since_last=since_last)
             output = replace(output, require=None)
         else:
-            publisher = site.open()
-            report = audit_step(describe_turn(publisher, publisher.resolve(str(epoch)), options), options, progress)
+
+            def audit(chosen: str) -> "Report":
+                publisher = site.open()
+                return audit_step(describe_turn(publisher, publisher.resolve(chosen), options), options, progress)
+
+            report = audit_chosen_turn(site, epoch, miner, audit)
     output.emit(report, exit_code)
 
 

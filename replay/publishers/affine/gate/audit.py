@@ -6,6 +6,7 @@ from pathlib import Path
 from replay import jsontext
 from replay.document import Document
 from replay.errors import InputError, MissingFieldError, NotFoundError, RefusedError, ReplayError, UnknownRecipeError
+from replay.explain.loss import heeding_checks
 from replay.findings import Findings, check
 from replay.hashing import is_sha256, sha256
 from replay.publishers.affine.attestation import attest, self_declared
@@ -18,24 +19,37 @@ from replay.publishers.affine.gate.records import GateAudit, Records
 from replay.publishers.affine.gate.runs import one_run
 from replay.publishers.affine.gate.sample_checks import reveal_seed_checks
 from replay.publishers.affine.gate.withheld import audit_withheld
+from replay.publishers.affine.loss.greens import beside_greens
+from replay.publishers.affine.loss.sections import sections_of_gate
 from replay.publishers.affine.provenance import with_source
 from replay.publishers.affine.publisher import GATE_INDEX, REVEALS, AffinePublisher, read_document, reveal_link
 from replay.publishers.affine.source import Source
+from replay.publishers.affine.turn.lookup import audit_chosen_turn
 from replay.publishers.affine.turn.recipe import Stated
 from replay.publishers.affine.turn.record import Turn, epoch_number
+from replay.publishers.miner import NamedMiner
 from replay.report import Report
 from replay.sources.site import Fetched
 from replay.trust import Basis, CannotRunError, Excuse, accuses
 from replay.wording import brief
 
 
-def audit_target(target: str, source: Source, block_hash: str | None = None) -> Report:
+def audit_target(
+    target: str, source: Source, block_hash: str | None = None, miner: NamedMiner = NamedMiner()
+) -> Report:
     """Audit what the user named: an epoch, `latest`, or the path of a file."""
     path = Path(target).expanduser()
     is_epoch = target.strip().lower() == "latest" or epoch_number(target) is not None
     if not is_epoch and (path.exists() or "." in target or "/" in target):
-        return source.judge(lambda site: _audit_file(path, site.beside(path), block_hash))
-    return source.judge(lambda site: _audit_epoch(site.open(), target, block_hash))
+        if miner.is_named:
+            raise InputError(f"{miner.flag}: a file names its own turn; leave out the file or the flag")
+        report = source.judge(lambda site: _audit_file(path, site.beside(path), block_hash))
+        return beside_greens(report, lambda: source.beside(path))
+
+    def audit(epoch: str) -> Report:
+        return source.judge(lambda site: _audit_epoch(site.open(), epoch, block_hash))
+
+    return audit_chosen_turn(source, target, miner, audit)
 
 
 def _audit_epoch(publisher: AffinePublisher, target: str, block_hash: str | None) -> Report:
@@ -204,8 +218,9 @@ def _report(records: Records, inputs: dict[str, str], block_hash: str | None) ->
         checks=(*audit.checks, _check_attested(records)),
         summary=tuple(audit.summary),
         not_checked=audit.not_checked,
-        sections={"epoch": records.epoch, "gate": audit.section, "inputs": inputs},
+        sections={"epoch": records.epoch, "gate": audit.section, "inputs": inputs} | sections_of_gate(records, audit),
     )
+    report = heeding_checks(report)
     if not accuses(report.checks):
         # A proven fault is worth more to the user than a malformed field beside it.
         for file in filter(None, (records.reveal, records.round)):
