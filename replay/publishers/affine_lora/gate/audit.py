@@ -7,11 +7,14 @@ from typing import Any
 
 from replay.audit.step import OwnFindings
 from replay.document import Document
+from replay.explain.loss import SECTION, heeding_checks
 from replay.findings import Attempt, Findings, check
 from replay.publishers.affine_lora.chain import Chain
 from replay.publishers.affine_lora.gate import confirmation, decision, draws
 from replay.publishers.affine_lora.gate.judging import STATUSES, Judging
 from replay.publishers.affine_lora.gate.story import Miner, Story
+from replay.publishers.affine_lora.loss.entry import entry_loss
+from replay.publishers.affine_lora.loss.retest import is_retest_of, retest_loss
 from replay.publishers.affine_lora.params import Params, read_params_file
 from replay.publishers.affine_lora.pool import Pool, Task, read_tasks_file
 from replay.publishers.affine_lora.publisher import RoundsPublisher
@@ -93,11 +96,19 @@ def judge_round(files: RoundFiles) -> OwnFindings:
         *resting_on(files.unknown_rules or lost_samples, by_the_scores),
         decision.check_vetoes(record, judging, is_checkable=is_own_veto),
     ]
-    story = Story(record, ours, files.asked.miner, files.publisher.history.get(record.number + 1))
+    miner = files.asked.miner
+    story = Story(record, ours, miner, files.publisher.history.get(record.number + 1))
     summary = story.lines()
+    losses = [
+        entry_loss(files.publisher, record, ours, each, has_own_batch=files.asked.has_own_batch)
+        for each in story.own_entries
+    ]
+    is_own_retest = is_retest_of(miner, files.publisher, record)
+    if is_own_retest:
+        losses.insert(0, retest_loss(files.publisher, record, params.or_none(), is_checked=retest.status == "pass"))
+    explanations = [loss.as_data() for loss in losses if loss]
     if retest.status == "pass":
-        is_about_the_miner = files.asked.miner.uid == record.hint("confirmation.pending_uid", -1)
-        summary.insert(0 if is_about_the_miner else len(summary), sentence(f"retest: {retest.detail}"))
+        summary.insert(0 if is_own_retest else len(summary), sentence(f"retest: {retest.detail}"))
     scope = GRADES_CLAIMED
     if vetoed:
         scope += f", and {decision.veto_name(is_checkable=is_own_veto)} decided the round"
@@ -108,7 +119,8 @@ def judge_round(files: RoundFiles) -> OwnFindings:
         summary=summary,
         leads=True,
         not_checked=_not_checked(files) if was_run else (),
-        sections={"round": record.id, "gate": story.section(), "recipe": _recipe_section(params.or_none())},
+        sections={"round": record.id, "gate": story.section(), "recipe": _recipe_section(params.or_none())}
+        | ({SECTION: explanations} if explanations else {}),
     )
 
 
@@ -123,7 +135,7 @@ def audit_judging(files: RoundFiles) -> Report:
         not_checked=(*own.not_checked, "the lineage, the winner's batch and its adapter: use `replay round`"),
         sections=dict(own.sections),
     )
-    return files.publisher.with_source(report)
+    return files.publisher.with_source(heeding_checks(report))
 
 
 def _judging(record: Round, params: Attempt[Params]) -> Judging:

@@ -11,7 +11,7 @@ from replay.publishers.affine_lora.gate.judging import TOLERANCE, as_published
 from replay.publishers.affine_lora.gate.scoring import TIE, Estimate
 from replay.publishers.affine_lora.params import Params
 from replay.publishers.affine_lora.publisher import RoundsPublisher
-from replay.publishers.affine_lora.record import Round
+from replay.publishers.affine_lora.record import Outcomes, Round
 from replay.trust import Basis, CannotRunError, Check, nothing_to_check, resting_on
 from replay.wording import brief, count
 
@@ -25,13 +25,18 @@ def is_deferred(record: Round) -> bool:
     return record["confirmation.parent_version_id"] == record["head_version_id"]
 
 
-def retest(record: Round) -> Estimate:
+def retest_outcomes(record: Round) -> tuple[Outcomes, Outcomes]:
+    """Those of the model with the winner's adapter, and of the one without."""
     head, other = record.head_outcomes, record.outcomes(record, "parent_outcomes")
     if len(other) == 1 and len(head) > 1 and not _rates_all_samples(record):
         head = head[:1]
     if len(other) < len(head):
         raise MissingFieldError(f"{record.where('parent_outcomes')} has fewer samples than the retest used")
-    new, old = (other, head) if is_deferred(record) else (head, other)
+    return (other, head) if is_deferred(record) else (head, other)
+
+
+def retest(record: Round) -> Estimate:
+    new, old = retest_outcomes(record)
     reached = scoring.tasks_run(old)
     return scoring.estimate(
         record.draw.weights, new, old, [each for each in record.draw.gate_positions if each < reached]

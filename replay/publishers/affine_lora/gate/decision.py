@@ -206,7 +206,7 @@ def _check_status(found: Findings, judged: Judged, ours: Judging) -> None:
     row, scores = judged.entry.row, judged.scores
     stated = row["status"]
     if judged.status != stated:
-        grounds = [*judged.objections, *judged.vetoes]
+        grounds = [each.text for each in (*judged.objections, *judged.vetoes)]
         if judged is ours.winner:
             grounds = [f"it is eligible, with the highest delta, {judged.delta:.4f}"]
         elif not grounds and ours.winner:

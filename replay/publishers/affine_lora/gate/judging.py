@@ -1,11 +1,13 @@
 """Our own verdict on each entry of a round, and so its winner."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
 from replay.document import Document
 from replay.errors import MissingFieldError, UnknownRecipeError
+from replay.explain.shortfalls import Shortfall, of_the_bar
 from replay.publishers.affine_lora.gate import scoring
 from replay.publishers.affine_lora.gate.scoring import TIE, Estimate
 from replay.publishers.affine_lora.params import Params
@@ -40,15 +42,27 @@ class Scores:
     """None if these figures are only the publisher's word."""
 
 
+@dataclass(frozen=True)
+class Ground:
+    """One reason why an entry cannot win."""
+
+    text: str
+    shortfall: Shortfall | None = None
+    """How far it was from the rule, if that is a matter of degree."""
+
+    def __str__(self) -> str:
+        return self.text
+
+
 @dataclass(eq=False)
 class Judged:
     entry: Entry
     scores: Scores | None = None
     status: str | None = None
     """Ours. None if something that it needs cannot be read."""
-    objections: list[str] = field(default_factory=list)
+    objections: list[Ground] = field(default_factory=list)
     """Why it cannot win, by what anyone can recompute."""
-    vetoes: list[str] = field(default_factory=list)
+    vetoes: list[Ground] = field(default_factory=list)
     """Why it cannot win, by a batch or an adapter that only the publisher has."""
 
     @property
@@ -146,7 +160,7 @@ class Judging:
         removal = None
         if stated in _REMOVALS and (stated == "duplicate" or not row.has("delta")):
             removal = stated
-            judged.vetoes.append(_REMOVALS[stated])
+            judged.vetoes.append(Ground(_REMOVALS[stated]))
         elif floor := self._under_floor(judged.entry):
             removal = "null_update"
             judged.vetoes.append(floor)
@@ -162,15 +176,16 @@ class Judging:
         judged.vetoes += self._vetoes(judged)
         return "lost"
 
-    def _under_floor(self, entry: Entry) -> str | None:
+    def _under_floor(self, entry: Entry) -> Ground | None:
         """Why the adapter counts as no change at all, if it does."""
         floors = {"step_norm": "min_step_norm", "kl_seq": "min_kl_seq", "kl_tok": "min_kl_tok"}
         for key, limit in floors.items():
             value = entry.figure(key)
             if value is not None and self.params[limit] and value < self.params[limit]:
-                return f"its {key} of {value:.3g} is under the floor of {self.params[limit]:g}"
+                text = f"its {key} of {value:.3g} is under the floor of {self.params[limit]:g}"
+                return Ground(text, Shortfall(limit, value, self.params[limit]))
         if entry.row["status"] == "null_update" and entry.figure("step_norm") is None:
-            return "its step's norm was not finite"
+            return Ground("its step's norm was not finite")
         for key, limit in (("kl_seq", "min_kl_seq"), ("kl_tok", "min_kl_tok"), ("kl_tok", "max_kl_tok")):
             if self.params[limit] and entry.figure(key) is None:
                 raise MissingFieldError(f"{entry.row.where(key)} is missing")
@@ -183,53 +198,62 @@ class Judging:
         reached = scoring.tasks_run(head)
         head_cover = 1 - scoring.letter_rate(head, [place for place in tasks if place < reached], "E")
         needed = f"and {params['min_cover']:.0%} must"
+
+        def status(word: str, text: str, shortfall: Shortfall | None = None) -> str:
+            judged.objections.append(Ground(text, shortfall))
+            return word
+
         if head_cover < params.decimal("min_cover"):
-            judged.objections.append(f"only {float(head_cover):.1%} of the head's replies had a grade, {needed}")
-            return "no_decision"
+            text = f"only {float(head_cover):.1%} of the head's replies had a grade, {needed}"
+            return status("no_decision", text, Shortfall("head_cover", float(head_cover), params["min_cover"]))
         is_short = scores.gate.n < len(tasks) and record["stopped_at_limit"]
-        if is_short and scores.gate.n < params["looks"][0] * record["n_tasks"]:
-            judged.objections.append(f"the round stopped after {scores.gate.n:,} tasks, before the first look")
-            return "not_scored"
+        if is_short and scores.gate.n < (first_look := params["looks"][0] * record["n_tasks"]):
+            text = f"the round stopped after {scores.gate.n:,} tasks, before the first look"
+            return status("not_scored", text, Shortfall("tasks", scores.gate.n, math.ceil(first_look)))
         if scores.cover < params.decimal("min_cover"):
-            judged.objections.append(f"only {float(scores.cover):.1%} of its replies had a grade, {needed}")
-            return "no_decision"
+            text = f"only {float(scores.cover):.1%} of its replies had a grade, {needed}"
+            return status("no_decision", text, Shortfall("cover", float(scores.cover), params["min_cover"]))
         if scores.outcomes is None and judged.entry.row["status"] == "no_decision":
-            judged.objections.append("too few of its replies are said to have had a grade")
-            return "no_decision"
+            return status("no_decision", "too few of its replies are said to have had a grade")
         return None
 
-    def _objections(self, entry: Entry, scores: Scores) -> list[str]:
+    def _objections(self, entry: Entry, scores: Scores) -> list[Ground]:
         params, gate = self.params, scores.gate
         objections = []
         if entry.row.get("eliminated_at_look") is not None:
-            objections.append(f"it was dropped early, after {gate.n:,} tasks")
-        if gate.n < params["min_scored_tasks"]:
-            objections.append(f"{gate.n:,} tasks were scored, and {params['min_scored_tasks']:,} must be")
+            objections.append(Ground(f"it was dropped early, after {gate.n:,} tasks"))
+        if gate.n < (fewest := params["min_scored_tasks"]):
+            text = f"{gate.n:,} tasks were scored, and {fewest:,} must be"
+            objections.append(Ground(text, Shortfall("tasks", gate.n, fewest)))
         is_argmax = params["crown_gate"] == "argmax_symmetric"
         bar = params.crown_bar
         if is_argmax and gate.delta <= TIE:
-            objections.append("it did no better than the head")
+            shortfall = Shortfall("gain", gate.delta, max(0.0, bar * gate.se))
+            objections.append(Ground("it did no better than the head", shortfall))
         elif gate.z <= bar and not (is_argmax and bar == 0):
-            objections.append(f"its z of {gate.z:.2f} is not above the bar of {bar:g}")
+            text = f"its z of {gate.z:.2f} is not above the bar of {bar:g}"
+            objections.append(Ground(text, of_the_bar(gate.z, bar, gate.delta, gate.se)))
         head_rate = scoring.letter_rate(self.record.head_outcomes, self.record.draw.gate_positions[: gate.n], "C")
         limit = max(params.decimal("cap_hit_floor"), head_rate + params.decimal("cap_hit_margin"))
         if scores.cap_rate > limit:
-            objections.append(f"{float(scores.cap_rate):.1%} of its replies hit the token cap, over {float(limit):.1%}")
+            text = f"{float(scores.cap_rate):.1%} of its replies hit the token cap, over {float(limit):.1%}"
+            text += f" ({float(head_rate):.1%} of the head's did)"
+            objections.append(Ground(text, Shortfall("cap_allowance", float(scores.cap_rate), float(limit))))
         anchors = scores.anchors
         if anchors and anchors.n >= params["anchor_min_scored"] and anchors.z < -params["anchor_z_veto"]:
             line = f"{anchors.z:.2f}, below -{params['anchor_z_veto']:g}"
-            objections.append(f"it was vetoed for failing easy tasks: its z on the anchors is {line}")
+            text = f"it was vetoed for failing easy tasks: its z on the anchors is {line}"
+            objections.append(Ground(text, Shortfall("anchor_z", anchors.z, -params["anchor_z_veto"])))
         return objections
 
-    def _vetoes(self, judged: Judged) -> list[str]:
-        params, entry = self.params, judged.entry
+    def _vetoes(self, judged: Judged) -> list[Ground]:
+        entry, ceiling = judged.entry, self.params["max_kl_tok"]
         vetoes = []
-        if params["max_kl_tok"] and entry.figure("kl_tok") > params["max_kl_tok"]:
-            vetoes.append(
-                f"its published KL of {entry.figure('kl_tok'):.3g} is over the ceiling of {params['max_kl_tok']:g}"
-            )
+        if ceiling and (kl := entry.figure("kl_tok")) > ceiling:
+            text = f"its published KL of {kl:.3g} is over the ceiling of {ceiling:g}"
+            vetoes.append(Ground(text, Shortfall("max_kl_tok", kl, ceiling)))
         if self._may_have_recited(judged) and entry.row.hint("reason", "").startswith(RECITATION):
-            vetoes.append("its batch is said to recite the pool's tasks")
+            vetoes.append(Ground("its batch is said to recite the pool's tasks"))
         return vetoes
 
     def _may_have_recited(self, judged: Judged) -> bool:
@@ -257,4 +281,5 @@ class Judging:
         zs = scoring.field_zs(draw.weights, self.record.head_outcomes, runs, draw.gate_positions)
         for each, z in zip(contenders, zs, strict=True):
             if z <= bar:
-                each.objections.append(f"its z against the field's median, {z:.2f}, is not above {bar:g}")
+                text = f"its z against the field's median, {z:.2f}, is not above {bar:g}"
+                each.objections.append(Ground(text, Shortfall("field_z", z, bar)))

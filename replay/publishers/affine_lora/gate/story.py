@@ -1,40 +1,23 @@
 """A round's result in plain words, and as data."""
 
-from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
-from replay.errors import InputError
 from replay.explain import how_often
+from replay.explain.figures import whole
 from replay.findings import Attempt
 from replay.paired import chance_above
+from replay.publishers.affine_lora import ids
 from replay.publishers.affine_lora.gate.judging import Judged, Judging, score
 from replay.publishers.affine_lora.record import Entry, Round
+from replay.publishers.miner import NamedMiner
 from replay.wording import brief, count, join_truncated, sentence
 
 
-@dataclass(frozen=True)
-class Miner:
+class Miner(NamedMiner):
     """Whose entry the user wants first."""
 
-    hotkey: str | None = None
-    uid: int | None = None
-
-    @property
-    def is_named(self) -> bool:
-        return self.hotkey is not None or self.uid is not None
-
     def made(self, entry: Entry) -> bool:
-        is_hotkey = self.hotkey is None or entry.row.hint("hotkey") == self.hotkey.strip()
-        return self.is_named and is_hotkey and self.uid in (None, entry.row.hint("uid"))
-
-    def __post_init__(self) -> None:
-        if self.uid is not None and (not isinstance(self.uid, Integral) or self.uid < 0):
-            raise InputError("--uid: give a whole number of 0 or more")
-
-    def __str__(self) -> str:
-        names = [] if self.uid is None else [f"UID {self.uid}"]
-        return " with ".join(names + ([] if self.hotkey is None else [f"hotkey {brief(self.hotkey)}"]))
+        return self.matches(entry.row.hint("uid"), entry.row.hint("hotkey"))
 
 
 class Story:
@@ -51,13 +34,20 @@ class Story:
     def _scored_only(self, entry: Entry) -> Judged:
         return Judged(entry, Attempt(lambda: score(self._record, entry)).or_none())
 
+    @property
+    def own_entries(self) -> list[Judged]:
+        """The named miner's."""
+        return [each for each in self._entries if self._miner.made(each.entry)]
+
     def lines(self) -> list[str]:
         """The named miner's entry, the round's result, the other entries, and what chance alone would do."""
-        own = [each for each in self._entries if self._miner.made(each.entry)]
+        own = self.own_entries
         lines = [line for each in own for line in self._lines(each)]
         if self._miner.is_named and not own:
             names = join_truncated((each.entry.name for each in self._entries), 8)
             lines.append(f"{self._miner} has no entry in this round. It has {names or 'none'}.")
+            if skipped := whole(self._record.hint("skipped")):
+                lines[-1] += f" The publisher skipped {skipped:,} in the queue, and does not say whom or why."
         was_run = Attempt(lambda: self._record.was_run).or_none()
         if was_run is False:
             note = self._record.hint("note")
@@ -97,6 +87,9 @@ class Story:
             if retest.hint("n_tasks") == 0:
                 result = "was left unconfirmed, with no retest"
             lines.append(f"The manifest's row for {self._next_round.id} says that {judged.entry.name} {result}.")
+        elif self._next_round is None and self._miner.made(judged.entry) and judged.status == "winner":
+            following = ids.round_id(self._record.number + 1)
+            lines.append(f"Any retest of it is in {following}, which the manifest does not list as closed.")
         return lines
 
     def _line(self, judged: Judged) -> str:
@@ -123,7 +116,7 @@ class Story:
             return f"it has the highest gain of {field}, on {judged.scores.gate.n:,} tasks{clears}"
         checker = "nobody else" if judged.status == "duplicate" else "only its miner"
         vetoes = [f"{veto}, which {checker} can check" for veto in judged.vetoes]
-        if grounds := [*vetoes, *judged.objections]:
+        if grounds := [*vetoes, *map(str, judged.objections)]:
             return "; ".join(grounds)
         if winner and winner.delta > judged.delta:
             return (
