@@ -52,6 +52,7 @@ def test_a_range_keeps_only_the_miners_turns(turn, site):
         report = turn(span, "--uid", 2).report
         assert [each["epoch"] for each in report["turns"]] == epochs
         assert all("points short" in each["note"] for each in report["turns"])
+    assert turn("5..5", "--uid", 2).check("turn.5")["detail"] == "withheld"
     turn("3..4", "--uid", 2).assert_refused("--uid", "from 3 to 4", "turns 5 (RED), 2 (RED)")
 
 

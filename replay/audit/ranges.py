@@ -165,7 +165,7 @@ def _report(series: Series, entries: list[Entry], undecided: Sequence[int], dept
         Check(
             id=f"{noun}.{number}",
             status=_STATUSES.get(entry["verdict"], "skipped"),
-            detail=entry["note"] or entry["verdict"],
+            detail=WITHHELD if entry["verdict"] == WITHHELD else entry["note"] or entry["verdict"],
             undecided=entry["exit_code"] > 1,
         )
         for number, entry in zip(numbers, entries, strict=True)

@@ -124,10 +124,10 @@ def heeding_checks(report: Report) -> Report:
     failed = [each.id for each in report.checks if each.status == "fail"]
     doubted = [each.id for each in report.checks if each.status == "warn" and each.undecided]
     if failed:
-        text = f"Not explained, since the published figures are contradicted: see {join_truncated(failed, 3)}."
+        text = f"Not explained, since the audit found a contradiction: see {join_truncated(failed, 3)}."
         explanations = [_with_doubt(Loss(each["subject"]).as_data(), text) for each in explanations]
     elif doubted:
-        text = f"What follows rests on figures that may be wrong: see {join_truncated(doubted, 3)}."
+        text = f"A check is in doubt, which may bear on what follows: see {join_truncated(doubted, 3)}."
         explanations = [_with_doubt(each, text) for each in explanations]
     return replace(report, sections=report.sections | {SECTION: explanations})
 

@@ -169,7 +169,7 @@ class MinerTurns:
             line += f"That {'UID' if self._miner.hotkey is None else 'hotkey'} "
             line += f"also has {others}." if others else "has no other turn."
         else:
-            line = f"Only the turns of {self._miner}, which in all has {self._listed(self.seats, self.seats[0])}."
+            line = f"Only the turns of {self._miner}. On this source it has {self._listed(self.seats, self.seats[0])}."
         if gaps := self._gaps():
             line += f" There may be more: {'; '.join(gaps)}."
         section: dict[str, Any] = {
