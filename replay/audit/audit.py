@@ -7,6 +7,7 @@ from replay.audit.adaptation import Adaptation
 from replay.audit.options import Options
 from replay.audit.step import AnyEvidence, Outcome, OwnFindings, PublishedStep, Trace
 from replay.errors import ReplayError
+from replay.explain.loss import heeding_checks
 from replay.progress import Progress
 from replay.report import Report
 from replay.trust import accuses, unconfirmed
@@ -50,7 +51,7 @@ def audit_step(step: PublishedStep[AnyEvidence], options: Options, progress: Pro
         not_checked=(*ours.not_checked, *own.not_checked),
         sections={**own.sections, "depth": options.depth, **ours.sections},
     )
-    return step.with_source(report)
+    return step.with_source(heeding_checks(report))
 
 
 def examine_step(step: PublishedStep[AnyEvidence], options: Options) -> Report:

@@ -9,6 +9,7 @@ from replay.progress import Progress
 from replay.publishers.affine.publisher import GATE_INDEX, LEDGER
 from replay.publishers.affine.source import Source
 from replay.publishers.affine.turn.record import epoch_number
+from replay.publishers.miner import NamedMiner
 from replay.publishers.protocol import Request
 from replay.publishers.source import LORA_SCHEMA, SiteChoice
 from replay.report import Report
@@ -51,8 +52,9 @@ class Turns:
     def audit_gate(self, choice: SiteChoice, target: str, request: Request) -> Report:
         from replay.publishers.affine.gate.audit import audit_target
 
-        request.allow_only("turn", "block_hash")
-        return audit_target(target, Source.of(choice), request.block_hash[-1] if request.block_hash else None)
+        request.allow_only("turn", "block_hash", "hotkey", "uid")
+        block_hash = request.block_hash[-1] if request.block_hash else None
+        return audit_target(target, Source.of(choice), block_hash, NamedMiner(request.hotkey, request.uid))
 
     def audit_ledger(self, choice: SiteChoice, file: Path | None, request: Request, progress: Progress) -> Report:
         from replay.publishers.affine.ledger.audit import audit_ledger

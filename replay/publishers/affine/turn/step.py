@@ -25,6 +25,7 @@ from replay.hashing import digest
 from replay.publishers.affine.gate.audit import audit_records, gather
 from replay.publishers.affine.gate.records import Records
 from replay.publishers.affine.locate import find_checkpoint, listed_files
+from replay.publishers.affine.loss.sections import sections_of_turn
 from replay.publishers.affine.provenance import with_source
 from replay.publishers.affine.publisher import AffinePublisher
 from replay.publishers.affine.sampling.authorship import authorship_of
@@ -223,6 +224,7 @@ def _own_findings(inputs: TurnInputs) -> OwnFindings:
         sections={
             "withheld": inputs.lacks_batch,
             "gate": gate.section,
+            **sections_of_turn(inputs, records, gate),
             "recipe": {name: {"value": each.value, "origin": each.origin} for name, each in inputs.values.items()},
         },
         assumption=assumptions.tokens,
