@@ -1,4 +1,4 @@
-"""How often the explanation of a loss calls a change real, when the candidate is no different from the head.
+"""How often the explanation of a defeat calls a change real, when the candidate is no different from the head.
 
 python -m benchmarks.false_alarms [TRIALS]
 """
@@ -9,10 +9,10 @@ from collections.abc import Callable
 import numpy as np
 
 from replay.explain.noise import Change, Reading, with_noise
+from replay.publishers.affine.defeat.answers import changes_in_cells
 from replay.publishers.affine.gate.cells import Cell, Cells
 from replay.publishers.affine.gate.scoring import Grades
-from replay.publishers.affine.loss.answers import changes_in_cells
-from replay.publishers.affine_lora.loss.answers import Comparison
+from replay.publishers.affine_lora.defeat.answers import Comparison
 from replay.publishers.affine_lora.record import Draw
 from simulator import candidates
 from simulator.candidates import Trial

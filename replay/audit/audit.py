@@ -7,7 +7,7 @@ from replay.audit.adaptation import Adaptation
 from replay.audit.options import Options
 from replay.audit.step import AnyEvidence, Outcome, OwnFindings, PublishedStep, Trace
 from replay.errors import ReplayError
-from replay.explain.loss import heeding_checks
+from replay.explain.defeat import heeding_checks
 from replay.progress import Progress
 from replay.report import Report
 from replay.trust import accuses, unconfirmed

@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from replay.rendering import curves
-from replay.rendering.losses import losses_view
+from replay.rendering.defeats import defeats_view
 from replay.rendering.sampling import passages_view
 from replay.rendering.sql import sql_view
 from replay.rendering.training import training_view
@@ -125,7 +125,7 @@ def render_page(report: Report) -> str:
         entries=_entries_chart(gate),
         training=training_view(sections.get("training")),
         passages=passages_view(sections.get("sampling")),
-        losses=losses_view(report),
+        defeats=defeats_view(report),
         frame=curves,
         width=WIDTH,
         height=HEIGHT,

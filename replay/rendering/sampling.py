@@ -21,8 +21,9 @@ def sampling_grids(section: dict[str, Any] | None) -> Iterator[Grid]:
             columns,
             [*map(_row, rows)],
         )
-    pools = [pool for pool in section["pools"] if pool["is_group"] and pool["likeness"] == "unlike"]
-    if pools:
+    groups = [pool for pool in section["pools"] if pool["is_group"]]
+    pools = [pool for pool in groups if pool["likeness"] == "unlike"]
+    if 0 < len(pools) < len(groups):
         yield Grid(
             "Groups unlike their model", ("group", "tokens", "outside the support", "mean rank"), [*map(_pool, pools)]
         )

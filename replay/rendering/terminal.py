@@ -11,8 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from replay.rendering import sql_terminal
+from replay.rendering.defeats import defeat_grids
 from replay.rendering.grid import Grid
-from replay.rendering.losses import loss_grids
 from replay.rendering.views import badge, grids, headline, label, ranked
 from replay.report import Report
 from replay.trust import Check
@@ -71,7 +71,7 @@ def show(console: Console, report: Report, *, verbose: bool = False) -> None:
     for block in (_check_table(notable), _bullets(report.summary)):
         if block.row_count:
             console.print(Padding(block, (1, 0, 0, 0), expand=False))
-    for grid in (*loss_grids(report, verbose=verbose), *grids(report)):
+    for grid in (*defeat_grids(report, verbose=verbose), *grids(report)):
         show_grid(console, grid, verbose)
     if sql := report.sections.get("sql"):
         sql_terminal.show(console, sql, verbose=verbose)

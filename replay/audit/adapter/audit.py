@@ -99,7 +99,10 @@ def _not_checked(evidence: Adaptation, depth: str) -> tuple[str, ...]:
     if depth == "weights" and evidence.adapter:
         return ("that the adapter follows from the batch: one trained on other rows can pass these bounds",)
     if depth == "full" and evidence.adapter:
-        return ("who wrote the batch's outputs, and whether its rewards are true for prompts outside the pool",)
+        return (
+            "who wrote the batch's outputs: use `verify sampling`",
+            "whether the batch's rewards are true for prompts outside the pool",
+        )
     return ()
 
 

@@ -6,10 +6,12 @@ from pathlib import Path
 from replay import jsontext
 from replay.document import Document
 from replay.errors import InputError, MissingFieldError, NotFoundError, RefusedError, ReplayError, UnknownRecipeError
-from replay.explain.loss import heeding_checks
+from replay.explain.defeat import heeding_checks
 from replay.findings import Findings, check
 from replay.hashing import is_sha256, sha256
 from replay.publishers.affine.attestation import attest, self_declared
+from replay.publishers.affine.defeat.greens import beside_greens
+from replay.publishers.affine.defeat.sections import sections_of_gate
 from replay.publishers.affine.gate import claims, rounds
 from replay.publishers.affine.gate.claims import Claim
 from replay.publishers.affine.gate.era_c import audit_era_c
@@ -19,8 +21,6 @@ from replay.publishers.affine.gate.records import GateAudit, Records
 from replay.publishers.affine.gate.runs import one_run
 from replay.publishers.affine.gate.sample_checks import reveal_seed_checks
 from replay.publishers.affine.gate.withheld import audit_withheld
-from replay.publishers.affine.loss.greens import beside_greens
-from replay.publishers.affine.loss.sections import sections_of_gate
 from replay.publishers.affine.provenance import with_source
 from replay.publishers.affine.publisher import GATE_INDEX, REVEALS, AffinePublisher, read_document, reveal_link
 from replay.publishers.affine.source import Source

@@ -28,7 +28,13 @@ PROOF_MODULI = range(32769, 65498)
 
 
 def _differ(found: Findings, document: Document, path: str, expected: object) -> None:
-    found.equal(document.where(path), expected, document.hint(path), basis=Basis.ODDITY)
+    found.equal(document.where(path), expected, document.hint(path, "nothing"), basis=Basis.ODDITY)
+
+
+def _note_first(found: Findings, differences: Findings) -> None:
+    """A client that gets a field wrong gets it wrong in every rollout."""
+    if texts := [*dict.fromkeys(differences.texts(Basis.ODDITY))]:
+        found.note(Basis.ODDITY, texts[0] + (f", the first of {len(texts):,} faults" if len(texts) > 1 else ""))
 
 
 @check("sampling.groups", advice=True)
@@ -87,16 +93,18 @@ def receipts(found: Findings, inputs: TurnInputs, terms: Terms) -> str:
         raise nothing_to_check("these documents carry no sampling receipts")
     context = tasks[0].document.hint("batch.sampling_context_sha256")
     binding = replies[0].hint("behavior_sampling.binding_sha256")
+    differences = Findings()
     for task in tasks:
-        found.note(Basis.ODDITY, *task.document.lacking("batch.sampling_context_sha256"))
-        _differ(found, task.document, "batch.sampling_context_sha256", context)
+        differences.note(Basis.ODDITY, *task.document.lacking("batch.sampling_context_sha256"))
+        _differ(differences, task.document, "batch.sampling_context_sha256", context)
         for rollout, reply in zip(task.rollouts, task.replies, strict=True):
-            _differ(found, rollout, "sampling.attempt", rollout["seed"])
-            _differ(found, rollout, "sampling.binding_sha256", context)
+            _differ(differences, rollout, "sampling.attempt", rollout["seed"])
+            _differ(differences, rollout, "sampling.binding_sha256", context)
             if version is not None:
-                _differ(found, rollout, "sampling.version", version)
-            found.note(Basis.ODDITY, *reply.lacking("behavior_sampling.binding_sha256"))
-            _check_behaviour(found, reply, rollout["seed"], binding)
+                _differ(differences, rollout, "sampling.version", version)
+            differences.note(Basis.ODDITY, *reply.lacking("behavior_sampling.binding_sha256"))
+            _check_behaviour(differences, reply, rollout["seed"], binding)
+    _note_first(found, differences)
     return f"the receipts of {count(len(replies), 'rollout')} are in order, which says nothing of how they were sampled"
 
 
@@ -150,6 +158,6 @@ def binding(found: Findings, inputs: TurnInputs, terms: Terms) -> str:
         _differ(differences, document, "group_id", ours.group_id(document["batch.env_id"], document["batch.index"]))
     if differences.all and opening.sha256 != inputs.turn.hint("dispatch.header.manifest_sha256", opening.sha256):
         raise nothing_to_check(f"the opening at hand is not the one that turn {inputs.epoch} was dispatched under")
-    found.take(differences)
+    _note_first(found, differences)
     source = "the epoch's signed opening" if opening.is_signed else "the export's unsigned extract of the opening"
     return f"the binding follows from the miner's key and the public randomness in {source}"

@@ -13,7 +13,7 @@ from typing import Any
 
 from replay.document import Document
 from replay.errors import InputError, MissingFieldError, NotFoundError, ReplayError
-from replay.publishers.affine.loss.greens import beside_greens
+from replay.publishers.affine.defeat.greens import beside_greens
 from replay.publishers.affine.publisher import K1, TURNS, AffinePublisher, turn_link
 from replay.publishers.affine.source import Source
 from replay.publishers.miner import NamedMiner

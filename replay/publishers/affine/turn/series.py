@@ -7,7 +7,7 @@ from replay.audit.options import Options
 from replay.audit.ranges import Series
 from replay.audit.step import Outcome, PublishedStep
 from replay.errors import InputError, NotFoundError
-from replay.explain.loss import SECTION
+from replay.explain.defeat import SECTION
 from replay.publishers.affine.publisher import TURNS, AffinePublisher
 from replay.publishers.affine.source import Source
 from replay.publishers.affine.turn.lookup import MinerTurns

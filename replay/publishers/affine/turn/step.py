@@ -22,10 +22,10 @@ from replay.checkpoints.sources import CheckpointSource
 from replay.document import Document
 from replay.findings import Attempt
 from replay.hashing import digest
+from replay.publishers.affine.defeat.sections import sections_of_turn
 from replay.publishers.affine.gate.audit import audit_records, gather
 from replay.publishers.affine.gate.records import Records
 from replay.publishers.affine.locate import find_checkpoint, listed_files
-from replay.publishers.affine.loss.sections import sections_of_turn
 from replay.publishers.affine.provenance import with_source
 from replay.publishers.affine.publisher import AffinePublisher
 from replay.publishers.affine.sampling.authorship import authorship_of

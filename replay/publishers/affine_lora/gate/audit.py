@@ -7,14 +7,14 @@ from typing import Any
 
 from replay.audit.step import OwnFindings
 from replay.document import Document
-from replay.explain.loss import SECTION, heeding_checks
+from replay.explain.defeat import SECTION, heeding_checks
 from replay.findings import Attempt, Findings, check
 from replay.publishers.affine_lora.chain import Chain
+from replay.publishers.affine_lora.defeat.entry import entry_defeat
+from replay.publishers.affine_lora.defeat.retest import is_retest_of, retest_defeat
 from replay.publishers.affine_lora.gate import confirmation, decision, draws
 from replay.publishers.affine_lora.gate.judging import STATUSES, Judging
 from replay.publishers.affine_lora.gate.story import Miner, Story
-from replay.publishers.affine_lora.loss.entry import entry_loss
-from replay.publishers.affine_lora.loss.retest import is_retest_of, retest_loss
 from replay.publishers.affine_lora.params import Params, read_params_file
 from replay.publishers.affine_lora.pool import Pool, Task, read_tasks_file
 from replay.publishers.affine_lora.publisher import RoundsPublisher
@@ -99,14 +99,14 @@ def judge_round(files: RoundFiles) -> OwnFindings:
     miner = files.asked.miner
     story = Story(record, ours, miner, files.publisher.history.get(record.number + 1))
     summary = story.lines()
-    losses = [
-        entry_loss(files.publisher, record, ours, each, has_own_batch=files.asked.has_own_batch)
+    defeats = [
+        entry_defeat(files.publisher, record, ours, each, has_own_batch=files.asked.has_own_batch)
         for each in story.own_entries
     ]
     is_own_retest = is_retest_of(miner, files.publisher, record)
     if is_own_retest:
-        losses.insert(0, retest_loss(files.publisher, record, params.or_none(), is_checked=retest.status == "pass"))
-    explanations = [loss.as_data() for loss in losses if loss]
+        defeats.insert(0, retest_defeat(files.publisher, record, params.or_none(), is_checked=retest.status == "pass"))
+    explanations = [defeat.as_data() for defeat in defeats if defeat]
     if retest.status == "pass":
         summary.insert(0 if is_own_retest else len(summary), sentence(f"retest: {retest.detail}"))
     scope = GRADES_CLAIMED
@@ -146,7 +146,7 @@ def _judging(record: Round, params: Attempt[Params]) -> Judging:
 def _not_checked(files: RoundFiles) -> list[str]:
     losers = "the other losers'" if files.asked.has_own_batch else "the losers'"
     lines = [
-        "that the replies came from the models named, and were not picked among several",
+        "that the replies came from the models named (see `verify sampling`), and were not picked among several",
         f"{losers} KL figures and duplicate verdicts, whose batches and adapters are private, and who was skipped",
     ]
     if files.record.has("parent_outcomes"):

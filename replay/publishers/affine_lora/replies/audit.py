@@ -79,7 +79,7 @@ def audit_grades(files: RoundFiles, how: Regrading) -> Report:
         checks=tuple(own.checks),
         summary=tuple(own.summary),
         not_checked=(
-            "that the models named wrote these replies",
+            "that the models named wrote these replies: use `verify sampling`",
             "grades that have no reply, such as a retest's",
             *unsampled,
         ),

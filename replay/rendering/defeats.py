@@ -1,10 +1,10 @@
-"""The explanation of a loss, and a turn's groups and rollouts, for the terminal and the page."""
+"""The explanation of a defeat, and a turn's groups and rollouts, for the terminal and the page."""
 
 from collections.abc import Iterator
 from typing import Any
 
+from replay.explain.defeat import SECTION
 from replay.explain.figures import points
-from replay.explain.loss import SECTION
 from replay.explain.noise import Kind, Reading
 from replay.rendering.grid import Grid, grid_of
 from replay.report import Report
@@ -16,8 +16,8 @@ _LEAST_REACH = 1e-3
 Explanation = dict[str, Any]
 
 
-def loss_grids(report: Report, *, verbose: bool) -> Iterator[Grid]:
-    """For the terminal: each loss in words and as one table, and with `verbose` what lies behind them."""
+def defeat_grids(report: Report, *, verbose: bool) -> Iterator[Grid]:
+    """For the terminal: each defeat in words and as one table, and with `verbose` what lies behind them."""
     for explanation in report.sections.get(SECTION, ()):
         yield Grid(f"Why {explanation['subject']}", ["on", "what the files show"], list(explanation["notes"].items()))
         yield from _change_grid(explanation)
@@ -25,8 +25,8 @@ def loss_grids(report: Report, *, verbose: bool) -> Iterator[Grid]:
         yield from _detail_grids(report)
 
 
-def losses_view(report: Report) -> dict[str, Any]:
-    """For losses.html."""
+def defeats_view(report: Report) -> dict[str, Any]:
+    """For defeats.html."""
     explanations = [
         explanation | {"grid": next(_change_grid(explanation), None), "marks": _marks(explanation["changes"])}
         for explanation in report.sections.get(SECTION, ())

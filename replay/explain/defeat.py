@@ -22,8 +22,8 @@ _NO_CAUSE = "Nothing public shows what in the batch caused the result."
 
 
 @dataclass
-class Loss:
-    """What a publisher knows of one loss. Each list of text holds whole sentences."""
+class Defeat:
+    """What a publisher knows of one defeat. Each list of text holds whole sentences."""
 
     subject: str
     """Such as `turn 215 lost`, to follow the word `Why`."""
@@ -125,7 +125,7 @@ def heeding_checks(report: Report) -> Report:
     doubted = [each.id for each in report.checks if each.status == "warn" and each.undecided]
     if failed:
         text = f"Not explained, since the audit found a contradiction: see {join_truncated(failed, 3)}."
-        explanations = [_with_doubt(Loss(each["subject"]).as_data(), text) for each in explanations]
+        explanations = [_with_doubt(Defeat(each["subject"]).as_data(), text) for each in explanations]
     elif doubted:
         text = f"A check is in doubt, which may bear on what follows: see {join_truncated(doubted, 3)}."
         explanations = [_with_doubt(each, text) for each in explanations]

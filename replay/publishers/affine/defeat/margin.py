@@ -5,11 +5,11 @@ from typing import Any
 
 from replay.explain.figures import number, rate, whole
 from replay.explain.shortfalls import Shortfall, of_the_bar
+from replay.publishers.affine.defeat.answers import stated_gain
 from replay.publishers.affine.gate import rounds
 from replay.publishers.affine.gate.era_d import MIN_COVER
 from replay.publishers.affine.gate.records import Records
 from replay.publishers.affine.gate.scoring import Decision
-from replay.publishers.affine.loss.answers import stated_gain
 
 
 @dataclass(frozen=True)

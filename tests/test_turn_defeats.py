@@ -9,8 +9,8 @@ import pytest
 import replay
 from simulator import histories
 from simulator.publisher import LIVELY, start
+from tests.defeats import assert_decides_nothing, changes, explanation, notes, shortfalls
 from tests.helpers import DELETE, SHARED, edit, load, needs_shared, plus, round_file, turn_file
-from tests.losses import assert_decides_nothing, changes, explanation, notes, shortfalls
 
 ERA_A, ERA_C, ERA_C_DELETED = 2, 3, 4
 """The REDs of `reds`. Those of `site` are 2, of era B, and 5, of era D."""

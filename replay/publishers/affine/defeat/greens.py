@@ -11,9 +11,9 @@ from typing import Any
 
 from replay.document import Document
 from replay.errors import NotFoundError, ReplayError
+from replay.explain.defeat import SECTION, TOPICS
 from replay.explain.figures import share
-from replay.explain.loss import SECTION, TOPICS
-from replay.publishers.affine.loss.batch import Totals, published_rollouts
+from replay.publishers.affine.defeat.batch import Totals, published_rollouts
 from replay.publishers.affine.publisher import TURNS, AffinePublisher, turn_link
 from replay.publishers.affine.turn.record import Turn
 from replay.report import Report

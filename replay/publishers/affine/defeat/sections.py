@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from replay.explain.loss import SECTION, Loss, gain_to_aim_for, quoted_reason
+from replay.explain.defeat import SECTION, Defeat, gain_to_aim_for, quoted_reason
 from replay.explain.noise import Kind
 from replay.findings import Attempt
+from replay.publishers.affine.defeat import answers, batch
+from replay.publishers.affine.defeat.batch import Rollout, Totals
+from replay.publishers.affine.defeat.margin import Margin, margin_of
 from replay.publishers.affine.gate.records import GateAudit, Records
 from replay.publishers.affine.gate.scoring import Grades
-from replay.publishers.affine.loss import answers, batch
-from replay.publishers.affine.loss.batch import Rollout, Totals
-from replay.publishers.affine.loss.margin import Margin, margin_of
 from replay.wording import count
 
 if TYPE_CHECKING:
@@ -38,11 +38,11 @@ def sections_of_gate(records: Records, audit: GateAudit, rollouts: Sequence[Roll
         totals = Totals.of(records.turn, rollouts)
         sections["batch"] = {"free_file": records.turn.is_free_file, "totals": asdict(totals)}
     if records.first("decision") == "red":
-        loss = _judged_loss(records, audit)
-        _add_batch(loss, totals)
+        defeat = _judged_defeat(records, audit)
+        _add_batch(defeat, totals)
         if records.turn and not rollouts:
-            loss.unknown.append(f"Its rollouts are {'withheld' if records.turn.is_withheld else 'missing'}.")
-        sections[SECTION] = [loss.as_data()]
+            defeat.unknown.append(f"Its rollouts are {'withheld' if records.turn.is_withheld else 'missing'}.")
+        sections[SECTION] = [defeat.as_data()]
     return sections
 
 
@@ -59,29 +59,29 @@ def _rollouts_of_file(inputs: "TurnInputs") -> list[Rollout]:
     return rollouts
 
 
-def _judged_loss(records: Records, audit: GateAudit) -> Loss:
-    loss = Loss(f"turn {records.epoch} lost")
+def _judged_defeat(records: Records, audit: GateAudit) -> Defeat:
+    defeat = Defeat(f"turn {records.epoch} lost")
     reason = quoted_reason("; ".join(records.first("reasons") or ()))
     if records.was_not_judged:
-        loss.margin.append(f"It was never judged, so this RED says nothing of the batch. {reason}")
-        return loss
+        defeat.margin.append(f"It was never judged, so this RED says nothing of the batch. {reason}")
+        return defeat
     margin = margin_of(records, audit.decision)
-    loss.shortfalls = margin.shortfalls
+    defeat.shortfalls = margin.shortfalls
     if not margin.shortfalls:
-        loss.margin.append(f"No public figure misses a public threshold. {reason}")
+        defeat.margin.append(f"No public figure misses a public threshold. {reason}")
     elif margin.bar is not None and margin.se and margin.shortfalls[0].rule == "gain":
-        loss.to_try.append(gain_to_aim_for(margin.bar, margin.se))
+        defeat.to_try.append(gain_to_aim_for(margin.bar, margin.se))
     if audit.grades:
-        _add_graded_answers(loss, audit.grades, margin)
+        _add_graded_answers(defeat, audit.grades, margin)
     else:
-        _add_stated_answers(loss, records)
-    return loss
+        _add_stated_answers(defeat, records)
+    return defeat
 
 
-def _add_graded_answers(loss: Loss, grades: Grades, margin: Margin) -> None:
-    loss.changes = answers.changes_in_cells(grades)
+def _add_graded_answers(defeat: Defeat, grades: Grades, margin: Margin) -> None:
+    defeat.changes = answers.changes_in_cells(grades)
     is_weighted = len(set(grades.weights.values())) > 1
-    loss.basis = f"on {count(len(grades.weights), 'paired task')}" + (
+    defeat.basis = f"on {count(len(grades.weights), 'paired task')}" + (
         ", weighted as by the gate" if is_weighted else ""
     )
     samples = {grades.candidate[task].n for task in grades.weights}
@@ -90,26 +90,26 @@ def _add_graded_answers(loss: Loss, grades: Grades, margin: Margin) -> None:
         if shortfall.rule == "gain" and len(margin.shortfalls) == 1 and not is_weighted and len(samples) == 1:
             answered = len(grades.weights) * min(samples)
             lacking = math.floor(round(shortfall.gap * answered, 6)) + 1
-            loss.margin.append(f"That is about {count(lacking, 'correct answer')} of {answered:,}.")
-    if loss.changes and not {"wrong", "unresolved"} <= {each.measure for each in loss.changes}:
-        loss.unknown.append("The cells do not all tell wrong answers from unresolved ones.")
+            defeat.margin.append(f"That is about {count(lacking, 'correct answer')} of {answered:,}.")
+    if defeat.changes and not {"wrong", "unresolved"} <= {each.measure for each in defeat.changes}:
+        defeat.unknown.append("The cells do not all tell wrong answers from unresolved ones.")
 
 
-def _add_stated_answers(loss: Loss, records: Records) -> None:
-    loss.changes = [*answers.stated_changes(records), *answers.changes_by_environment(records)]
-    loss.basis = "by the publisher's figures"
+def _add_stated_answers(defeat: Defeat, records: Records) -> None:
+    defeat.changes = [*answers.stated_changes(records), *answers.changes_by_environment(records)]
+    defeat.basis = "by the publisher's figures"
     lacking = ["wrong", "unresolved"]
-    if all(each.measure != "capped" for each in loss.changes):
+    if all(each.measure != "capped" for each in defeat.changes):
         lacking.append("capped")
     kinds = f"{', '.join(lacking[:-1])} and {lacking[-1]}"
-    loss.unknown.append(f"The gate's grades are withheld or missing, so the change in {kinds} answers is not known.")
-    if records.round and records.round.has("drawn_ids") and all(c.kind is not Kind.ENVIRONMENT for c in loss.changes):
-        loss.unknown.append("No gain by environment is stated.")
+    defeat.unknown.append(f"The gate's grades are withheld or missing, so the change in {kinds} answers is not known.")
+    if records.round and records.round.has("drawn_ids") and all(c.kind is not Kind.ENVIRONMENT for c in defeat.changes):
+        defeat.unknown.append("No gain by environment is stated.")
 
 
-def _add_batch(loss: Loss, totals: Totals | None) -> None:
+def _add_batch(defeat: Defeat, totals: Totals | None) -> None:
     if totals is None:
-        loss.unknown.append("There is no turn.json at hand, so nothing is known of the batch.")
+        defeat.unknown.append("There is no turn.json at hand, so nothing is known of the batch.")
         return
-    loss.batch = totals.sentences()
-    loss.to_try += totals.remedies()
+    defeat.batch = totals.sentences()
+    defeat.to_try += totals.remedies()

@@ -77,7 +77,7 @@ class Totals:
     capped: int | None
     tokens: int | None
     kept_tokens: int | None
-    """Those that the derail cuts left in the loss."""
+    """Those that the derail cuts left in the defeat."""
     dropped_groups: int | None
     """Past the caps on a file."""
     silent_groups: int | None

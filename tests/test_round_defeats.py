@@ -5,12 +5,12 @@ from unittest import mock
 import pytest
 
 import replay
-from replay.publishers.affine_lora.loss.answers import Comparison
+from replay.publishers.affine_lora.defeat.answers import Comparison
 from replay.publishers.affine_lora.record import Draw
 from simulator.rounds import histories
 from simulator.rounds.plans import Plan, entrants
+from tests.defeats import assert_decides_nothing, changes, explanation, notes, shortfalls
 from tests.helpers import SHARED, load, lora_round_file, needs_shared, plus
-from tests.losses import assert_decides_nothing, changes, explanation, notes, shortfalls
 from tests.round_edits import assert_renders, documents, edit_manifest, edit_round, gate, played, without_weights
 
 
@@ -129,7 +129,7 @@ def test_no_field_that_it_reads_moves_a_check(site):
         return path[0] in ("duplicate_clusters", "confirmation") or path[-1] in ("reason", "norm_before_cap")
 
     def without_explaining():
-        nothing = {name: mock.Mock(return_value=None) for name in ("entry_loss", "retest_loss")}
+        nothing = {name: mock.Mock(return_value=None) for name in ("entry_defeat", "retest_defeat")}
         return mock.patch.multiple("replay.publishers.affine_lora.gate.audit", **nothing)
 
     edit_round(site, 4, {"entries.1.uid": 132, "entry_outcomes": lambda rows: [r for r in rows if r["uid"] != 141]})

@@ -1,13 +1,13 @@
 """Why a round's winner was not confirmed by the next round's retest."""
 
+from replay.explain.defeat import Defeat, quoted_reason
 from replay.explain.figures import number, rate, whole
-from replay.explain.loss import Loss, quoted_reason
 from replay.explain.noise import CORRECT, Change, Kind
 from replay.explain.shortfalls import Shortfall, of_the_bar
 from replay.findings import Attempt
+from replay.publishers.affine_lora.defeat.answers import Comparison
 from replay.publishers.affine_lora.gate.confirmation import retest_bar, retest_outcomes
 from replay.publishers.affine_lora.gate.scoring import TIE
-from replay.publishers.affine_lora.loss.answers import Comparison
 from replay.publishers.affine_lora.params import Params
 from replay.publishers.affine_lora.publisher import RoundsPublisher
 from replay.publishers.affine_lora.record import Entry, Round
@@ -28,41 +28,43 @@ def is_retest_of(miner: NamedMiner, publisher: RoundsPublisher, record: Round) -
     return miner.matches(uid, winner.row.hint("hotkey") if winner and winner.row.hint("uid") == uid else None)
 
 
-def retest_loss(publisher: RoundsPublisher, record: Round, params: Params | None, *, is_checked: bool) -> Loss | None:
+def retest_defeat(
+    publisher: RoundsPublisher, record: Round, params: Params | None, *, is_checked: bool
+) -> Defeat | None:
     """In the round that holds the retest. Its outcomes are read only if they were found to give its figures."""
     winner = _last_winner(publisher, record)
-    loss = stated_retest_loss(record, params, number(winner.row.hint("z")) if winner else None)
-    if loss and loss.changes and is_checked:
+    defeat = stated_retest_defeat(record, params, number(winner.row.hint("z")) if winner else None)
+    if defeat and defeat.changes and is_checked:
         comparison = Comparison(record.draw, *retest_outcomes(record))
-        loss.changes, loss.basis = comparison.changes(), comparison.basis
-    return loss
+        defeat.changes, defeat.basis = comparison.changes(), comparison.basis
+    return defeat
 
 
-def stated_retest_loss(record: Round, params: Params | None, winning_z: float | None) -> Loss | None:
+def stated_retest_defeat(record: Round, params: Params | None, winning_z: float | None) -> Defeat | None:
     """From a round's `confirmation` alone. None unless that says that the winner was not confirmed."""
     stated = record.part("confirmation")
     if stated.hint("confirmed") is not False:
         return None
-    loss = Loss(f"UID {stated.hint('pending_uid', '?')} was not confirmed")
+    defeat = Defeat(f"UID {stated.hint('pending_uid', '?')} was not confirmed")
     tasks, gain = whole(stated.hint("n_tasks")), number(stated.hint("delta"), -1, 1)
     if not tasks or gain is None:
         opening = "It was not retested." if tasks == 0 else "The retest's figures are missing."
-        loss.margin = [opening, quoted_reason(stated.hint("reason"))]
-        return loss
+        defeat.margin = [opening, quoted_reason(stated.hint("reason"))]
+        return defeat
 
     se = rate(stated.hint("se")) or None
     rates = rate(stated.hint("old_pass_rate")), rate(stated.hint("new_pass_rate"))
-    loss.changes = [Change(Kind.ANSWERS, CORRECT, gain, se, tasks, *rates)]
-    loss.basis = "by the publisher's figures"
+    defeat.changes = [Change(Kind.ANSWERS, CORRECT, gain, se, tasks, *rates)]
+    defeat.basis = "by the publisher's figures"
     bars = Attempt(lambda: [retest_bar(params)] if params else []).or_none()
     if bars:
-        loss.shortfalls = _shortfalls(gain, se, number(stated.hint("z")), winning_z, bars[0])
+        defeat.shortfalls = _shortfalls(gain, se, number(stated.hint("z")), winning_z, bars[0])
     else:
-        loss.unknown.append(f"The bars of {record.id} are not at hand.")
-    if not loss.shortfalls:
-        loss.margin.append(quoted_reason(stated.hint("reason")))
-    loss.margin.append(f"This is the retest, on {record.id}'s fresh tasks, against the head without its adapter.")
-    return loss
+        defeat.unknown.append(f"The bars of {record.id} are not at hand.")
+    if not defeat.shortfalls:
+        defeat.margin.append(quoted_reason(stated.hint("reason")))
+    defeat.margin.append(f"This is the retest, on {record.id}'s fresh tasks, against the head without its adapter.")
+    return defeat
 
 
 def _shortfalls(
