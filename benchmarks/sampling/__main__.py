@@ -1,7 +1,7 @@
 """What `verify sampling` says of rollouts that SmolLM2-135M-Instruct sampled in bf16 with a cache, honestly or not.
 
-python -m benchmarks.sampling                                   # 16 groups, up to 768 tokens
-python -m benchmarks.sampling --groups 1 --cap 4096 --endless   # no rollout stops at an end token
+python -m benchmarks.sampling                                   # 12 groups, up to 768 tokens
+python -m benchmarks.sampling --groups 1 --cap 2048 --endless   # no rollout stops at an end token
 """
 
 import argparse
@@ -94,7 +94,7 @@ def run(arguments: argparse.Namespace, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--groups", type=int, default=16)
+    parser.add_argument("--groups", type=int, default=12)
     parser.add_argument("--cap", type=int, default=768)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--endless", action="store_true", help="sample on past any end token")

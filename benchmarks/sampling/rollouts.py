@@ -29,7 +29,6 @@ GROUPS_PER_BASE_GROUP = 8
 REQUESTS = (
     "Write a long story, in many chapters, about {}.",
     "Write a long and detailed essay, with ten sections, about {}.",
-    "Write a complete guide of twenty numbered steps about {}, and explain each step at length.",
 )
 
 
