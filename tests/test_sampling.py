@@ -10,10 +10,12 @@ import torch
 
 from replay.audit.sampling import measuring
 from replay.engine.engine import Engine
+from replay.errors import SourceError
+from simulator.contract import Contract
 from simulator.miner import FREE, GREEDY, HONEST, Habit
 from simulator.publisher import start
 from tests.helpers import DELETE, SHARED, checkpoint, edit, load, needs_shared, other_hex, turn_file, writable_copy
-from tests.sampled import ANSWERED, findings, sampled_turn
+from tests.sampled import ANSWERED, RULES, findings, publish, sample, sampled_turn
 
 LONG = 40
 
@@ -85,9 +87,17 @@ def test_a_model_that_rounding_sways_does_not_make_an_honest_miner_stray(cli, tm
     swayed = [row for row in rows if row["swayed"]]
     assert swayed and {row["finding"] for row in swayed} == {"unclear"}
 
-    monkeypatch.setattr(measuring.Figures, "may_be_noise", False)
+    monkeypatch.setattr(measuring.Figures, "with_noise", lambda figures, *_: figures)
     unmeasured = findings(verified(cli, sampled.site).report)
     assert {unmeasured[row["row"]][0] for row in swayed} == {"not followed"}
+
+
+def test_a_model_so_noisy_that_honest_scores_near_chance_accuses_nobody(cli, tmp_path):
+    publisher = start(tmp_path, "llama", seed=1, initializer_range=1.0, num_hidden_layers=8)
+    section = verified(cli, sampled_turn(publisher, habits=[HONEST] * 16, groups=2).site).report["sampling"]
+    assert any(row["swayed"] and row["score"] < 0.25 for row in section["rows"])
+    assert section["counts"]["not followed"] <= 1
+    assert "unlike" not in [pool["likeness"] for pool in section["pools"]]
 
 
 def test_a_replay_gives_the_same_findings_and_runs_again_only_the_rows_that_it_cut(cli, mixed, monkeypatch):
@@ -152,12 +162,14 @@ def test_an_assumed_harness_is_confirmed_by_any_rollout_that_follows(cli, mixed,
     assert (ran.code, verified(cli, site, "--require", "sampling.binding").code) == (0, 3)
 
 
-@pytest.mark.parametrize("why", ["assumed", "version"])
+@pytest.mark.parametrize("why", ["assumed", "version", "not at hand"])
 def test_uniforms_that_may_be_wrong_leave_every_rollout_unclear(cli, site, why):
     edit(site / "mining.json", "current_url", DELETE)
     edit(site / "mining.json", "sampling_contract.calibration.harness_sha256", other_hex)
     if why == "assumed":
         edit(site / "mining.json", "training.epoch_index", 2)
+    elif why == "not at hand":
+        edit(site / "mining.json", "epoch", lambda name: f"second-{name}")
     else:
         edit(site / "mining.json", "sampling_contract.version", "another-v2")
     ran = verified(cli, site)
@@ -165,6 +177,38 @@ def test_uniforms_that_may_be_wrong_leave_every_rollout_unclear(cli, site, why):
     assert {(word, len(strays)) for word, strays in findings(ran.report).values()} == {("unclear", 0)}
     assert not ran.report["sampling"]["passages"]
     assert cli("turn", 1, "--source", site).code == 0
+
+
+def test_assumed_settings_make_no_honest_rollout_stray(cli, tmp_path):
+    sampled = sampled_turn(start(tmp_path), habits=[HONEST] * 8, groups=1, temperature=0.6, top_k=7, top_p=0.8)
+    edit(sampled.site / "mining.json", "current_url", DELETE)
+    edit(sampled.site / "mining.json", "training.sampling.top_p", DELETE)
+    ran = verified(cli, sampled.site)
+    assert (ran.code, ran.report["sampling"]["counts"]["not followed"]) == (3, 0)
+    assert "settings are assumed" in ran.check("sampling.draws")["detail"]
+
+
+def test_a_rollout_that_names_no_binding_is_held_to_the_others(cli, mixed, tmp_path, monkeypatch):
+    stamp = Contract.stamp
+
+    def stamp_first_alone(contract, document):
+        stamp(contract, document)
+        for rollout in document["batch"]["rollouts"][1:]:
+            del rollout["turns"][0]["behavior_sampling"]["binding_sha256"]
+
+    monkeypatch.setattr(Contract, "stamp", stamp_first_alone)
+    publisher = start(tmp_path)
+    publish(publisher, 1, mixed.tasks, mixed.publisher.contract)
+    assert findings(verified(cli, publisher.site).report) == findings(verified(cli, mixed.site).report)
+
+
+def test_a_fault_while_describing_does_not_cost_the_replay(cli, mixed, monkeypatch):
+    def fail(*_):
+        raise SourceError("the scores were removed")
+
+    monkeypatch.setattr(measuring.Reader, "figures", fail)
+    ran = cli("turn", 1, "--source", mixed.site, "--sample", 2, "--json")
+    assert (ran.code, ran.check("sampling.draws")["detail"]) == (0, "the scores were removed")
 
 
 def test_without_any_harness_the_text_alone_is_tested(cli, site):
@@ -227,14 +271,14 @@ def test_the_terminal_gives_no_verdict_word_and_lists_the_strays(cli, mixed):
 
 
 def test_rollouts_too_short_to_tell_are_no_pass(cli, tmp_path):
-    from tests.sampled import RULES, publish, sample
-
     publisher = start(tmp_path)
     contract = publisher.contract_of(1, 6, 4)
     tasks = sample(publisher, contract, [HONEST] * 4, 1).tasks
     publish(publisher, 1, tasks, contract, replace(RULES, cap=6, overlong_start=5))
     ran = verified(cli, publisher.site)
     assert (ran.code, ran.report["sampling"]["counts"]["unclear"]) == (3, 4)
+    as_later_epoch(publisher.site)
+    assert "too short" in verified(cli, publisher.site).check("sampling.draws")["detail"]
 
 
 @needs_shared

@@ -9,7 +9,7 @@ from simulator.batches import make_batch
 from simulator.contract import Contract
 from simulator.publisher import start
 from simulator.wire import Signer
-from tests.helpers import DELETE, change, edit, load, other_hex
+from tests.helpers import DELETE, change, edit, load, other_hex, turn_file
 from tests.sampled import CAP, publish
 
 ROLLOUT = "batch.rollouts.1"
@@ -56,6 +56,7 @@ def test_documents_in_order_pass(run, checked):
         ("receipts", f"{ROLLOUT}.sampling.version", "other"),
         ("receipts", f"{ROLLOUT}.sampling.binding_sha256", other_hex),
         ("receipts", f"{ROLLOUT}.sampling", 5),
+        ("receipts", f"{ROLLOUT}.sampling.attempt", 10**400),
         ("receipts", f"{REPLY}.behavior_sampling.attempt", 0),
         ("receipts", f"{REPLY}.behavior_sampling.binding_sha256", other_hex),
         ("receipts", f"{REPLY}.behavior_sampling.output_sha256", other_hex),
@@ -133,6 +134,47 @@ def test_a_binding_that_the_miner_picked_is_noticed(run, checked, monkeypatch):
     monkeypatch.setattr(Contract, "context", lambda contract: context(contract) | {"lucky": 7})
     run.publish()
     assert (checked(run.site, "receipts")[0], checked(run.site, "binding")[0]) == ("pass", "warn")
+
+
+@pytest.mark.parametrize("why", ["version", "dispatched"])
+def test_a_binding_that_we_may_derive_wrongly_is_no_warning(run, checked, monkeypatch, why):
+    context = Contract.context
+    monkeypatch.setattr(Contract, "context", lambda contract: context(contract) | {"new": 7})
+    if why == "version":
+        monkeypatch.setattr("simulator.contract.VERSION", "another-v2")
+    run.publish()
+    if why == "dispatched":
+        edit(turn_file(run.site, 1), "dispatch.header.manifest_sha256", "0" * 64)
+    status, detail = checked(run.site, "binding")
+    assert (status, why in detail) == ("skipped", True)
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        ("environments", [5]),
+        ("environments.0.harness.top_k", "all"),
+        ("group_transport_policy", []),
+        ("group_transport_policy.vocab_size", 0),
+        ("required_client_features", ["a", 1]),
+        ("source_bundle", DELETE),
+    ],
+)
+def test_a_malformed_opening_stops_only_what_needs_it(cli, run, checked, monkeypatch, path, value):
+    run.publish()
+    change(terms := run.publisher.contract.opening(), path, value)
+    monkeypatch.setattr(Contract, "opening", lambda _: terms)
+    run.publisher.sign_links(run.publisher.head)
+    assert (checked(run.site, "receipts")[0], checked(run.site, "binding")[0] != "pass") == ("pass", True)
+    assert cli("turn", 1, "--source", run.site, "--sample", 1).code == 0
+
+
+def test_a_context_that_holds_a_credential_is_not_exported(cli, run, monkeypatch, tmp_path):
+    opening = Contract.opening
+    monkeypatch.setattr(Contract, "opening", lambda each: opening(each) | {"environment_revision": "/a?token=secret"})
+    run.publish()
+    cli("archive", "--source", run.site, "--export", tmp_path / "export")
+    assert (tmp_path / "export/mining.json").exists() and not (tmp_path / "export/sampling").exists()
 
 
 def test_an_opening_that_the_authority_did_not_sign_is_not_used(cli, run, checked):

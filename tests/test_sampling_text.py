@@ -133,8 +133,9 @@ def with_replies(sampled_round, tmp_path):
             task = {"sample_index": 0, "task_pos": place, "task_id": str(place), "outcome": "F"}
             yield task | {"prompt": prompt, "completion_text": text}
 
-    def write(head="head", winner="winner"):
-        files = [ReplyFile(role, role, [*rows(writer)], {}) for role, writer in (("head", head), ("winner", winner))]
+    def write(head="head", winner="winner", alter=list):
+        writers = {"head": head, "winner": winner}
+        files = [ReplyFile(role, role, alter([*rows(writer)]), {}) for role, writer in writers.items()]
         write_replies(site, record, files)
         return site
 
@@ -161,6 +162,32 @@ def test_replies_of_another_model_are_described_and_never_a_mismatch(cli, with_r
     ran = verified(cli, with_replies(**swap), 1, "--html", tmp_path / "page.html")
     assert (ran.code, [name for name, status in statuses(ran.report).items() if status == "warn"]) == (0, [warned])
     assert "<mark " in (tmp_path / "page.html").read_text()
+
+
+def test_no_reply_drops_out_of_the_count(cli, with_replies):
+    def with_more(rows):
+        other_system = [{"role": "system", "content": f"{SYSTEM_TEXT} "}, rows[0]["prompt"][1]]
+        forged = [row | {"prompt": other_system, "completion_text": "a" * LENGTH} for row in rows]
+        spoiled = [{"completion_text": None}, {"prompt": []}, {"task_pos": "x"}]
+        return [
+            *rows,
+            *forged,
+            *(rows[0] | each for each in spoiled),
+            rows[0] | {"outcome": "E", "completion_text": None},
+        ]
+
+    report = verified(cli, with_replies(alter=with_more), 1).report
+    assert (statuses(report)["head_replies"], "(48 of 51 replies)" in report["scope"]) == ("warn", True)
+    assert any("3 replies of the head's replies" in line for line in report["not_checked"])
+
+
+def test_sft_rows_are_described_without_a_warning_or_a_pass(cli, head, tmp_path):
+    run = Run(tmp_path, genesis=head, params={"max_train_token_steps": 10**5, "recipe": LIVE_SUPPORT})
+    rows = [{"prompt": problem, "output": "so " * 17} for problem in PROBLEMS]
+    run.publish(Plan(entrants("wins"), batch={"stages": [{"sft": rows}]}, replies=False))
+    ran = verified(cli, run.site, 1)
+    assert (ran.code, statuses(ran.report)["likeness"]) == (3, "skipped")
+    assert any(line.startswith("The SFT rows") and "unlike" in line for line in ran.report["summary"])
 
 
 def test_a_sample_is_drawn_from_each_of_a_rounds_corpora(cli, with_replies):

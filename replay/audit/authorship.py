@@ -43,7 +43,13 @@ class Corpus:
     read: Callable[[Iterable[int]], Iterator[Text]]
     """The texts at these places among its own, in ascending order."""
     uniforms_doubt: str | None = None
-    """Why the uniforms may not be the ones that were due."""
+    """Why the uniforms may not be the ones that were due. One text that follows them settles that."""
+    sampler_doubt: str | None = None
+    """Why the settings may not be. Wrong ones leave some texts following, so nothing settles that."""
+    unreadable: int = 0
+    """How many more texts it should have."""
+    is_claimed: bool = True
+    """False for text that nobody says the model wrote. It is described, and never warned of."""
 
 
 class Author(Enum):

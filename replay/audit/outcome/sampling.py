@@ -9,9 +9,10 @@ from replay.audit.authorship import Claim
 from replay.audit.sampling.report import describe
 from replay.audit.sampling.tested import Tested
 from replay.audit.step import Outcome, OwnFindings, PublishedStep
+from replay.errors import InputError, SourceError
 from replay.findings import Attempt
 from replay.training.sampler import Places, Sampler
-from replay.trust import as_advice
+from replay.trust import CannotRunError, as_advice
 
 if TYPE_CHECKING:
     from replay.audit.outcome.replayed import Replayed
@@ -37,8 +38,16 @@ class BatchSampling:
 
 
 def _test(replayed: "Attempt[Replayed]", claim: Claim) -> Sequence[Tested]:
-    """The replay stops at a derail's cut, so a row that has one is run again, whole."""
+    """Advice must not cost the user a finished replay."""
     replay = replayed()
+    try:
+        return _read_from(replay, claim)
+    except (InputError, SourceError) as error:
+        raise CannotRunError(str(error)) from None
+
+
+def _read_from(replay: "Replayed", claim: Claim) -> Sequence[Tested]:
+    """The replay stops at a derail's cut, so a row that has one is run again, whole."""
     from replay.audit.sampling.measuring import Reader
 
     (corpus,) = claim.corpora()

@@ -17,10 +17,13 @@ def check_claim(claim: Claim, tested: Callable[[], Sequence[Tested]]) -> Check:
 
 
 def _check(found: Findings, tested: Callable[[], Sequence[Tested]]) -> str:
-    results = [_draws(found, each) if each.has_contract else _likeness(found, each) for each in tested()]
+    claimed = [each for each in tested() if each.corpus.is_claimed]
+    results = [_draws(found, each) if each.has_contract else _likeness(found, each) for each in claimed]
     if not any(results):
-        tokens = count(sum(each.whole.tokens for each in tested()), "token")
-        raise nothing_to_check(f"{tokens} of text are too few to tell an author; it takes {FEWEST_POOLED_TOKENS:,}")
+        tokens = count(sum(each.whole.tokens for each in claimed), "token")
+        raise nothing_to_check(
+            f"{tokens} of sampled text are too few to tell an author; it takes {FEWEST_POOLED_TOKENS:,}"
+        )
     return "; ".join(filter(None, results))
 
 
@@ -31,12 +34,11 @@ def _rows(figures: Sequence[Figures]) -> str:
 def _draws(found: Findings, tested: Tested) -> str:
     total = count(len(tested.figures), tested.corpus.noun)
     followed, others = tested.that(Following.FOLLOWED), tested.that(Following.NOT_FOLLOWED)
-    if tested.doubt:
-        raise CannotRunError(
-            f"unclear: none of {total} follows our uniforms, but {tested.doubt}, and wrong ones look like free sampling"
-        )
+    if tested.doubt and tested.astray:
+        astray = f"our uniforms do not draw {len(tested.astray):,} of {total}"
+        raise CannotRunError(f"unclear: {astray}, but {tested.doubt}, and a wrong guess looks like free sampling")
     if not followed and not others:
-        raise CannotRunError(f"unclear: none of {total} is long enough, or near enough to either rule, to tell")
+        raise CannotRunError(f"unclear: each of the {total} is too short, too noisy or between the rules")
     if others:
         text = f"{len(others):,} of {total} did not follow the sampling contract: {_rows(others)}"
         caveat = (
@@ -69,7 +71,8 @@ def _of_pool(pool: Pool, tested: Tested) -> str:
         return f"{pool.name}: {author} could have written the text ({figures})"
     is_cooler = pool.outside_share <= MOST_OUTSIDE and pool.mean_rank < 0.5
     cause = "greedy or cooler sampling" if is_cooler else "another author, other settings, another prompt or edits"
-    return f"{pool.name}: unlike {author} ({figures}); {cause} would do that"
+    doubt = f"; {tested.corpus.sampler_doubt}" if tested.corpus.sampler_doubt else ""
+    return f"{pool.name}: unlike {author} ({figures}); {cause} would do that{doubt}"
 
 
 def lines_of(tested: Tested) -> Iterator[str]:
@@ -77,7 +80,8 @@ def lines_of(tested: Tested) -> Iterator[str]:
     is_tested = tested.whole.likeness is not Likeness.UNCLEAR
     if tested.has_contract:
         yield from _lines_of_draws(tested)
-    if is_tested and (tested.has_contract or tested.whole.likeness is Likeness.LIKE):
+    is_warned_of = tested.corpus.is_claimed and not tested.has_contract and tested.whole.likeness is Likeness.UNLIKE
+    if is_tested and not is_warned_of:
         yield sentence(_of_pool(tested.whole, tested))
 
 

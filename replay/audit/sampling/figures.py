@@ -25,6 +25,8 @@ STRAYS_OF_ROOM = 0.05
 ABOVE_CHANCE = 0.25
 """From this score on the uniforms were plainly used, so the misses may be those of a model that rounding sways."""
 SWAYED_MISS = STRAY_MISS / 2
+NOISY_SWAYED_SHARE = 0.02
+"""Of the room. A model with more swayed tokens can bring an honest score near chance. Trained ones have shown none."""
 STRAYS_PER_SWAYED = 3
 """How many more strays it takes for each token whose interval our own two precisions put that far apart."""
 
@@ -93,6 +95,10 @@ class Figures:
         return len(self.text.tokens.targets)
 
     @property
+    def score(self) -> float | None:
+        return self.draws.score if self.draws else None
+
+    @property
     def following(self) -> Following:
         """By this text alone."""
         draws = self.draws
@@ -106,14 +112,19 @@ class Figures:
 
     @property
     def may_be_noise(self) -> bool:
-        """Whether a second precision must be run before the text is called `not followed`."""
-        score = self.draws.score if self.draws else None
-        return self.following is Following.NOT_FOLLOWED and score is not None and score >= ABOVE_CHANCE
+        """Whether its misses could be those of an honest miner on a model that rounding sways."""
+        return (self.score or 0) >= ABOVE_CHANCE
 
     def with_noise(self, first: Places, second: Places) -> "Figures":
         """The second precision stands in for an honest miner, whose uniforms lie in its own intervals."""
         miss_K = first.misses(second.start_K + second.q_K / 2)
         return replace(self, swayed=int((miss_K > SWAYED_MISS).sum()))
+
+
+def shows_noisy_model(measured: Sequence[Figures]) -> bool:
+    """From texts that were run in a second precision."""
+    swayed = sum(each.swayed or 0 for each in measured)
+    return swayed > max(1, NOISY_SWAYED_SHARE * sum(each.draws.room for each in measured if each.draws))
 
 
 @dataclass(frozen=True)

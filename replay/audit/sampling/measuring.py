@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from replay.audit.authorship import Text
-from replay.audit.sampling.figures import Figures
+from replay.audit.sampling.figures import Figures, Following, shows_noisy_model
 from replay.engine.engine import Engine
 from replay.engine.run import require_known_tokens
 from replay.models.model import Model
@@ -29,13 +29,28 @@ class Reader:
         for chunk in _chunks(texts):
             places = dict(known or {})
             places |= self._places(self.engine, [text for text in chunk if text.row not in places], label)
-            first = [Figures.of(text, places[text.row]) for text in chunk]
-            in_second = self.engine.in_precision(self.engine.settings.second_precision)
-            noise = self._places(in_second, [each.text for each in first if each.may_be_noise], "Measuring the noise")
-            for each in first:
-                row = each.text.row
-                figures.append(each.with_noise(places[row], noise[row]) if row in noise else each)
+            figures += self._with_noise([Figures.of(text, places[text.row]) for text in chunk], places)
         return figures
+
+    def _with_noise(self, figures: list[Figures], places: Mapping[int, Places]) -> list[Figures]:
+        """Those that plainly used the uniforms are run again, and if they show a noisy model, all that did not follow.
+
+        If no text follows, the one that comes nearest stands in for them.
+        """
+        in_second = self.engine.in_precision(self.engine.settings.second_precision)
+
+        def measure(some: Sequence[Figures]) -> dict[Figures, Figures]:
+            second = self._places(in_second, [each.text for each in some], "Measuring the noise")
+            return {each: each.with_noise(places[each.text.row], second[each.text.row]) for each in some}
+
+        accused = [each for each in figures if each.following is Following.NOT_FOLLOWED]
+        suspects = [each for each in accused if each.may_be_noise]
+        if not suspects and not any(each.following is Following.FOLLOWED for each in figures):
+            suspects = sorted(accused, key=lambda each: each.score or 0)[-1:]
+        measured = measure(suspects)
+        if shows_noisy_model(list(measured.values())):
+            measured |= measure([each for each in accused if each not in measured])
+        return [measured.get(each, each) for each in figures]
 
     def _places(self, engine: Engine, texts: Sequence[Text], label: str) -> dict[int, Places]:
         require_known_tokens(self.model, (Row(text.tokens, 0.0, text.origin) for text in texts))

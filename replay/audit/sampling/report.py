@@ -43,7 +43,7 @@ def _scope(claims: Sequence[Claim], tested: Sequence[Tested]) -> str:
     for claim in claims:
         own = [each for each in tested if each.claim is claim]
         if counted := sum(len(each.figures) for each in own if each.is_testable):
-            total = count(sum(each.corpus.size for each in own), own[0].corpus.noun)
+            total = count(sum(each.corpus.size + each.corpus.unreadable for each in own), own[0].corpus.noun)
             parts.append(f"{claim.subject} ({counted:,} of {total})")
     if not parts:
         return "no text could be tested"
@@ -55,6 +55,8 @@ def _scope(claims: Sequence[Claim], tested: Sequence[Tested]) -> str:
 def _not_checked(tested: Sequence[Tested]) -> Iterator[str]:
     for each in tested:
         corpus = each.corpus
+        if corpus.unreadable:
+            yield f"who wrote {count(corpus.unreadable, corpus.noun)} of {corpus.name}: no prompt and text can be read"
         if not each.is_testable:
             if any(other.is_testable and other.claim is each.claim for other in tested):
                 yield f"who wrote {corpus.name}: {count(each.whole.tokens, 'token')} are too few to tell"
@@ -90,7 +92,7 @@ def _row(tested: Tested, figures: Figures) -> dict[str, Any]:
         "origin": figures.text.origin,
         "finding": tested.finding(figures).value,
         "tokens": figures.tokens,
-        "score": draws.score if draws else None,
+        "score": figures.score,
         "room": draws.room if draws else None,
         "misses": draws.misses if draws else None,
         "largest_miss": draws.largest_miss if draws else None,

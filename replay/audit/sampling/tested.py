@@ -28,13 +28,19 @@ class Tested:
         """One text that follows its uniforms shows that ours are the ones that were due."""
         return any(each.following is Following.FOLLOWED for each in self.figures)
 
-    @property
+    @cached_property
     def doubt(self) -> str | None:
-        """Wrong uniforms look exactly like free sampling."""
-        return None if self.has_follower else self.corpus.uniforms_doubt
+        """Why no text is called `not followed`. Wrong uniforms look exactly like free sampling."""
+        return (None if self.has_follower else self.corpus.uniforms_doubt) or self.corpus.sampler_doubt
+
+    @cached_property
+    def astray(self) -> list[Figures]:
+        """Those that are `not followed`, or would be but for the doubt."""
+        return [each for each in self.figures if each.following is Following.NOT_FOLLOWED]
 
     def finding(self, figures: Figures) -> Following:
-        return Following.UNCLEAR if self.doubt else figures.following
+        is_doubted = self.doubt and figures.following is Following.NOT_FOLLOWED
+        return Following.UNCLEAR if is_doubted else figures.following
 
     def that(self, finding: Following) -> list[Figures]:
         return [each for each in self.figures if self.finding(each) is finding]
@@ -43,13 +49,15 @@ class Tested:
         """Whether a text is worth a look of its own."""
         if self.has_contract:
             return bool(len(figures.strays)) and not self.doubt
+        if not self.corpus.is_claimed:
+            return False
         return bool(len(figures.strays)) or (bool(len(figures.outside)) and figures in self._in_unlike_pools)
 
     @cached_property
     def whole(self) -> Pool:
         """Under a contract, only the texts that the uniforms do not account for."""
-        if self.has_follower:
-            return Pool("those that did not follow, taken together", self.that(Following.NOT_FOLLOWED))
+        if self.has_contract and len(self.astray) < len(self.figures):
+            return Pool("those that our uniforms do not draw, taken together", self.astray)
         return Pool(self.corpus.name, self.figures)
 
     @cached_property

@@ -6,7 +6,7 @@ archived files: batches at their usual paths, sampling contexts, and fp32 master
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 from replay.archive.crawl import Crawl
@@ -14,12 +14,12 @@ from replay.archive.mirror import Mirror
 from replay.archive.saver import CheckpointSaver
 from replay.document import Document
 from replay.findings import Attempt
-from replay.hashing import canonical, digest
+from replay.hashing import digest
 from replay.publishers.affine import archive_files, archive_weights, provenance
 from replay.publishers.affine.archive_files import FileWalk, archived_turns, batch_files
 from replay.publishers.affine.archive_weights import NamedCheckpoints
 from replay.publishers.affine.publisher import MANIFEST, AffinePublisher, master_link
-from replay.publishers.affine.sampling.openings import Openings, extract_link
+from replay.publishers.affine.sampling.openings import Openings
 from replay.publishers.affine.turn.masters import master_files
 from replay.publishers.affine.turn.recipe import FIELDS
 from replay.publishers.affine.turn.record import Turn
@@ -92,9 +92,8 @@ class AffineArchive:
         openings = Openings(self.publisher)
         for epoch in self.publisher.decided_epochs:
             for turn in archived_turns(self.publisher, epoch)[:1]:
-                opening = None if turn.is_free_file else Attempt(partial(openings.of, turn, epoch)).or_none()
-                if opening and opening.payload.has("sampling_contract"):
-                    mirror.write_published(extract_link(epoch), canonical(opening.extract()))
+                if not turn.is_free_file:
+                    openings.export(mirror, turn, epoch)
 
     def checkpoint_ids(self) -> set[str]:
         """Those of the turns, and the heads that so far only a current.json has named."""

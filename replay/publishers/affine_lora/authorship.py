@@ -12,14 +12,13 @@ from replay.findings import Attempt, Findings
 from replay.publishers.affine_lora.batch.entered import EntryBatch
 from replay.publishers.affine_lora.batch.tokens import Encoder, chat_prompt
 from replay.publishers.affine_lora.gate.audit import RoundFiles
-from replay.publishers.affine_lora.pool import SYSTEM_TEXT
 from replay.publishers.affine_lora.record import Entry
 from replay.publishers.affine_lora.replies import files as reply_files
 from replay.publishers.affine_lora.replies.owned import own_file
 from replay.publishers.affine_lora.weights import Weights
 from replay.publishers.batch_shape import LONE_SURROGATE
 from replay.training.rows import TokenRow
-from replay.trust import CannotRunError, nothing_to_check
+from replay.trust import CannotRunError
 
 _TEXTS_AT_ONCE = 256
 """Tokenised together. A file of replies is too large to hold as text."""
@@ -80,8 +79,8 @@ def _of_batch(batch: EntryBatch) -> list[Corpus]:
         of_stage = partial(Corpus, sampler=stated_sampler(*settings, origin), sampler_origin=origin)
         for title, texts in ((name, rollouts), (f"the SFT rows of {name}", imitated)):
             if texts:
-                read = partial(_read, partial(iter, texts), reading.encoder)
-                corpora.append(of_stage(title, "row", size=len(texts), read=read))
+                read = partial(_read, partial(iter, texts), reading.encoder, batch.files.params()["max_output_tokens"])
+                corpora.append(of_stage(title, "row", size=len(texts), read=read, is_claimed=texts is rollouts))
     return corpora
 
 
@@ -92,31 +91,42 @@ def _of_replies(files: RoundFiles, winner: Entry | None, encoder: Attempt[Encode
     params = files.params()
     origin = params.where("temperature, top_k and top_p")
     sampler = stated_sampler(params["temperature"], params["top_k"], params["top_p"], origin)
-    written = partial(_replies, link, raw)
-    size = sum(1 for _ in written())
+    is_readable = [each is not None for each in _replies(link, raw)]
+    size = sum(is_readable)
     if not size:
-        raise nothing_to_check(f"{link} has no reply with a text and a prompt that we know")
-    return Corpus(f"{whose} replies", "reply", sampler, origin, size, partial(_read, written, encoder()))
+        raise CannotRunError(f"{link} has no reply with a prompt and a text", excused=not is_readable)
+    read = partial(_read, lambda: filter(None, _replies(link, raw)), encoder(), params["max_output_tokens"])
+    return Corpus(f"{whose} replies", "reply", sampler, origin, size, read, unreadable=len(is_readable) - size)
 
 
-def _replies(link: str, raw: bytes) -> Iterator[_Written]:
-    """Under another system text than ours we would build the wrong prompt, so such a reply is passed over."""
+def _replies(link: str, raw: bytes) -> Iterator[_Written | None]:
+    """None for each that lacks its prompt or text. An error or an empty reply has no token, and is left out."""
+    malformed = Findings()
     try:
-        for row, stated in enumerate(reply_files.rows_of(raw, link, Findings())):
-            messages = {message.role: message.content for message in stated.prompt or ()}
-            problem, text = messages.get("user"), stated.completion_text
-            if problem and text and messages.get("system") in (None, SYSTEM_TEXT):
-                chat = chat_prompt(problem, system_turn=messages.get("system") is not None)
-                if not LONE_SURROGATE.search(chat + text):
-                    yield _Written(row, f"{link}: task_pos {stated.task_pos}, sample {stated.sample_index}", chat, text)
+        for place, stated in enumerate(reply_files.rows_of(raw, link, malformed)):
+            messages = {message.role: message.content or "" for message in stated.prompt or ()}
+            text = stated.completion_text
+            if not text and (stated.outcome == "E" or (text == "" and stated.outcome == "F")):
+                continue
+            system = messages.get("system")
+            chat = chat_prompt(messages.get("user", ""), system_turn=system is not None, system_text=system or "")
+            if not text or not messages.get("user") or LONE_SURROGATE.search(chat + text):
+                yield None
+                continue
+            origin = f"{link}: task_pos {stated.task_pos}, sample {stated.sample_index}"
+            yield _Written(place + len(malformed.all), origin, chat, text)
     except InputError as error:
         raise CannotRunError(str(error)) from None
+    yield from [None] * len(malformed.all)
 
 
-def _read(written: Callable[[], Iterator[_Written]], encoder: Encoder, places: Iterable[int]) -> Iterator[Text]:
+def _read(
+    written: Callable[[], Iterator[_Written]], encoder: Encoder, cap: int, places: Iterable[int]
+) -> Iterator[Text]:
+    """Nothing was sampled past the cap, so nothing past it is run."""
     wanted = set(places)
     chosen = (each for place, each in enumerate(written()) if place in wanted)
     while some := list(islice(chosen, _TEXTS_AT_ONCE)):
         prompts = list(encoder.ids([each.chat for each in some]))
         for each, prompt, output in zip(some, prompts, encoder.ids([each.output for each in some]), strict=True):
-            yield Text(each.row, each.origin, TokenRow.of(prompt, output), each.group)
+            yield Text(each.row, each.origin, TokenRow.of(prompt, output[:cap]), each.group)

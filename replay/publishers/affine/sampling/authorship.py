@@ -1,21 +1,25 @@
 """A turn's batch as text that its head should have sampled. Only a native turn has uniforms."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from replay.audit.authorship import Author, Authorship, Claim, Corpus, Text
+from replay.audit.authorship import Author, Authorship, Claim, Corpus, Text, stated_sampler
 from replay.bf16 import Array
+from replay.document import Document
 from replay.errors import ReplayError
 from replay.findings import Attempt
 from replay.hashing import digest, is_sha256
+from replay.publishers.affine import real_run
 from replay.publishers.affine.sampling import contract
 from replay.publishers.affine.sampling.hashes import Stream
-from replay.publishers.affine.sampling.terms import Terms
+from replay.publishers.affine.sampling.terms import SETTINGS, Terms
 from replay.publishers.affine.turn.free_file import Encoder
 from replay.publishers.affine.turn.inputs import TurnInputs
 from replay.publishers.affine.turn.native import NativeTask
 from replay.publishers.affine.turn.tokenizer import find_tokenizer
 from replay.training.rows import TokenRow
+from replay.training.sampler import Sampler
 from replay.trust import CannotRunError, Check
 
 _PICKED_TASKS = "how many tasks the miner tried for each that qualified, which the contract leaves free"
@@ -47,7 +51,7 @@ def _lack_of_uniforms(inputs: TurnInputs, terms: Terms) -> str | None:
     tasks = inputs.tasks.or_none()
     if tasks is None:
         return None
-    if not any(is_sha256(reply.hint(_BINDING)) for task in tasks for reply in task.replies):
+    if _usual_binding(tasks) is None:
         return "these documents name no binding"
     return None if terms.harness_sha256 else "no manifest at hand has a sampling contract"
 
@@ -62,35 +66,56 @@ def _tokenizer_size(tokenizer: Callable[[], bytes]) -> int:
 def _corpus(inputs: TurnInputs, terms: Terms, tokenizer_size: Attempt[int]) -> Corpus:
     inputs.require_tokens()
     tasks = [] if inputs.turn.is_free_file else inputs.tasks()
+    binding, harness = _usual_binding(tasks), terms.harness_sha256 if tasks else None
     texts: list[Text] = []
     for number, group in enumerate(inputs.groups()):
         for place, rollout in enumerate(group.rollouts):
             # A free file's end token is the trainer's, and not the miner's.
             output = rollout.output[:-1] if group.free_file and not rollout.capped else rollout.output
-            uniforms = _uniforms(tasks[number], place, terms.harness_sha256) if tasks else None
+            uniforms = _uniforms(tasks[number], place, binding, harness) if binding and harness else None
             tokens = TokenRow.of(rollout.prompt, output)
             texts.append(Text(len(texts), rollout.origin, tokens, f"group {number}", uniforms))
 
     def read(rows: Iterable[int]) -> Iterator[Text]:
         return (texts[row] for row in rows)
 
-    samplers = {env_id: terms.sampler(env_id, tokenizer_size) for env_id in _environments(tasks)}
-    (sampler, origin), *others = samplers.values()
-    if any(other != sampler for other, _ in others):
+    stated = [terms.settings(env_id) for env_id in _environments(tasks)]
+    vocabulary = terms.announced("group_transport_policy.vocab_size")
+    vocabulary = vocabulary or (real_run.TOKENIZER_SIZE if inputs.is_real else tokenizer_size.or_none())
+    samplers = {_sampler(settings, vocabulary) for settings, _ in stated}
+    if len(samplers) > 1:
         raise CannotRunError("this turn's environments have different samplers, and we follow only one in a turn")
-    return Corpus("the batch", "rollout", sampler, origin, len(texts), read, terms.uniforms_doubt if tasks else None)
+    return Corpus(
+        name="the batch",
+        noun="rollout",
+        sampler=samplers.pop(),
+        sampler_origin=stated[0][0].where(),
+        size=len(texts),
+        read=read,
+        uniforms_doubt=terms.uniforms_doubt if tasks else None,
+        sampler_doubt=next((doubt for _, doubt in stated if doubt), None),
+    )
+
+
+def _sampler(settings: Document, vocabulary: int | None) -> Sampler:
+    temperature, top_k, top_p = map(settings.hint, SETTINGS)
+    return stated_sampler(temperature, top_k, top_p, settings.where(), vocabulary)
+
+
+def _usual_binding(tasks: list[NativeTask]) -> str | None:
+    """A miner has one binding, so a rollout cannot escape its uniforms by naming none."""
+    named = Counter(reply[_BINDING] for task in tasks for reply in task.replies if is_sha256(reply.hint(_BINDING)))
+    return named.most_common(1)[0][0] if named else None
 
 
 def _environments(tasks: list[NativeTask]) -> list[str | None]:
     return [*dict.fromkeys(task.document["batch.env_id"] for task in tasks)] or [None]
 
 
-def _uniforms(task: NativeTask, place: int, harness_sha256: str | None) -> Uniforms | None:
+def _uniforms(task: NativeTask, place: int, usual_binding: str, harness_sha256: str) -> Uniforms:
     batch, reply = task.document.part("batch"), task.replies[place]
-    if harness_sha256 is None or not is_sha256(reply.hint(_BINDING)):
-        return None
     stream = Stream(
-        binding_sha256=reply[_BINDING],
+        binding_sha256=reply[_BINDING] if is_sha256(reply.hint(_BINDING)) else usual_binding,
         environment=batch["env_id"],
         environment_version=batch["environment_version"],
         task_hash=batch["task_hash"],

@@ -11,13 +11,13 @@ from contextlib import suppress
 from replay.document import Document
 from replay.findings import Findings, check
 from replay.hashing import digest
-from replay.publishers.affine.sampling.hashes import Binding
+from replay.publishers.affine.sampling.hashes import CONTRACT_VERSION, Binding
 from replay.publishers.affine.sampling.terms import Terms
 from replay.publishers.affine.turn.inputs import TurnInputs
 from replay.publishers.affine.turn.native import NativeTask
 from replay.publishers.affine.turn.record import Turn
 from replay.trust import Basis, nothing_to_check
-from replay.wording import count
+from replay.wording import brief, count
 
 _FAILURES = {"-unresolved-failure-v2": ("wrong", "unresolved"), "-masked-v1": ("wrong",)}
 """By the ending of an `outcome_policy`, the outcomes that count as a failure."""
@@ -28,7 +28,12 @@ PROOF_MODULI = range(32769, 65498)
 
 
 def _differ(found: Findings, document: Document, path: str, expected: object) -> None:
-    found.equal(document.where(path), expected, document.hint(path, "nothing"), basis=Basis.ODDITY)
+    """No schema has seen these fields, so they may hold anything."""
+    if document.hint(path) != expected:
+        found.note(
+            Basis.ODDITY,
+            f"{document.where(path)} expected {brief(expected)}, found {brief(document.hint(path, 'nothing'))}",
+        )
 
 
 def _note_first(found: Findings, differences: Findings) -> None:
@@ -156,8 +161,10 @@ def binding(found: Findings, inputs: TurnInputs, terms: Terms) -> str:
             _differ(differences, reply, "behavior_sampling.binding_sha256", ours.draws_sha256)
         _differ(differences, document, "scope_sha256", ours.scope_sha256)
         _differ(differences, document, "group_id", ours.group_id(document["batch.env_id"], document["batch.index"]))
-    if differences.all and opening.sha256 != inputs.turn.hint("dispatch.header.manifest_sha256", opening.sha256):
+    if differences.all and terms.has_other_opening:
         raise nothing_to_check(f"the opening at hand is not the one that turn {inputs.epoch} was dispatched under")
+    if differences.all and opening.payload.hint("sampling_contract.version") != CONTRACT_VERSION:
+        raise nothing_to_check("the binding is not what ours would be, under a contract version that we do not know")
     _note_first(found, differences)
     source = "the epoch's signed opening" if opening.is_signed else "the export's unsigned extract of the opening"
     return f"the binding follows from the miner's key and the public randomness in {source}"

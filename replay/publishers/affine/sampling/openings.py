@@ -11,14 +11,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from replay.archive.mirror import Mirror, shareable
 from replay.document import Document
 from replay.errors import InputError, NotFoundError, ReplayError
-from replay.hashing import digest
+from replay.findings import Attempt
+from replay.hashing import canonical, digest
+from replay.jsontext import read_file
 from replay.publishers.affine.publisher import MANIFEST, AffinePublisher, read_document
 from replay.publishers.affine.sampling.hashes import COPIED
 from replay.publishers.affine.signatures import signature_fault
 from replay.publishers.affine.turn.record import Turn
 from replay.schema import faults_of
+from replay.sources.site import Fetched
+from replay.store.files import write_bytes
 from replay.trust import CannotRunError
 
 KIND = "sampling-context"
@@ -35,6 +40,7 @@ _EXTRACTED = (
     "batch_lifetime_policy",
     "max_batches",
 )
+_NAMED_OPENING = "dispatch.header.manifest_sha256"
 _MOST_VERSIONS_TRIED = 3
 """Of one link, for one pointer. An opening has a dozen megabytes."""
 
@@ -82,7 +88,7 @@ class Openings:
         fitting = []
         for opening in self._candidates(turn, epoch, faults):
             if (opening.payload.hint("epoch"), opening.payload.hint("checkpoint.id")) == wanted:
-                if opening.sha256 == turn.hint("dispatch.header.manifest_sha256", opening.sha256):
+                if opening.sha256 == turn.hint(_NAMED_OPENING, opening.sha256):
                     return opening
                 fitting.append(opening)
         if fitting:
@@ -141,10 +147,26 @@ class Openings:
 
     def _extracted(self, turn: Turn, epoch: int) -> Iterator[Opening]:
         if self._site.folder or self._site.export_marker:
-            extract = Document.of(KIND, self._site.read(extract_link(epoch)))
-            if digest(extract["payload"]) != extract["payload_sha256"]:
-                raise InputError(f"{extract.where('payload')} does not have its payload_sha256; export it again")
-            yield Opening(as_terms(extract.name, extract["payload"], "payload"), extract["opening_sha256"], False)
+            yield _from_extract(self._site.read(extract_link(epoch)))
+
+    def export(self, mirror: Mirror, turn: Turn, epoch: int) -> None:
+        """Write the extract of a turn's opening, unless it is there already, or would hold a credential."""
+        path = mirror.path(extract_link(epoch))
+        with suppress(ReplayError):
+            if _from_extract(Fetched.parse(str(path), read_file(path))).sha256 == turn.hint(_NAMED_OPENING):
+                return
+        opening = Attempt(lambda: self.of(turn, epoch)).or_none()
+        if opening and opening.payload.has("sampling_contract"):
+            raw = canonical(opening.extract())
+            if shareable(raw) == raw:
+                write_bytes(path, raw)
+
+
+def _from_extract(file: Fetched) -> Opening:
+    extract = Document.of(KIND, file)
+    if digest(extract["payload"]) != extract["payload_sha256"]:
+        raise InputError(f"{extract.where('payload')} does not have its payload_sha256; export it again")
+    return Opening(as_terms(extract.name, extract["payload"], "payload"), extract["opening_sha256"], is_signed=False)
 
 
 def _signed(envelope: Document) -> Opening:

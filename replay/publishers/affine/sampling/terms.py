@@ -1,9 +1,9 @@
 """What an epoch asked of its miner's sampler: by its own opening or manifest, or else by what other epochs asked."""
 
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
-from replay.audit.authorship import stated_sampler
 from replay.document import Document
 from replay.findings import Attempt
 from replay.hashing import digest
@@ -12,11 +12,10 @@ from replay.publishers.affine.publisher import MANIFEST
 from replay.publishers.affine.sampling.hashes import CONTRACT_VERSION
 from replay.publishers.affine.sampling.openings import Openings, as_terms
 from replay.publishers.affine.turn.inputs import TurnInputs
-from replay.training.sampler import Sampler
 from replay.wording import brief
 
 _HARNESS = "sampling_contract.calibration.harness_sha256"
-_SETTINGS = ("temperature", "top_k", "top_p")
+SETTINGS = ("temperature", "top_k", "top_p")
 
 
 class Terms:
@@ -29,19 +28,38 @@ class Terms:
         """The epoch's opening, then its manifests."""
         inputs = self._inputs
         opening = None if inputs.turn.is_free_file else self.opening.or_none()
-        manifests = [as_terms(each.name, each.data) for each in inputs.publisher.manifests_of(inputs.epoch)]
+        manifests = [
+            as_terms(each.name, each.data) for each in inputs.publisher.manifests_of(inputs.epoch) if self._is_own(each)
+        ]
         return [opening.payload, *manifests] if opening else manifests
+
+    def _is_own(self, manifest: Document) -> bool:
+        """An epoch that is run again keeps its number, but may have another id or head."""
+        turn = self._inputs.turn
+        pairs = (
+            (manifest.hint("epoch"), turn.hint("dispatch.header.epoch")),
+            (manifest.hint("training.head.checkpoint"), turn.hint("training.input_checkpoint")),
+        )
+        is_same_run = all(None in pair or pair[0] == pair[1] for pair in pairs)
+        return is_same_run and manifest.hint("training.epoch_index") == self._inputs.epoch
 
     @cached_property
     def _borrowed(self) -> list[Document]:
-        """Our table, for the real run. For another, the manifests of its other epochs, the nearest first."""
+        """Our table, for the real run. For another, its other manifests, the nearest in epoch first."""
         inputs = self._inputs
         if inputs.is_real:
             return [Document(real_run.TABLE, real_run.SAMPLING_TERMS)]
         held = [inputs.publisher.manifest, *(copy for _, copy in inputs.publisher.archived("manifest", MANIFEST))]
-        manifests = [each for each in held if each and each.hint("training.epoch_index") not in (None, inputs.epoch)]
-        manifests.sort(key=lambda each: abs(each["training.epoch_index"] - inputs.epoch))
-        return [as_terms(f"the manifest of epoch {each['training.epoch_index']}", each.data) for each in manifests]
+        dated = [each for each in held if each and each.hint("training.epoch_index") is not None]
+        dated.sort(key=lambda each: abs(each["training.epoch_index"] - inputs.epoch))
+        others = (each for each in dated if not self._is_own(each))
+        return [as_terms(f"a manifest of epoch {each['training.epoch_index']}", each.data) for each in others]
+
+    @property
+    def has_other_opening(self) -> bool:
+        """The one at hand is of this epoch and head, but is not the one that the dispatch names."""
+        opening, named = self.opening.or_none(), self._inputs.turn.hint("dispatch.header.manifest_sha256")
+        return opening is not None and named not in (None, opening.sha256)
 
     def announced(self, path: str) -> Any:
         """A value that this very epoch gives, or None."""
@@ -62,7 +80,9 @@ class Terms:
         if holder is None:
             return None
         if holder not in self._own:
-            return f"the epoch's own manifest was not archived, so its harness is assumed from {holder.name}"
+            return f"the epoch's own manifest is not at hand, so its harness is assumed from {holder.name}"
+        if self.has_other_opening:
+            return "the opening at hand is not the one that the turn was dispatched under"
         if len({each.hint(_HARNESS) for each in self._own} - {None}) > 1:
             return "the epoch's announcements name more than one harness"
         version = holder.hint("sampling_contract.version")
@@ -88,18 +108,19 @@ class Terms:
         own = (each for each in opening.payload.each("environments") if each.hint("env_id") == env_id)
         return next((each.part("harness") for each in own if each.hint("harness")), None)
 
-    def sampler(self, env_id: str | None, tokenizer_size: Attempt[int]) -> tuple[Sampler, str]:
-        """With its origin. Raises CannotRunError for settings that we cannot follow."""
-        vocabulary = self.announced("group_transport_policy.vocab_size")
-        vocabulary = vocabulary or (real_run.TOKENIZER_SIZE if self._inputs.is_real else tokenizer_size.or_none())
+    def settings(self, env_id: str | None) -> tuple[Document, str | None]:
+        """What holds the sampler's settings, and why they may not be this epoch's."""
         recipe = self._inputs.recipe.or_none()
-        support = recipe.loss.support if recipe and self._inputs.turn.is_free_file else None
-        if support:
-            origin = "the support in the turn's recipe"
-            return stated_sampler(support.temperature, support.top_k, support.top_p, origin, vocabulary), origin
-        usual = Document(f"assumed, from {real_run.TABLE}", real_run.SAMPLING_TERMS)
-        holders = [self.harness_of(env_id), *(each.part("training.sampling") for each in (*self._own, *self._borrowed))]
-        stated = (each for each in holders if each and not each.lacking(*_SETTINGS))
-        holder = next(stated, usual.part("training.sampling"))
-        temperature, top_k, top_p = map(holder.hint, _SETTINGS)
-        return stated_sampler(temperature, top_k, top_p, holder.where(), vocabulary), holder.where()
+        if recipe and recipe.loss.support and self._inputs.turn.is_free_file:
+            return Document("the support in the turn's recipe", asdict(recipe.loss.support)), None
+        for own in (self.harness_of(env_id), *(each.part("training.sampling") for each in self._own)):
+            if own and not own.lacking(*SETTINGS):
+                return own, None
+        usual = Document(real_run.TABLE, real_run.SAMPLING_TERMS)
+        holder = next(
+            each for each in (*self._borrowed, usual) if not each.part("training.sampling").lacking(*SETTINGS)
+        )
+        # A harness's hash covers its settings, so they are as sure as the uniforms are.
+        is_of_our_harness = env_id is not None and holder.hint(_HARNESS) == self.harness_sha256
+        doubt = None if is_of_our_harness else f"the sampler's settings are assumed from {holder.name}"
+        return holder.part("training.sampling"), doubt

@@ -27,10 +27,10 @@ _MARKS_AS_LETTERS = {r"\p{L}+": r"[\p{L}\p{M}]+", r"[^\s\p{L}\p{N}]": r"[^\s\p{L
 """How transformers rewrites the split pattern of tokenizer.json."""
 
 
-def chat_prompt(prompt: str, *, system_turn: bool) -> str:
+def chat_prompt(prompt: str, *, system_turn: bool, system_text: str = SYSTEM_TEXT) -> str:
     """The text before the model's reply."""
     if system_turn:
-        turns = f"system\n{SYSTEM_TEXT}<|im_end|><|im_start|>user\n{problem_of(prompt)}"
+        turns = f"system\n{system_text}<|im_end|><|im_start|>user\n{problem_of(prompt)}"
     else:
         turns = f"user\n{prompt}"
     return f"<|im_start|>{turns}<|im_end|><|im_start|>assistant\n"
