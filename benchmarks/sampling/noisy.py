@@ -33,7 +33,7 @@ def _rows(deviation: float, layers: int, seed: int) -> list[dict[str, object]]:
 
 def main() -> None:
     print(
-        f"| Weights' deviation, layers | Rollouts | With a stray | Would be not followed | Still not followed |\n{'|---' * 5}|"
+        f"| Deviation, layers | Rollouts | With a stray | Would be not followed | Still not followed |\n{'|---' * 5}|"
     )
     for deviation, layers in MODELS:
         rows = [row for seed in SEEDS for row in _rows(deviation, layers, seed)]

@@ -120,11 +120,15 @@ class Figures:
         miss_K = first.misses(second.start_K + second.q_K / 2)
         return replace(self, swayed=int((miss_K > SWAYED_MISS).sum()))
 
+    def at_least_swayed(self, share: float) -> "Figures":
+        """On a noisy model, a short text can show no swayed token by luck."""
+        return replace(self, swayed=max(self.swayed or 0, math.ceil(share * self.draws.room) if self.draws else 0))
 
-def shows_noisy_model(measured: Sequence[Figures]) -> bool:
-    """From texts that were run in a second precision."""
+
+def swayed_share(measured: Sequence[Figures]) -> float:
+    """Of the room of texts that were run in a second precision. A single swayed token shows nothing."""
     swayed = sum(each.swayed or 0 for each in measured)
-    return swayed > max(1, NOISY_SWAYED_SHARE * sum(each.draws.room for each in measured if each.draws))
+    return swayed / sum(each.draws.room for each in measured if each.draws) if swayed > 1 else 0.0
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from replay.audit.authorship import Text
-from replay.audit.sampling.figures import Figures, Following, shows_noisy_model
+from replay.audit.sampling.figures import NOISY_SWAYED_SHARE, Figures, Following, swayed_share
 from replay.engine.engine import Engine
 from replay.engine.run import require_known_tokens
 from replay.models.model import Model
@@ -48,8 +48,10 @@ class Reader:
         if not suspects and not any(each.following is Following.FOLLOWED for each in figures):
             suspects = sorted(accused, key=lambda each: each.score or 0)[-1:]
         measured = measure(suspects)
-        if shows_noisy_model(list(measured.values())):
+        if swayed_share([*measured.values()]) > NOISY_SWAYED_SHARE:
             measured |= measure([each for each in accused if each not in measured])
+            share = swayed_share([*measured.values()])
+            measured = {each: with_noise.at_least_swayed(share) for each, with_noise in measured.items()}
         return [measured.get(each, each) for each in figures]
 
     def _places(self, engine: Engine, texts: Sequence[Text], label: str) -> dict[int, Places]:
