@@ -142,6 +142,32 @@ def test_a_recipe_that_we_do_not_know_admits_nothing_for_sure(site, preview):
     edit(turn_file(site, 6), "training.optimizer.sgd.version", "v9")
     ran = preview(free(), site)
     assert (outcome(ran), in_doubt(ran.report)) == (UNDECIDED, {"protocol"})
+    ran = preview(free(kl=-1), site)
+    assert (outcome(ran), in_doubt(ran.report)) == (UNDECIDED, {"protocol", "settings"})
+
+
+@pytest.mark.parametrize(
+    ("file", "path", "value"),
+    [
+        (free() | {"version": "affine-batch-v3"}, "format", "affine-batch-v3"),
+        (free(loss_agg="sum"), "training.train_params.knobs.loss_agg", "sum"),
+    ],
+    ids=["a version", "a word"],
+)
+def test_what_a_recent_turn_was_trained_with_is_not_refused(site, preview, file, path, value):
+    assert outcome(preview(file, site)) == REFUSED
+    edit(turn_file(site, 4), path, value)
+    ran = preview(file, site)
+    assert outcome(ran) == UNDECIDED
+    assert "turn 4 had it" in ran.report["preview"]["violations"][0]["detail"]
+
+
+def test_rewards_that_overflow_the_trainers_floats_are_warned_of(site, preview):
+    file = free(group(rewards=[0, 1e50]))
+    ran = preview(file, site)
+    assert (outcome(ran), ran.check("preview.signal")["status"]) == (ADMITTED, "warn")
+    assert "groups[0]" in ran.check("preview.signal")["detail"]
+    assert outcome(preview(file, site, "--depth", "full")) == (3, "inconclusive", True)
 
 
 def test_without_the_head_only_what_needs_it_is_undecided(run_of_every_era, site, preview):

@@ -33,7 +33,7 @@ def preview(proposal: Proposal, options: Options, progress: Progress) -> Report:
         summary.append(f"Nothing was written to {options.out}.")
     report = Report(
         subject=f"{proposal.name} under {proposal.terms.name}",
-        scope="admission and training, and not the gate" if was_trained else "admission alone; no model was run",
+        scope=_scope(options.depth, was_trained=was_trained),
         checks=(*(ruling.check for ruling in proposal.rulings), *proposal.advice, *effect.checks),
         summary=(*summary, *effect.summary),
         not_checked=(*([] if options.depth == "full" else [_NO_MODEL]), *proposal.not_checked, _NO_GATE),
@@ -46,6 +46,12 @@ def preview(proposal: Proposal, options: Options, progress: Progress) -> Report:
         },
     )
     return proposal.with_source(report)
+
+
+def _scope(depth: str, *, was_trained: bool) -> str:
+    if was_trained:
+        return "admission and training, and not the gate"
+    return "admission alone; " + ("nothing was trained" if depth == "full" else "no model was run")
 
 
 def _beside_published(proposal: Proposal, effect: Effect) -> list[str]:

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from replay.explain.defeat import SECTION, Defeat, gain_to_aim_for, quoted_reason
+from replay.explain.figures import number
 from replay.explain.noise import Kind
 from replay.findings import Attempt
 from replay.publishers.affine.defeat import answers, batch
@@ -49,11 +50,11 @@ def sections_of_gate(records: Records, audit: GateAudit, rollouts: Sequence[Roll
 def _rollouts_of_file(inputs: "TurnInputs") -> list[Rollout]:
     rollouts: list[Rollout] = []
     weighting = inputs.recipe().weighting
-    for number, (group, rewards) in enumerate(zip(inputs.groups(), inputs.rewards(), strict=True)):
+    for place, (group, rewards) in enumerate(zip(inputs.groups(), inputs.rewards(), strict=True)):
         for row, reward, advantage in zip(group.rows, rewards, weighting.advantages(rewards), strict=True):
             rollouts.append(
-                {"row": len(rollouts), "group": number, "outcome": row.outcome, "tokens": row.length}
-                | {"capped": row.capped, "reward": reward, "advantage": float(advantage)}
+                {"row": len(rollouts), "group": place, "outcome": row.outcome, "tokens": row.length}
+                | {"capped": row.capped, "reward": reward, "advantage": number(advantage)}
                 | {"kept_tokens": None, "outside_tokens": None}
             )
     return rollouts

@@ -7,8 +7,8 @@ from replay.audit.preview.rules import Rule, Ruling, Violation, apply_rule
 from replay.document import Document
 from replay.errors import UnknownRecipeError
 from replay.findings import Findings, check
-from replay.publishers.affine.preview.batch import ProposedFile, Tokenised
-from replay.publishers.affine.preview.settings import range_doubts
+from replay.publishers.affine.preview.batch import ProposedFile, RewardOverflowError, Tokenised
+from replay.publishers.affine.preview.settings import range_doubts, setting_precedent, version_precedent
 from replay.publishers.affine.preview.terms import CAPS
 from replay.publishers.batch_shape import group_place, text_faults
 from replay.publishers.submission import among_readable, hotkey_faults, require_whole
@@ -33,7 +33,12 @@ def admission_rulings(file: ProposedFile, hotkey: str | None) -> list[Ruling]:
         ("text", "no text holds a control token or a lone surrogate", partial(_text_faults, file)),
         ("lengths", "every output fits the cap", lambda: among_readable(_length_faults(file), file.lost)),
     ]
-    return [apply_rule(f"admission.{name}", holds, rule) for name, holds, rule in table]
+    return [apply_rule(f"admission.{name}", holds, rule, _unknown_recipe(file)) for name, holds, rule in table]
+
+
+def _unknown_recipe(file: ProposedFile) -> str | None:
+    """A coordinator that is newer than our reading of it may take what we would refuse."""
+    return str(file.recipe.error) if isinstance(file.recipe.error, UnknownRecipeError) else None
 
 
 def _protocol_faults(file: ProposedFile) -> Iterator[Violation]:
@@ -43,14 +48,16 @@ def _protocol_faults(file: ProposedFile) -> Iterator[Violation]:
             "previewed; the other rules show what it would do if it took this file"
         )
         yield Violation("", complaint, Basis.INFERENCE)
-    if isinstance(file.recipe.error, UnknownRecipeError):
-        yield Violation("", f"{file.recipe.error}, so there may be rules that were not tested", Basis.INFERENCE)
+    if unknown := _unknown_recipe(file):
+        yield Violation("", f"{unknown}, so there may be rules that were not tested", Basis.INFERENCE)
 
 
 def _shape_faults(file: ProposedFile) -> Iterator[Violation]:
     """The coordinator takes any finite reward in a group that it drops, and may not look at the rest of one."""
     for fault in file.shape_faults:
-        if group_place(fault.where) not in file.dropped:
+        if fault.where == "version":
+            yield fault.doubted(version_precedent(file.submission.data.get("version"), file.terms))
+        elif group_place(fault.where) not in file.dropped:
             yield fault
         elif fault.basis is not Basis.UNREAD:
             yield fault.doubted("that group is trimmed, so it may not be looked at")
@@ -59,7 +66,8 @@ def _shape_faults(file: ProposedFile) -> Iterator[Violation]:
 def _setting_faults(file: ProposedFile) -> Iterator[Violation]:
     if not file.stated.train:
         raise nothing_to_check("the file chooses no setting")
-    yield from file.setting_faults.values()
+    for key, fault in file.setting_faults.items():
+        yield fault.doubted(setting_precedent(key, file.stated.train[key], file.terms))
     if not file.is_published:
         defaults = {name: each.value for name, each in file.terms.values(Document("", {}), {}).items()}
         yield from range_doubts(file.settings["train"], file.terms, defaults)
@@ -123,6 +131,8 @@ def _overlong(file: ProposedFile, groups: list[Tokenised]) -> Iterator[Violation
 @check("preview.signal", advice=True)
 def check_signal(found: Findings, file: ProposedFile) -> str:
     """No rule asks for one, but a turn without it is wasted."""
+    if isinstance(file.rows.error, RewardOverflowError):
+        found.note(Basis.ODDITY, str(file.rows.error))
     if file.rows.error:
         raise nothing_to_check(str(file.rows.error))
     with_signal = sum(row.advantage != 0 for row in file.rows())

@@ -26,6 +26,10 @@ from replay.trust import CannotRunError
 VERSIONS = ("affine-batch-v1", "affine-batch-v2")
 
 
+class RewardOverflowError(CannotRunError):
+    """Any finite reward is admitted, but the trainer takes advantages in fp32."""
+
+
 @dataclass(frozen=True, eq=False)
 class Tokenised:
     """No output has an end token yet."""
@@ -112,7 +116,11 @@ class ProposedFile:
             capped = [len(ids) >= recipe.overlong.end or 0 < len(ids) == also_capped for ids in each.outputs]
             targets = [ids if is_cut else np.append(ids, end) for ids, is_cut in zip(each.outputs, capped, strict=True)]
             rewards = list(map(recipe.overlong.reward, each.group.rewards or (), map(len, targets)))
-            for place, advantage in enumerate(recipe.weighting.advantages(rewards)):
+            with np.errstate(over="ignore", invalid="ignore"):
+                advantages = recipe.weighting.advantages(rewards)
+            if not np.isfinite(advantages).all():
+                raise RewardOverflowError(f"the rewards of {each.group.where} overflow fp32, so the batch has no step")
+            for place, advantage in enumerate(advantages):
                 tokens = TokenRow.of(each.prompt, targets[place])
                 rows.append(Row(tokens, advantage, each.group.where_is(place), group=number, capped=capped[place]))
         return rows

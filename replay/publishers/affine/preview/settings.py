@@ -11,6 +11,7 @@ from typing import Any
 from replay.audit.preview.rules import Violation
 from replay.publishers.affine.preview.terms import TurnTerms
 from replay.publishers.affine.turn.recipe import MINER_CHOICES, MINER_DEFAULTS, MINER_NAMES, miner_settings
+from replay.publishers.affine.turn.record import Turn
 from replay.trust import Basis
 from replay.wording import brief
 
@@ -37,6 +38,18 @@ def setting_faults(train: Mapping[str, Any]) -> Iterator[tuple[str, Violation]]:
             yield key, Violation(where, "is 0, and must be above it")
 
 
+def version_precedent(version: Any, terms: TurnTerms) -> str | None:
+    """Why a version that we do not know may be taken all the same."""
+    takers = (turn for turn in terms.recent_turns() if version and turn.hint("format") == version)
+    return next((f"though turn {turn.epoch} had it" for turn in takers), None)
+
+
+def setting_precedent(key: str, value: Any, terms: TurnTerms) -> str | None:
+    """The same for a setting's value."""
+    takers = (turn for turn, stated in _recent_values(key, terms) if stated == value and type(stated) is type(value))
+    return next((f"though turn {turn.epoch} had it" for turn in takers), None)
+
+
 def range_doubts(train: Mapping[str, Any], terms: TurnTerms, defaults: Mapping[str, Any]) -> Iterator[Violation]:
     """`train` has only settings without a fault. Turns are read only until one clears the value."""
     for key, value in train.items():
@@ -56,8 +69,11 @@ def range_doubts(train: Mapping[str, Any], terms: TurnTerms, defaults: Mapping[s
 def _accepted(key: str, terms: TurnTerms, defaults: Mapping[str, Any]) -> Iterator[float]:
     if (default := defaults.get(key, MINER_DEFAULTS.get(key))) is not None:
         yield default
+    yield from (value for _, value in _recent_values(key, terms) if type(value) in (int, float))
+
+
+def _recent_values(key: str, terms: TurnTerms) -> Iterator[tuple[Turn, Any]]:
     for turn in terms.recent_turns():
         for block in _BLOCKS:
-            stated = miner_settings(turn.part(block)).get(key)
-            if stated and type(stated.value) in (int, float):
-                yield stated.value
+            if stated := miner_settings(turn.part(block)).get(key):
+                yield turn, stated.value
