@@ -130,6 +130,20 @@ def test_a_wrong_reward_for_a_retired_task_is_only_a_doubt(run, submit):
     assert outcome(submit(flat(group(output(-1), output(-2), prompt=retired.problem)))) == UNDECIDED
 
 
+def test_an_sft_row_for_a_retired_task_is_warned_of(run, submit, task):
+    retired = next(task for task in run.pool.retired if task.answer.isdigit())
+    for each, status in ((task, "pass"), (retired, "warn")):
+        ran = submit(staged({"sft": [{"prompt": each.problem, "output": output(each.answer)}]}))
+        assert (outcome(ran), ran.check("admission.tasks")["status"]) == (ADMITTED, status)
+
+
+def test_an_advantage_that_is_only_rounding_is_admitted_and_warned_of(submit):
+    ran = submit(flat(group(*map(output, "123"), rewards=[0.1] * 3)))
+    assert (outcome(ran), ran.report["preview"]["no_signal"]) == (ADMITTED, [])
+    assert "groups[0].rollouts[2]" in ran.check("preview.signal")["detail"]
+    assert submit(flat()).check("preview.signal")["status"] == "pass"
+
+
 def test_without_the_tasks_bodies_nothing_is_admitted_until_they_are_given(run, site, submit, task, tmp_path):
     shutil.rmtree(site / "public/pool/reserve")
     wrong = flat(group(output(-1), output(-2), prompt=task.problem))

@@ -3,7 +3,7 @@
 A prompt is known to be no task only if every active task's body is at hand. The live site lacks some.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from replay.audit.preview.rules import Violation
 from replay.findings import Findings, check
@@ -41,16 +41,31 @@ def task_faults(batch: ProposedBatch) -> Iterator[Violation]:
     doubt = _missing_bodies(batch) if unknown else None
     strays = (Violation(group.where, "is an SFT row for no known task") for group in unknown if group.rewards is None)
     yield from among_readable((each.doubted(doubt) for each in strays), lost)
+    yield from _inactive_sft(batch)
     known = len(groups) - len(unknown)
     if known < share * len(groups) - SHARE_ROUNDING:
         complaint = f"{known:,} of its {count(len(groups), 'prompt')} are known tasks, and {share:.1%} must be"
         yield Violation("", complaint, involves=[group.where for group in unknown]).doubted(doubt)
 
 
+def _inactive_sft(batch: ProposedBatch) -> Iterator[Violation]:
+    """We take a retired or a reserve task as known, but no file says that the publisher does."""
+    tasks, active = batch.files.tasks, _active_ids(batch)
+    for group in batch.kept().groups:
+        matches = tasks.matching(group.prompt) if group.rewards is None else []
+        if matches and not any(task.id in active for task in matches):
+            complaint = "is an SFT row for a task that is not listed as active, which the publisher may not know"
+            yield Violation(group.where, complaint, Basis.ODDITY)
+
+
+def _active_ids(batch: ProposedBatch) -> Container[str]:
+    snapshot = batch.files.snapshot.or_none()
+    return snapshot.hint("tasks", {}) if snapshot else {}
+
+
 def reward_faults(batch: ProposedBatch, grading: Grading, stages: list[StageRows], params: Params) -> list[Violation]:
     """A known task's reward is its official grade. Any other prompt may carry any reward."""
-    snapshot = batch.files.snapshot.or_none()
-    active = snapshot.hint("tasks", {}) if snapshot else {}
+    active = _active_ids(batch)
     violations = []
     ungraded: dict[str, list[str]] = {}
     graded = grading.of(stages)

@@ -1,13 +1,14 @@
 """A submission as a `Proposal` for a round."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 from replay.audit.options import Options
 from replay.audit.preview.proposal import AdapterBars, AdapterWork, Cost, CountedRow, Kept, Proposal, Terms
-from replay.findings import Attempt
+from replay.findings import Attempt, Findings, check
 from replay.progress import Progress
 from replay.publishers.affine_lora.batch.rows import Row, StageRows, cost
 from replay.publishers.affine_lora.gate.audit import Asked
@@ -21,7 +22,11 @@ from replay.publishers.affine_lora.replaying import training_of
 from replay.publishers.affine_lora.replies.graders import Grader
 from replay.publishers.affine_lora.weights import Weights
 from replay.publishers.submission import Submission, require_whole, row_places
+from replay.trust import Basis, nothing_to_check
+from replay.wording import join_truncated
 
+FAINTEST_ADVANTAGE = 1e-12
+"""Our choice: above the rounding of a mean of ordinary rewards, and a hundredth of the least adam_eps allowed."""
 _PRIVATE = "whether it is too like another entry's or a recent king's batch, and its place in the queue"
 
 
@@ -38,16 +43,17 @@ def propose_entry(
     weights = Weights(terms.chain, options.given, progress)
     batch = ProposedBatch(submission, terms, weights, progress)
     training = training_of(batch, weights, None)
+    rows = Attempt[Sequence[CountedRow]](lambda: [_counted(row) for stage in _sure_rows(batch) for row in stage.rows])
     return Proposal(
         name=submission.name,
         sha256=submission.sha256,
         terms=Terms("rounds", terms.name, terms.round_id, terms.record.hint("head_version_id"), _recipe(batch)),
         rulings=admission_rulings(batch, asked.miner.hotkey, Grader(options.settings.cpu_threads, progress)),
-        advice=[pool_rules.check_recitation(batch), pool_rules.check_resubmission(batch)],
+        advice=[_check_signal(rows), pool_rules.check_recitation(batch), pool_rules.check_resubmission(batch)],
         places=row_places(batch.salvaged.groups),
         prompts=len(batch.salvaged.groups),
         kept=Attempt(partial(_kept, batch)),
-        rows=Attempt(lambda: [_counted(row) for stage in _sure_rows(batch) for row in stage.rows]),
+        rows=rows,
         cost=Attempt(partial(_cost, batch)),
         work=AdapterWork(training, Attempt(partial(_bars, batch)), Attempt(partial(kl_sample, batch, training))),
         training_notes=partial(_training_notes, batch),
@@ -79,6 +85,20 @@ def _counted(row: Row) -> CountedRow:
         silence = "sft_weight is 0" if row.advantage is None else "the reward is the group's mean"
     target = row.target
     return CountedRow(row.where, row.prompt_tokens, target.output_tokens, target.is_capped, row.advantage, silence)
+
+
+@check("preview.signal", advice=True)
+def _check_signal(found: Findings, rows: Attempt[Sequence[CountedRow]]) -> str:
+    """Equal rewards such as three of 0.1 differ from their mean by a last bit, which the trainer takes for a signal."""
+    if rows.error:
+        raise nothing_to_check(str(rows.error))
+    advantages = {row.where: row.advantage for row in rows() if row.advantage and not row.silence}
+    if not advantages:
+        raise nothing_to_check("no row has an advantage")
+    if faint := [where for where, advantage in advantages.items() if abs(advantage) < FAINTEST_ADVANTAGE]:
+        text = f"the advantage is only rounding in {join_truncated(faint, 3)}"
+        found.note(Basis.ODDITY, f"{text}; such a row is run and charged for, and teaches nothing")
+    return "every advantage is more than rounding"
 
 
 def _cost(batch: ProposedBatch) -> Cost:
