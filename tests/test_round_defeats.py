@@ -5,7 +5,9 @@ from unittest import mock
 import pytest
 
 import replay
+from replay.explain.shortfalls import Shortfall
 from replay.publishers.affine_lora.defeat.answers import Comparison
+from replay.publishers.affine_lora.gate.judging import Ground, Judging
 from replay.publishers.affine_lora.record import Draw
 from simulator.rounds import histories
 from simulator.rounds.plans import Plan, entrants
@@ -102,6 +104,17 @@ def test_a_confirmed_winner_and_an_unnamed_loser_have_no_explanation(site):
         assert "explanations" not in gate(site, number, **options).sections
     edit_manifest(site, {"history": lambda rows: rows[4:]})
     assert "Any retest of it is in r000004" in gate(site, 3, uid=132).summary[1]
+
+
+def test_a_gain_on_too_few_tasks_is_not_called_enough(rounds_run, monkeypatch):
+    objections, too_few = Judging._objections, Ground("too few tasks", Shortfall("tasks", 50, 100))
+
+    def with_too_few(judging, entry, scores):
+        return [too_few] if entry.row["uid"] == 131 else objections(judging, entry, scores)
+
+    monkeypatch.setattr(Judging, "_objections", with_too_few)
+    margin = notes(gate(rounds_run.site, 3, uid=131))["margin"]
+    assert ("50 short" in margin, "enough to win" in margin) == (True, False)
 
 
 def test_a_refused_entry_has_the_publishers_reason(tmp_path):

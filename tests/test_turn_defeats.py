@@ -49,7 +49,7 @@ def test_a_red_with_a_reveal_counts_each_grade(reds, run_of_every_era, era):
         assert found["change"] == pytest.approx((total(candidate, key) - total(paired, key)) / total(paired, "n"))
     lacking = total(paired, "c") - total(candidate, "c") + 1
     assert f"about {lacking} correct answers of {total(candidate, 'n')}" in notes(report)["margin"]
-    assert "worse than the head" in notes(report)["answers"]
+    assert all(words in notes(report)["answers"] for words in ("worse than the head", "a whole run shares"))
     assert f"({total(paired, 'b') / total(paired, 'n'):.1%} of the head's)" in " ".join(report.summary)
     assert explanation(replay.verify_gate(2, site)) == explanation(report)
 
@@ -60,6 +60,7 @@ def test_era_c_is_weighted_as_its_gate_and_allows_for_run_noise(reds):
     report = replay.verify_gate(ERA_C, reds)
     gain = changes(report)["correct"]
     assert gain["change"] == pytest.approx(stated["gain"])
+    assert (gain["reading"], "a whole run shares" in notes(report)["answers"]) == ("beyond noise", False)
     assert gain["se"] >= stated["gain"] / stated["z"] * (1 - 1e-9)
     assert shortfalls(report)["gain"]["limit"] == pytest.approx(stated["gain"] / stated["z"])
     baseline = file["baseline"]["merged_per_task"]
@@ -121,7 +122,9 @@ def test_what_was_left_out_of_the_batch_is_told_with_its_remedy(site):
 
 def test_a_group_with_no_advantage_is_found_in_the_records(site):
     edit(turn_file(site, 2), "training.trajectories", lambda rows: [row | {"advantage": 0.0} for row in rows])
-    assert "3 groups with no advantage" in notes(replay.verify_gate(2, site))["batch"]
+    assert (
+        "Kept, but with no policy gradient: 3 groups with no advantage" in notes(replay.verify_gate(2, site))["batch"]
+    )
 
 
 def test_a_green_has_no_explanation_and_a_contradicted_red_no_figures(cli, site):
@@ -164,7 +167,8 @@ def test_only_more_differences_than_chance_gives_are_named(site):
     edit(turn_file(site, 5), "training", lambda own: own | alike)
     assert "in 0 of" in notes(replay.verify_gate(5, site))["others"]
     edit(turn_file(site, 5), "training.trained_rollouts", 100)
-    assert "rollouts (100 against 12)" in notes(replay.verify_gate(5, site))["others"]
+    others = notes(replay.verify_gate(5, site))["others"]
+    assert ("rollouts (100 against 12)" in others, "may be only chance" in others) == (True, True)
 
 
 @pytest.mark.parametrize("content", ["{", "[]", '{"decision": {"decision": "green"}, "training": 7}'])

@@ -18,6 +18,7 @@ TOPICS = ("doubt", "margin", "answers", "batch", "others", "to try", "unknown")
 _LIKELY = 0.8
 """The chance of passing for which the gain needed is given: four times in five."""
 _LONGEST_REASON = 160
+_RUN_NOISE_UNKNOWN = "This gate does not measure an error that a whole run shares, which could add to the noise."
 _NO_CAUSE = "Nothing public shows what in the batch caused the result."
 
 
@@ -31,6 +32,8 @@ class Defeat:
     changes: list[Change] = field(default_factory=list)
     basis: str = ""
     """What the changes were measured on, as a phrase."""
+    has_run_noise: bool = False
+    """Their errors allow for what all tasks of one run share."""
     margin: list[str] = field(default_factory=list)
     """To follow the shortfalls."""
     batch: list[str] = field(default_factory=list)
@@ -43,9 +46,12 @@ class Defeat:
     def as_data(self) -> dict[str, Any]:
         """One member of the report's `explanations`."""
         changes = with_noise(self.changes)
+        answers = _answers(changes)
+        if not self.has_run_noise and any(each.reading is Reading.BEYOND for each in changes):
+            answers.append(_RUN_NOISE_UNKNOWN)
         notes = {
             "margin": [*(each.sentence() for each in self.shortfalls), *self.margin],
-            "answers": _answers(changes),
+            "answers": answers,
             "batch": self.batch,
             "others": self.others,
             "to try": [*(each.remedy for each in self.shortfalls if each.remedy), *self.to_try],

@@ -77,7 +77,7 @@ class Totals:
     capped: int | None
     tokens: int | None
     kept_tokens: int | None
-    """Those that the derail cuts left in the defeat."""
+    """Those that the derail cuts left in the loss."""
     dropped_groups: int | None
     """Past the caps on a file."""
     silent_groups: int | None
@@ -124,7 +124,7 @@ class Totals:
         return share(self.outside_tokens, self.kept_tokens)
 
     def sentences(self) -> list[str]:
-        """What was trained on, and what was left out."""
+        """What was trained on, what was left out, and what taught nothing."""
         if self.rollouts is None:
             return []
         size = count(self.rollouts, "rollout") + ("" if self.groups is None else f" in {count(self.groups, 'group')}")
@@ -137,6 +137,8 @@ class Totals:
             sentences.append(f"Left out: {'; '.join(left_out)}.")
         elif self.cut_rollouts == 0:
             sentences.append("It reports nothing dropped or cut.")
+        if idle := self._idle():
+            sentences.append(f"Kept, but with no policy gradient: {'; '.join(idle)}.")
         return sentences
 
     def _left_out(self) -> list[str]:
@@ -150,6 +152,11 @@ class Totals:
             if self.tokens and self.kept_tokens is not None and self.kept_tokens < self.tokens:
                 clause += f" ({count(self.tokens - self.kept_tokens, 'token')})"
             clauses.append(clause)
+        return clauses
+
+    def _idle(self) -> list[str]:
+        """These still count in a KL term, and such a group in the number of rows."""
+        clauses = []
         if self.silent_groups:
             clauses.append(f"{count(self.silent_groups, 'group')} with no advantage")
         if self.outside_share:

@@ -104,7 +104,9 @@ def _comparison(features: list[dict[str, Any]], greens: int) -> str:
     if len(outside) <= by_chance:
         return f"It lies outside the range of {them} in {tally}, no more than chance would give."
     named = join_truncated(outside, _FEATURES_NAMED)
-    return f"It lies outside the range of {them} in {tally}, where chance gives about {by_chance:.1f}: {named}."
+    # Even with every GREEN read, a batch like the rest is the most unusual of them one time in nine.
+    caution = f"That may be only chance, which gives up to {by_chance:.1f} on average."
+    return f"It lies outside the range of {them} in {tally}: {named}. {caution}"
 
 
 def _described(feature: dict[str, Any]) -> str:

@@ -61,7 +61,7 @@ def _rollouts_of_file(inputs: "TurnInputs") -> list[Rollout]:
 
 
 def _judged_defeat(records: Records, audit: GateAudit) -> Defeat:
-    defeat = Defeat(f"turn {records.epoch} lost")
+    defeat = Defeat(f"turn {records.epoch} lost", has_run_noise=records.is_of_a_round)
     reason = quoted_reason("; ".join(records.first("reasons") or ()))
     if records.was_not_judged:
         defeat.margin.append(f"It was never judged, so this RED says nothing of the batch. {reason}")

@@ -15,8 +15,8 @@ from replay.publishers.affine_lora.publisher import RoundsPublisher
 from replay.publishers.affine_lora.record import Entry, Round
 from replay.wording import brief, count
 
-_OF_THE_GAIN = ("gain", "z", "field_z", "rival")
-"""The rules that an entry misses by not being good enough."""
+_OF_THE_GAIN = ("gain", "z", "field_z", "rival", "tasks")
+"""The rules that an entry misses by not being good enough, or not being shown to be."""
 _CAPPED_BY = 1e-6
 """As a share: a step that is smaller than its norm before the cap by more than this was scaled down."""
 
