@@ -105,6 +105,9 @@ def test_each_entry_finds_its_question(content, expected):
         ([{"question_id": 10, "question": "Question 1?", "sql": A}], "is for another question"),
         ([{"question_id": 10, "SQL": "SELECT 0", "mine": f"Here: {A}"}], "could be 'SQL' or 'mine'; choose"),
         ([{"question_id": 10, "sql": "SELECT 0", "completion": A}], "could be 'sql' or 'completion'"),
+        ([{"question_id": 10, "SQL": "SELECT 0", "result": {"sql": A}}], "could be 'SQL' or 'result'"),
+        ([{"SQL": "SELECT 0", "messages": [{"role": "assistant", "content": A}]}], "could be 'SQL' or 'messages'"),
+        ([{"question_id": 10, "completion": "SELECT 0", "response": A}], "could be 'response' or 'completion'"),
         ([{"question_id": 10, "pred": A, "prediction": B}], "could be 'pred' or 'prediction'"),
         ([{"question_id": 10, "mine": A}], "give --sql-field one of 'question_id', 'mine'"),
         ([{"prompt": "Question 0? SELECT 0. Question 1?", "sql": B}], r"fits 2 questions of gold \(10, 11\)"),
@@ -150,6 +153,11 @@ FROM_ONE = [replace(each, id=n + 1) for n, each in enumerate(GOLD)]
         ([{"question": f"Frage {n}?", "sql": QUERIES[n]} for n in (2, 0, 1)], GOLD, "paired in file order"),
         ([{"question": f"Question {n}?", "sql": QUERIES[n]} for n in (2, 0, 1)], WITHOUT_IDS, "paired in file order"),
         ([{"question_id": each.id, "SQL": each.sql} for each in GOLD], GOLD, "every prediction is its gold"),
+        ([{"question_id": each.id, "SQL": f"{each.sql} ;"} for each in GOLD], GOLD, "every prediction is its gold"),
+        ("".join(f"{each.sql}\tpets\n" for each in GOLD), GOLD, "every prediction is its gold"),
+        ([{"question_id": 10, "pred_sql": A, "final_sql": B}], GOLD, "other queries in 'final_sql'"),
+        ([{"question_id": 10, "predicted_sqls": [A, B], "best": B}], GOLD, "other queries in 'best'"),
+        ([{"question_id": 10, "pred": A, "raw": f"```sql\n{A};```", "SQL": B, "ground_truth": B}], GOLD, None),
         ([{"question_id": 10, "pred": A, "gold": "SELECT 0", "res": 0}], GOLD, "collapses white space"),
         ("SELECT 1 UNION\nSELECT 2\nSELECT 3\n", GOLD, "line 1 is taken for a query that was cut off"),
         ("SELECT 1\nSure! Here it is:\nSELECT 2\n", GOLD, "1 line not starting as a query, from line 2"),
@@ -159,6 +167,15 @@ def test_an_inference_is_named_and_cannot_ground_an_accusation(content, gold, wa
     system = aligned(content, gold)
     assert (system.doubt is not None) == (warning is not None)
     assert warning is None or warning in " ".join(system.notes)
+
+
+def test_copies_of_the_golds_are_doubted_only_in_a_layout_that_a_gold_has():
+    gold = [Question("pets", f"SELECT {n}", id=n) for n in range(20)]
+    queries = [A, *(each.sql for each in gold[1:])]
+    older_gold = aligned([{"question_id": n, "SQL": sql} for n, sql in enumerate(queries)], gold)
+    official = aligned({n: f"{sql}{SEPARATOR}pets" for n, sql in enumerate(queries)}, gold)
+    assert all("nearly every prediction is its gold" in each.notes[0] for each in (older_gold, official))
+    assert (older_gold.doubt is None, official.doubt is None) == (False, True)
 
 
 def test_a_query_is_never_altered_but_one_that_an_editor_may_have_is_named():

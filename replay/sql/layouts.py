@@ -83,7 +83,7 @@ def _from_lines(text: str, name: str, questions: list[Question] | None) -> Syste
     if questions is None:
         raise InputError(f"--gold is missing, and {name} holds only queries; give dev.json or dev_gold.sql")
     file = query_lines.read(text, name, questions)
-    system = System(name, [], notes=file.notes)
+    system = System(name, [], notes=file.notes, may_be_gold=all(line.db_id for line in file.lines))
     for line in file.lines:
         prediction = unpack(line.text, f"{name}: line {line.number}")
         system.predictions.append(replace(prediction, db_id=line.db_id) if line.db_id else prediction)

@@ -13,11 +13,13 @@ from typing import Any
 from replay.errors import InputError
 from replay.sql.gold import Question
 from replay.sql.lookup import Lookup, single_spaced
-from replay.sql.predictions import Prediction, System
+from replay.sql.predictions import Prediction, System, bare_query
 from replay.wording import brief, count
 
 MAX_KEY_DIGITS = 17
 """A longer key is taken for a name, not for a question's number."""
+NEARLY_ALL = 0.9
+"""A share that allows for a few corrected golds, or for a few missing answers."""
 _KEEP_ONE = "keep one entry for each question, with any candidates as a list under predicted_sqls"
 
 Labels = Sequence[str | None]
@@ -82,9 +84,18 @@ def _merged(rollouts: list[Prediction]) -> Prediction:
 
 def _note_copy_of_gold(system: System, questions: list[Question]) -> None:
     pairs = zip(system.predictions, system.positions, strict=True)
-    if all(prediction.candidates == (questions[position].sql,) for prediction, position in pairs):
-        note = "every prediction is its gold, letter for letter; check that it is the right file and --sql-field"
+    copies = sum(
+        [bare_query(sql or "") for sql in prediction.candidates] == [bare_query(questions[position].sql)]
+        for prediction, position in pairs
+    )
+    if copies <= NEARLY_ALL * len(system.positions):
+        return
+    which = "every prediction" if copies == len(system.positions) else "nearly every prediction"
+    note = f"{which} is its gold, word for word; check that it is the right file and --sql-field"
+    if system.may_be_gold:
         system.infer(note, doubt="other queries than these copies of the golds")
+    else:
+        system.notes.append(note)
 
 
 def _find_each(system: System, lookup: Lookup) -> list[int]:

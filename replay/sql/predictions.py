@@ -51,6 +51,8 @@ class System:
     """The file calls its keys question ids. Other keys may be ids or positions."""
     has_agreed_order: bool = True
     """Files of its layout follow the gold's order. Objects may have been written as workers finished."""
+    may_be_gold: bool = False
+    """A gold file could have the same layout, with its golds where these queries stand."""
     notes: list[str] = field(default_factory=list)
     """Oddities, which become warnings."""
     doubt: str | None = None
@@ -73,6 +75,11 @@ def unpack(value: Any, where: str) -> Prediction:
     if len(rest) > 1 or has_lost_its_tabs:
         raise InputError(f"{where} has a damaged or repeated separator; write SQL, {SEPARATOR!r} and the database id")
     return Prediction(where, candidates=(sql,), db_id=rest[0].strip() if rest else None)
+
+
+def bare_query(text: str) -> str:
+    """A query as it is compared with another, without its spacing, last semicolon and database id."""
+    return " ".join(text.partition(SEPARATOR)[0].split()).rstrip("; ")
 
 
 def own_gold(system: System) -> list[Question]:

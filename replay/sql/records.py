@@ -6,14 +6,14 @@ prediction, the user must choose: grading the gold against itself would score 10
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from replay.errors import InputError
 from replay.sql import completions, query_lines
 from replay.sql.gold import required_text, text_or_none
-from replay.sql.predictions import Logged, Prediction, System, unpack
+from replay.sql.predictions import Logged, Prediction, System, bare_query, unpack
 from replay.store.files import plain_name
 from replay.wording import brief, count, join_truncated
 
@@ -39,9 +39,11 @@ _KEYS = (_ID, "sample_id", "id", "qid", "idx", "index")
 _ROLLOUT_KEYS = (_ID, "sample_id")
 """In a trainer's log, the others may as well number the rollouts."""
 _PROMPT = ("prompt", "messages")
+_ADVANTAGE = ("advantage", "advantages")
 _REWARD = ("reward_fn", "total_reward", "reward")
 """FINER-SQL's function, after which TRL names the column, and then the usual names of a total."""
-_NEVER_THE_PREDICTION = (*_GOLD, *_PROMPT, _COMPLETION, "question", "evidence")
+_NEVER_THE_PREDICTION = (*_GOLD, *_PROMPT, _COMPLETION, "full_completions", "question", "evidence")
+_NAMED_AS_GOLD = re.compile(r"gold|truth|^gt|reference|target|label")
 _NAMES_SHOWN = 12
 MAX_LOGGED = 1e15
 """Far beyond any step or reward. It keeps out NaN and infinity, and their sums finite."""
@@ -74,7 +76,7 @@ def read(
     """The objects of a file, each after its place there. `keys` are those that it files them under."""
     records = [record for _, record in entries]
     names = list(dict.fromkeys(field for record in records for field in record))
-    is_log = bool(_among(names, ("advantage", "advantages")))
+    is_log = bool(_among(names, _ADVANTAGE))
     sql_field = _chosen_field(names, sql_fields, name) if sql_fields else _usual_field(names, records, name)
     fields = _Fields(
         sql=sql_field,
@@ -90,6 +92,7 @@ def read(
     has_candidates = bool(_among([sql_field], [_CANDIDATES]))
     system = System(name, [], is_sampled=is_log or has_candidates, is_log=is_log, has_agreed_order=has_candidates)
     system.keys_are_ids = fields.key is not None and bool(_among([fields.key], [_ID]))
+    system.may_be_gold = bool(_among([sql_field], (*_EITHER, _COMPLETION)))
     for place, (where, record) in enumerate(entries):
         answer = _candidates(record, sql_field, where) if has_candidates else _one_query(record, fields, where)
         prediction = _labelled(answer, record, fields)
@@ -99,6 +102,9 @@ def read(
             prediction = replace(prediction, logged=(_logged(record, fields),) * len(prediction.candidates))
         system.predictions.append(prediction)
     _note_inferences(system, fields, names)
+    if not sql_fields and (rivals := _fields_with_other_queries(names, records, sql_field)):
+        note = f"{sql_field!r} is graded, but there are other queries in {_listed(rivals)}; choose with --sql-field"
+        system.infer(note, doubt=f"the queries in {_listed(rivals, ' or ')}")
     return system
 
 
@@ -153,9 +159,10 @@ def _usual_field(names: list[str], records: list[Record], file_name: str) -> str
     if not choices:
         choices = _among(names, _EITHER)
         completion = _first(names, [_COMPLETION], file_name)
-        if choices:
-            others = [field for field in names if field not in choices and not _among([field], _NEVER_THE_PREDICTION)]
-            choices += [field for field in others if any(_holds_a_query(record.get(field)) for record in records)]
+        # A completion is a gold in a set for fine-tuning, but never in a log of rollouts.
+        if choices or (completion and not _among(names, _ADVANTAGE)):
+            others = [field for field in names if field not in choices]
+            choices += [field for field in others if _may_hold_the_prediction(field, records)]
         if completion and not (choices and all(_repeats(record, choices[0], completion) for record in records)):
             choices.append(completion)
     if not choices:
@@ -165,9 +172,38 @@ def _usual_field(names: list[str], records: list[Record], file_name: str) -> str
     return choices[0]
 
 
-def _holds_a_query(value: Any) -> bool:
-    texts = value if isinstance(value, list) else [value]
-    return any(isinstance(text, str) and query_lines.mentions_a_query(text) for text in texts)
+def _texts_in(value: Any) -> Iterator[str]:
+    """Every string of a value, however deep it lies."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list | dict):
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(member)
+
+
+def _may_hold_the_prediction(field: str, records: list[Record]) -> bool:
+    """Whether a query stands anywhere in a field or, if it is a conversation, in a reply that ends it."""
+    values = [record.get(field) for record in records]
+    if _among([field], _PROMPT):
+        values = [completions.text_of(value[-1:], "assistant") for value in values if isinstance(value, list)]
+    elif _among([field], _NEVER_THE_PREDICTION):
+        return False
+    return any(map(query_lines.mentions_a_query, _texts_in(values)))
+
+
+def _fields_with_other_queries(names: list[str], records: list[Record], sql_field: str) -> list[str]:
+    """A pipeline may keep a draft under a usual name, and its final query under one of its own."""
+    known = _among(names, (sql_field, *_EITHER, *_NEVER_THE_PREDICTION))
+    others = [field for field in names if field not in known and not _NAMED_AS_GOLD.search(_plain(field))]
+    return [field for field in others if any(_is_another_query(record, field, sql_field) for record in records)]
+
+
+def _is_another_query(record: Record, field: str, sql_field: str) -> bool:
+    text = record.get(field)
+    if not isinstance(text, str) or not query_lines.is_surely_a_query(text):
+        return False
+    graded = text_or_none(record.get(sql_field))
+    return graded is None or bare_query(completions.query_in(text)) != bare_query(completions.query_in(graded))
 
 
 def _repeats(record: Record, field: str, completion: str) -> bool:
