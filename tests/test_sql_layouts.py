@@ -74,6 +74,8 @@ def test_each_layout_saved_in_any_ordinary_way_reads_the_same(saved_as, text, ex
         ([{"prompt": f"Q: Question {n}?", "sql": QUERIES[n]} for n in (2, 0, 1)], WHOLE),
         ([{"db_id": "pets", "gold_sql": f"SELECT {n}", "pred": QUERIES[n]} for n in (2, 0, 1)], WHOLE),
         ([{"question_id": 10, "sql": A, "completion": f"So: {A}"}], {0: A}),
+        ([{"id": place, "qid": 10 + n, "sql": QUERIES[n]} for place, n in enumerate((2, 0, 1))], WHOLE),
+        ([["select the pets", f"{sql}{SEPARATOR}pets"] for sql in QUERIES], WHOLE),
     ],
 )
 def test_each_entry_finds_its_question(content, expected):
@@ -88,6 +90,7 @@ def test_each_entry_finds_its_question(content, expected):
         ([], "holds no prediction"),
         ([A, {"sql": B}, C], r"\[1\] is an object, but the first"),
         ([[A, B], [A, B], [A, C]], r"\[0\] starts with a query"),
+        ([[f"{A}{SEPARATOR}pets"] * 2] * 3, r"\[0\] starts with a query"),
         ([[A, B, C]], "is a list of 3"),
         (lines(*by_id(10, 10, 12)), "line 2 repeats the id '10'"),
         ([{"id": key, "sql": A} for key in (0, 1, 1)], r"\[2\] repeats the id '1'"),
@@ -139,6 +142,7 @@ def test_a_chosen_field_is_read_and_a_misspelt_one_refused():
 
 FROM_ZERO = [replace(each, id=n) for n, each in enumerate(GOLD)]
 FROM_ONE = [replace(each, id=n + 1) for n, each in enumerate(GOLD)]
+TWO_DATABASES = [Question("pets" if n < 10 else "zoo", "SELECT 1", id=n) for n in range(30)]
 
 
 @pytest.mark.parametrize(
@@ -149,6 +153,13 @@ FROM_ONE = [replace(each, id=n + 1) for n, each in enumerate(GOLD)]
         ({"0": A, "2": C}, FROM_ZERO, None),
         ({"0": A, "1": B}, FROM_ZERO, "could also be positions"),
         ({"2": B}, FROM_ONE, "could also be positions"),
+        ({n: A for n in range(1, 21) if n != 7}, TWO_DATABASES, "could also be positions"),
+        ({each.id: f"{A}{SEPARATOR}{each.db_id}" for each in TWO_DATABASES[:20]}, TWO_DATABASES, None),
+        ([{"question_id": n, "sql": A} for n in (5, 70, 800)], WITHOUT_IDS, "have gaps, so they are paired in file"),
+        ([each | {"question": "Of another split?"} for each in by_id(10, 11, 12)], GOLD, "are not those of gold"),
+        ([{"question_id": 10, "question": "Question 0? Evidence.", "sql": A}], GOLD, None),
+        ("SELECT 5\nSELECT 6\n\n", GOLD, "may be padding"),
+        ("SELECT 5\n\nSELECT 6\n\n", GOLD, None),
         ([{"q_no": n, "sql": QUERIES[n]} for n in (2, 0, 1)], GOLD, "paired in file order"),
         ([{"question": f"Frage {n}?", "sql": QUERIES[n]} for n in (2, 0, 1)], GOLD, "paired in file order"),
         ([{"question": f"Question {n}?", "sql": QUERIES[n]} for n in (2, 0, 1)], WITHOUT_IDS, "paired in file order"),

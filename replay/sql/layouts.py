@@ -16,7 +16,7 @@ from replay import jsontext
 from replay.errors import InputError
 from replay.sql import parquet, query_lines, records
 from replay.sql.gold import Question, split_lines, text_or_none
-from replay.sql.predictions import System, unpack
+from replay.sql.predictions import SEPARATOR, System, unpack
 from replay.wording import brief, count
 
 _WHOLE_ENTRY = re.compile(r'\{.*\}|\[\s*["\d].*\]')
@@ -102,7 +102,7 @@ def _from_json(data: Any, name: str, sql_fields: Sequence[str]) -> System:
     if entries and all(isinstance(value, dict) for value in data.values()):
         return records.read(entries, name, sql_fields, keys=list(data))
     predictions = [replace(unpack(value, where), key=key) for key, (where, value) in zip(data, entries, strict=True)]
-    system = System(name, predictions)
+    system = System(name, predictions, is_standard=True)
     bare = sum(each.db_id is None and each.candidates != (None,) for each in predictions)
     if bare:
         system.notes.append(f"{count(bare, 'prediction')} without the separator, and read whole as SQL")
@@ -135,17 +135,19 @@ def _from_pairs(entries: Entries, name: str) -> System:
     """Each query follows its question's text or number."""
     predictions = []
     for where, (label, value) in entries:
-        if isinstance(label, str) and query_lines.is_surely_a_query(label):
+        prediction = unpack(value, where)
+        # In FINER-SQL's own layout only the query is packed, so a question may open as a query does.
+        is_finers = prediction.db_id is not None and SEPARATOR not in str(label)
+        if isinstance(label, str) and query_lines.is_surely_a_query(label) and not is_finers:
             raise InputError(
                 f"{where} starts with a query; write [question, query], or an object with a list of predicted_sqls"
             )
         is_number = type(label) is int or (isinstance(label, str) and label.isdecimal())
-        prediction = unpack(value, where)
         if is_number:
             predictions.append(replace(prediction, key=str(label)))
         else:
             predictions.append(replace(prediction, question=text_or_none(label)))
-    return System(name, predictions)
+    return System(name, predictions, is_standard=True)
 
 
 def _with_oddities(system: System) -> System:

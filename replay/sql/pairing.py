@@ -42,6 +42,7 @@ def align(system: System, questions: list[Question], gold_name: str) -> None:
         by_position.setdefault(position, []).append(prediction)
     system.positions = sorted(by_position)
     system.predictions = [_merged(by_position[position]) for position in system.positions]
+    _note_foreign_questions(system, lookup)
     _note_copy_of_gold(system, questions)
 
 
@@ -80,6 +81,17 @@ def _merged(rollouts: list[Prediction]) -> Prediction:
         completions=tuple(text for each in rollouts for text in each.completions),
         logged=tuple(logged for each in rollouts for logged in each.logged),
     )
+
+
+def _note_foreign_questions(system: System, lookup: Lookup) -> None:
+    """Another split has the same ids. A few questions may be reworded, and any may have its evidence added."""
+    if system.is_standard and len(system.positions) == len(lookup.questions):
+        return  # Its author's evaluator pairs by order, whatever the texts.
+    stated = [single_spaced(each.question) for each in system.predictions]
+    expected = [lookup.texts[position] for position in system.positions]
+    are_same = [text in own for own, text in zip(stated, expected, strict=True) if own and text]
+    if 2 * sum(are_same) < len(are_same):
+        system.infer(f"most of its questions are not those of {lookup.gold_name}; check that it is the right gold")
 
 
 def _note_copy_of_gold(system: System, questions: list[Question]) -> None:
@@ -127,9 +139,13 @@ def _could_be_positions(system: System, lookup: Lookup, positions: list[int]) ->
     if not all(map(_is_number, keys)):
         return False
     numbers = [int(str(key)) for key in keys]
-    distinct = len(set(numbers))
-    count_from_start = min(numbers) <= 1 and max(numbers) - min(numbers) + 1 == distinct
-    return count_from_start or (max(numbers) < len(lookup.questions) and numbers != positions)
+    first = min(1, *numbers)
+    count_from_start = len(set(numbers)) >= NEARLY_ALL * (max(numbers) - first + 1)
+    # Each is held to its question's database, so a shift would show where one ends and the next begins.
+    names_databases = len({each.db_id for each in system.predictions} - {None}) > 1
+    if count_from_start:
+        return not names_databases
+    return max(numbers) < len(lookup.questions) and numbers != positions
 
 
 def _positions_in_subset(system: System, lookup: Lookup) -> list[int]:
@@ -201,6 +217,8 @@ def _positions_by_key_number(system: System, keys: Labels, gold_ids: Labels) -> 
         system.infer("its keys are not numbers, so they are paired in file order")
         return file_order
     if numbers == sorted(numbers):
+        if not are_consecutive and not system.has_agreed_order:
+            system.infer("its ids are not the gold's and have gaps, so they are paired in file order")
         return file_order
     if not are_consecutive:
         raise InputError(

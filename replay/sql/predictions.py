@@ -51,6 +51,8 @@ class System:
     """The file calls its keys question ids. Other keys may be ids or positions."""
     has_agreed_order: bool = True
     """Files of its layout follow the gold's order. Objects may have been written as workers finished."""
+    is_standard: bool = False
+    """BIRD's or FINER-SQL's own evaluator reads its layout, so we know how its author graded it."""
     may_be_gold: bool = False
     """A gold file could have the same layout, with its golds where these queries stand."""
     notes: list[str] = field(default_factory=list)

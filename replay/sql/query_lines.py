@@ -89,6 +89,8 @@ def read(text: str, name: str, questions: list[Question]) -> QueryLines:
         guesses.append("has a query for each question, so its blank lines are taken for spacing")
     if blank:
         notes.append(f"{count(len(blank), 'blank line')} taken for no answer, from line {blank[0]}")
+    if blank and blank[-1] == lines[-1].number:
+        guesses.append("its last line is blank, and may be padding that hides a line lost further up")
     if odd:
         guesses.append(f"{count(len(odd), 'line')} not starting as a query, from line {odd[0]}")
     if open_ends:

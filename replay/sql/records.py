@@ -35,7 +35,7 @@ _EITHER = ("sql", "query")
 """These name a gold as often as a prediction."""
 _GOLD = ("ground_truth_sql", "groundtruth_sqls", "gold_sql", "gt_sql", "gold")
 _ID = "question_id"
-_KEYS = (_ID, "sample_id", "id", "qid", "idx", "index")
+_KEYS = (_ID, "sample_id", "qid", "id", "idx", "index")
 _ROLLOUT_KEYS = (_ID, "sample_id")
 """In a trainer's log, the others may as well number the rollouts."""
 _PROMPT = ("prompt", "messages")
@@ -92,6 +92,7 @@ def read(
     has_candidates = bool(_among([sql_field], [_CANDIDATES]))
     system = System(name, [], is_sampled=is_log or has_candidates, is_log=is_log, has_agreed_order=has_candidates)
     system.keys_are_ids = fields.key is not None and bool(_among([fields.key], [_ID]))
+    system.is_standard = has_candidates
     system.may_be_gold = bool(_among([sql_field], (*_EITHER, _COMPLETION)))
     for place, (where, record) in enumerate(entries):
         answer = _candidates(record, sql_field, where) if has_candidates else _one_query(record, fields, where)
