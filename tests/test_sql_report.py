@@ -11,6 +11,7 @@ import pytest
 from replay.paired import holm_adjusted, wilson_interval
 from replay.sql.differences import difference_of
 from replay.sql.labels import short_labels
+from replay.sql.predictions import SEPARATOR
 from replay.sql.sandbox import QueryResult
 from simulator.sql import GOLDS, make_database, questions, reasoned, write_completions
 
@@ -138,10 +139,49 @@ def test_a_subset_never_reads_as_the_whole_set(verify):
 
 @pytest.mark.parametrize(
     ("flags", "code"),
-    [(["50"], 3), (["100"], 3), (["50", "--subset"], 0), (["100", "--subset"], 1), (["25", "--subset"], 3)],
+    [
+        (["50"], 3),
+        (["75"], 3),
+        (["0.5"], 3),
+        (["76"], 1),
+        (["24"], 1),
+        (["50", "--subset"], 0),
+        (["100", "--subset"], 1),
+        (["25", "--subset"], 3),
+    ],
 )
-def test_a_subset_tests_only_a_claim_about_itself(verify, flags, code):
+def test_a_subset_confirms_only_a_claim_about_itself(verify, flags, code):
     assert verify({"mine.json": {"10": "SELECT 1", "11": "SELECT 5"}}, "--claimed", *flags).code == code
+
+
+def test_a_subset_rules_out_no_claim_that_something_innocent_explains(verify):
+    assert verify({"mine.json": {"10": "SELECT f(1)", "11": "SELECT 5"}}, "--claimed", 100).code == 3
+
+
+def test_wrapped_queries_accuse_only_where_the_authors_evaluator_is_known(verify):
+    queries = [
+        "```sql\nSELECT 0\n```",
+        "<think>So.</think>SELECT 1",
+        "SELECT\\n2",
+        "SELECT 3 LIMIT 1\tpets",
+        "SELECT 9",
+    ]
+    packed = {n: f"{sql}{SEPARATOR}pets" for n, sql in enumerate(queries)}
+    runs = [(queries, 80), (queries, 100), (packed, 80)]
+    ran = [verify({"mine": content}, "--claimed", claim, "--json", gold=MANY[:5]) for content, claim in runs]
+    assert [each.code for each in ran] == [3, 1, 1]
+    assert "1 prediction with a line break or a tab spelt" in ran[0].check("sql.inputs")["detail"]
+
+
+def test_a_log_does_not_contradict_a_claim_about_its_last_step(verify):
+    steps = [["SELECT 9", "SELECT 1 + 0"], ["SELECT 9", "SELECT 8"], ["SELECT 0 + 0", "SELECT 8"]]
+    log = [
+        {"question_id": 10 + n, "sql": sql, "step": step, "advantage": 0}
+        for step, queries in enumerate(steps)
+        for n, sql in enumerate(queries)
+    ]
+    ran = verify({"log": log}, "--claimed", "50.0", "--json", gold=MANY[:2])
+    assert (ran.code, "may rest on one step" in ran.check("sql.claimed")["detail"]) == (3, True)
 
 
 def test_systems_are_ranked_with_intervals_and_corrected_pairwise_tests(verify, tmp_path):

@@ -5,7 +5,7 @@ from typing import Any
 
 from replay.errors import InputError
 from replay.findings import Findings, check
-from replay.sql import query_text, versions
+from replay.sql import completions, query_text, versions
 from replay.sql.judge import Grade
 from replay.sql.predictions import System
 from replay.sql.sandbox import OUT_OF_RESOURCES
@@ -22,17 +22,21 @@ _ANOTHER_SQLITE = f"another SQLite than our {versions.OUR_NAME}"
 class _Claim:
     """A claimed percentage, which is as precise as the decimals it was written with."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, graded_share: float = 1.0) -> None:
+        self.graded_share = graded_share
+        """Of the questions that the claim is about. The others may have gone either way."""
         number = text.rstrip("%")
         self.value = float(number)
         self.decimals = len(number.partition(".")[2])
         self.last_place = 10.0**-self.decimals
 
     def fits(self, percent: float) -> bool:
-        """Whether the claim is this percentage rounded or, if it has decimals, cut short."""
+        """Whether this percentage of the graded questions allows the claim, rounded or, with decimals, cut short."""
+        low = percent * self.graded_share
+        high = low + 100 * (1 - self.graded_share)
         least_excess = -self.last_place / 2 - FLOAT_SLACK
         most_excess = self.last_place - FLOAT_SLACK if self.decimals else self.last_place / 2
-        return least_excess <= percent - self.value <= most_excess
+        return least_excess <= high - self.value and low - self.value <= most_excess
 
     def is_fraction(self, share: float) -> bool:
         """Whether the claim is this share of 1, written without the factor of 100."""
@@ -57,12 +61,17 @@ def check_claimed(
     score = f"{correct:,} of {len(graded):,}"
     if subset := section["subset"]:
         answered = f"{subset['answered']:,} of the gold's {count(subset['of'], 'question')}"
-        if not is_about_subset:
-            raise CannotRunError(
-                f"the file answers only {answered}, so it cannot test a claim about them all; "
-                "if the claim is about these alone, add --subset"
-            )
         score += f", on a subset of {answered}"
+        if not is_about_subset:
+            if not _is_ruled_out_by_subset(claimed, graded, section, system):
+                raise CannotRunError(
+                    f"the file answers only {answered}, so it cannot confirm a claim about them all; "
+                    "if the claim is about these alone, add --subset"
+                )
+            low, high = subset["whole_set_accuracy"]
+            gap = f"execution accuracy expected {claimed} as claimed, found {low:.2f} to {high:.2f}"
+            found.note(Basis.RECORD, f"{gap}, however the unanswered questions went ({score})")
+            return score
     if not claim.fits(section["accuracy"]):
         gap = f"execution accuracy expected {claimed} as claimed, found {section['accuracy']:.2f} ({score})"
         if claim.is_fraction(correct / len(graded)):
@@ -77,11 +86,22 @@ def check_claimed(
     return f"the claimed {claimed} is our score ({score})"
 
 
+def _is_ruled_out_by_subset(
+    claimed: str, graded: list[GradedQuestion], section: dict[str, Any], system: System
+) -> bool:
+    """Whether no answers to the other questions could give the claim. Leaving one out must not excuse any score."""
+    claim = _Claim(claimed, graded_share=len(graded) / section["subset"]["of"])
+    may_be_a_fraction = claim.value <= 1
+    if may_be_a_fraction or claim.fits(section["accuracy"]):
+        return False
+    return _innocent_explanation(claim, graded, section, system) is None
+
+
 def _innocent_explanation(
     claim: _Claim, graded: list[GradedQuestion], section: dict[str, Any], system: System
 ) -> str | None:
     """How an honest author could have come to a claim that is not our accuracy, if at all."""
-    fitting = [name for name, figure in _other_figures(section).items() if claim.fits(figure)]
+    fitting = [name for name, figure in _other_figures(section, claim).items() if claim.fits(figure)]
     if fitting:
         return f"the claim fits {' and '.join(fitting)} instead"
 
@@ -90,6 +110,8 @@ def _innocent_explanation(
     needs_of_correct: Counter[versions.Version] = Counter()
     for each in graded:
         cause = _cause_of_doubt(each)
+        if cause is None and not system.is_standard and _is_wrapped(each):
+            cause = "fences, tags or escapes that the author's own evaluator may remove"
         if cause is None and each.question.db_id not in working_databases:
             cause = "a database on which no gold runs"
         if cause:
@@ -113,7 +135,17 @@ def _innocent_explanation(
 
     if system.doubt:
         return f"the claim may rest on {system.doubt}"
+    if system.is_log:
+        return "the claim may rest on one step or on an evaluation, and not on a vote of all the logged rollouts"
     return None
+
+
+def _is_wrapped(graded: GradedQuestion) -> bool:
+    """Whether the prediction failed, and holds what is no part of a query."""
+    if graded.grade.status != "error":
+        return False
+    ends_in_db_id = graded.sql.rstrip().endswith(f"\t{graded.question.db_id}")
+    return ends_in_db_id or completions.has_markup(graded.sql) or query_text.has_escapes(graded.sql)
 
 
 def _cause_of_doubt(graded: GradedQuestion) -> str | None:
@@ -167,10 +199,10 @@ def _vote_is_open(graded: GradedQuestion) -> bool:
     return unsure > 0 and unsure + max(votes.values(), default=0) >= winning_votes
 
 
-def _other_figures(section: dict[str, Any]) -> dict[str, float]:
+def _other_figures(section: dict[str, Any], claim: _Claim) -> dict[str, float]:
     """The report's other percentages, which an author might have called the accuracy."""
     figures = {"the Soft-F1": section["soft_f1"]}
-    if section["subset"]:
+    if section["subset"] and claim.graded_share == 1:
         figures["the whole set's accuracy with the other questions wrong"] = section["subset"]["whole_set_accuracy"][0]
     if "rollouts" in section:
         figures["the share of rollouts that are correct"] = section["rollouts"]["accuracy"]

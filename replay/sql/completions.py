@@ -22,6 +22,11 @@ def text_of(value: Any, role: str) -> str | None:
     return contents[-1] if isinstance(contents[-1], str) else None
 
 
+def has_markup(text: str) -> bool:
+    """Whether text still has the fence, the reasoning or the answer tags of a completion."""
+    return any(mark in text for mark in ("```", "</think>", *(f"<{tag}>" for tag in _ANSWER_TAGS)))
+
+
 def query_in(completion: str) -> str:
     """What follows the reasoning: within its last answer tags and its last fence, if it has them."""
     answer = completion.rpartition("</think>")[2]

@@ -14,7 +14,7 @@ from typing import Any
 
 from replay import jsontext
 from replay.errors import InputError
-from replay.sql import parquet, query_lines, records
+from replay.sql import parquet, query_lines, query_text, records
 from replay.sql.gold import Question, split_lines, text_or_none
 from replay.sql.predictions import SEPARATOR, System, unpack
 from replay.wording import brief, count
@@ -160,6 +160,9 @@ def _with_oddities(system: System) -> System:
     oddities = {
         "not text, and scored as blank": len(candidates) - len(texts),
         "fenced in ```, which the official evaluator does not strip": sum("```" in sql for sql in texts),
+        "with a line break or a tab spelt with a backslash, which SQLite does not read": sum(
+            "\\" in sql and query_text.has_escapes(sql) for sql in texts
+        ),
         "with a no-break space, which SQLite does not take for a space": sum("\xa0" in sql for sql in texts),
         "with accents as separate characters, which SQLite does not take for the joined ones": sum(
             not unicodedata.is_normalized("NFC", sql) for sql in texts

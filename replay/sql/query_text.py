@@ -21,6 +21,7 @@ _CLOCK = re.compile(
     r"|\bstrftime\s*\(\s*'[^']*'\s*\)",
     re.IGNORECASE,
 )
+_ESCAPE = re.compile(r"\\[nrt]")
 _SUM = re.compile(r"\b(sum|avg|total)\s*\(", re.IGNORECASE)
 _LIMIT = re.compile(r"[()]|\blimit\b", re.IGNORECASE)
 _ORDER_BY = re.compile(r"[()]|\border\s+by\b", re.IGNORECASE)
@@ -34,6 +35,11 @@ def code_of(sql: str) -> str:
 def reads_the_clock(sql: str) -> bool:
     """Whether the query uses the present date or time, or `random()`."""
     return _CLOCK.search(sql) is not None
+
+
+def has_escapes(sql: str) -> bool:
+    """Whether a line break or a tab is spelt with a backslash, as one does to keep a query on one line."""
+    return _ESCAPE.search(code_of(sql)) is not None
 
 
 def adds_up(sql: str) -> bool:
