@@ -265,6 +265,7 @@ def test_databases_may_lie_in_several_folders_unless_two_copies_differ(verify, t
     gold = [*questions([GOLDS[1]]), {"db_id": "zoo", "SQL": GOLDS[1]}]
     make_database(tmp_path / "more", "zoo")
     copy = make_database(tmp_path / "more/train_databases")
+    (tmp_path / "more/pets.sqlite").touch()
     files, flags = {"mine": ["SELECT 5"] * 2}, ("--databases", tmp_path / "more", "--json")
     assert verify(files, *flags, gold=gold).report["sql"]["correct"] == [1, 1]
     copy.write_bytes(copy.read_bytes().replace(b"Ada", b"Eve"))

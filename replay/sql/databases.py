@@ -48,7 +48,8 @@ class DatabaseFolders:
         if (root / db_id / file_name).is_file():
             return [root / db_id / file_name]
         paths = [folder / db_id / file_name for folder in self._inner[root]]
-        return [path for path in (*paths, root / file_name) if path.is_file()]
+        # A loose file comes last: connecting to a wrong path leaves an empty one.
+        return list(filter(Path.is_file, paths)) or list(filter(Path.is_file, [root / file_name]))
 
 
 def _require_whole_database(path: Path) -> None:
