@@ -127,6 +127,11 @@ def test_a_huge_difference_is_counted_whole_and_kept_small():
     assert len(json.dumps(side.first_unmatched)) < 10**4
 
 
+def test_a_wide_result_is_not_searched_for_a_cause():
+    rows = [tuple(range(n, n + 2000)) for n in range(30)]
+    assert difference_of(result(*rows), result(*(row[::-1] for row in rows))).text.endswith("missing, 30 extra")
+
+
 def test_a_subset_never_reads_as_the_whole_set(verify):
     gold = [*questions(GOLDS[:3]), {"question_id": 13, "db_id": "absent", "SQL": "SELECT 1"}]
     ran = verify({"mine.json": {"11": "SELECT 5", "10": "SELECT 1"}}, "--json", gold=gold)

@@ -12,7 +12,7 @@ from replay.wording import brief, count
 ROWS_KEPT = 10
 COLUMNS_KEPT = 12
 CELL_LENGTH = 80
-MAX_ROWS_SEARCHED = 10_000
+MAX_CELLS_SEARCHED = 50_000
 """Larger results are counted, but not searched for the cause of their difference."""
 
 
@@ -80,7 +80,7 @@ def _cause(predicted: QueryResult, gold: QueryResult) -> str | None:
         return None
     if len(predicted.columns) != len(gold.columns):
         return f"{count(len(predicted.columns), 'column')} for the gold's {len(gold.columns)}"
-    if len(predicted.rows) != len(gold.rows) or len(gold.rows) > MAX_ROWS_SEARCHED:
+    if len(predicted.rows) != len(gold.rows) or len(gold.rows) * len(gold.columns) > MAX_CELLS_SEARCHED:
         return None
     if _unordered(predicted) == _unordered(gold):
         return "the same values, in other columns"
