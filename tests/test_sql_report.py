@@ -161,6 +161,7 @@ def test_a_subset_confirms_only_a_claim_about_itself(verify, flags, code):
 
 def test_a_subset_rules_out_no_claim_that_something_innocent_explains(verify):
     assert verify({"mine.json": {"10": "SELECT f(1)", "11": "SELECT 5"}}, "--claimed", 100).code == 3
+    assert verify({"mine.json": {"10": f"```sql\n{GOLDS[0]}\n```", "11": "SELECT 5"}}, "--claimed", 100).code == 3
 
 
 def test_wrapped_queries_accuse_only_where_the_authors_evaluator_is_known(verify):

@@ -35,6 +35,7 @@ def align(system: System, questions: list[Question], gold_name: str) -> None:
         positions = _positions_in_whole(system, lookup)
     else:
         positions = _positions_in_subset(system, lookup)
+        system.is_standard = False  # Neither evaluator reads a subset.
 
     by_position: dict[int, list[Prediction]] = {}
     for position, prediction in zip(positions, system.predictions, strict=True):
@@ -85,7 +86,7 @@ def _merged(rollouts: list[Prediction]) -> Prediction:
 
 def _note_foreign_questions(system: System, lookup: Lookup) -> None:
     """Another split has the same ids. A few questions may be reworded, and any may have its evidence added."""
-    if system.is_standard and len(system.positions) == len(lookup.questions):
+    if system.is_standard:
         return  # Its author's evaluator pairs by order, whatever the texts.
     stated = [single_spaced(each.question) for each in system.predictions]
     expected = [lookup.texts[position] for position in system.positions]
