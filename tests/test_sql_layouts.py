@@ -74,6 +74,8 @@ def test_each_layout_saved_in_any_ordinary_way_reads_the_same(saved_as, text, ex
         ([{"prompt": f"Q: Question {n}?", "sql": QUERIES[n]} for n in (2, 0, 1)], WHOLE),
         ([{"db_id": "pets", "gold_sql": f"SELECT {n}", "pred": QUERIES[n]} for n in (2, 0, 1)], WHOLE),
         ([{"question_id": 10, "sql": A, "completion": f"So: {A}"}], {0: A}),
+        ([{"id": place, "qid": 10 + n, "sql": QUERIES[n]} for place, n in enumerate((2, 0, 1))], WHOLE),
+        ([["select the pets", f"{sql}{SEPARATOR}pets"] for sql in QUERIES], WHOLE),
     ],
 )
 def test_each_entry_finds_its_question(content, expected):
@@ -88,6 +90,7 @@ def test_each_entry_finds_its_question(content, expected):
         ([], "holds no prediction"),
         ([A, {"sql": B}, C], r"\[1\] is an object, but the first"),
         ([[A, B], [A, B], [A, C]], r"\[0\] starts with a query"),
+        ([[f"{A}{SEPARATOR}pets"] * 2] * 3, r"\[0\] starts with a query"),
         ([[A, B, C]], "is a list of 3"),
         (lines(*by_id(10, 10, 12)), "line 2 repeats the id '10'"),
         ([{"id": key, "sql": A} for key in (0, 1, 1)], r"\[2\] repeats the id '1'"),
@@ -105,6 +108,9 @@ def test_each_entry_finds_its_question(content, expected):
         ([{"question_id": 10, "question": "Question 1?", "sql": A}], "is for another question"),
         ([{"question_id": 10, "SQL": "SELECT 0", "mine": f"Here: {A}"}], "could be 'SQL' or 'mine'; choose"),
         ([{"question_id": 10, "sql": "SELECT 0", "completion": A}], "could be 'sql' or 'completion'"),
+        ([{"question_id": 10, "SQL": "SELECT 0", "result": {"sql": A}}], "could be 'SQL' or 'result'"),
+        ([{"SQL": "SELECT 0", "messages": [{"role": "assistant", "content": A}]}], "could be 'SQL' or 'messages'"),
+        ([{"question_id": 10, "completion": "SELECT 0", "response": A}], "could be 'response' or 'completion'"),
         ([{"question_id": 10, "pred": A, "prediction": B}], "could be 'pred' or 'prediction'"),
         ([{"question_id": 10, "mine": A}], "give --sql-field one of 'question_id', 'mine'"),
         ([{"prompt": "Question 0? SELECT 0. Question 1?", "sql": B}], r"fits 2 questions of gold \(10, 11\)"),
@@ -136,6 +142,7 @@ def test_a_chosen_field_is_read_and_a_misspelt_one_refused():
 
 FROM_ZERO = [replace(each, id=n) for n, each in enumerate(GOLD)]
 FROM_ONE = [replace(each, id=n + 1) for n, each in enumerate(GOLD)]
+TWO_DATABASES = [Question("pets" if n < 10 else "zoo", "SELECT 1", id=n) for n in range(30)]
 
 
 @pytest.mark.parametrize(
@@ -146,10 +153,22 @@ FROM_ONE = [replace(each, id=n + 1) for n, each in enumerate(GOLD)]
         ({"0": A, "2": C}, FROM_ZERO, None),
         ({"0": A, "1": B}, FROM_ZERO, "could also be positions"),
         ({"2": B}, FROM_ONE, "could also be positions"),
+        ({n: A for n in range(1, 21) if n != 7}, TWO_DATABASES, "could also be positions"),
+        ({each.id: f"{A}{SEPARATOR}{each.db_id}" for each in TWO_DATABASES[:20]}, TWO_DATABASES, None),
+        ([{"question_id": n, "sql": A} for n in (5, 70, 800)], WITHOUT_IDS, "have gaps, so they are paired in file"),
+        ([each | {"question": "Of another split?"} for each in by_id(10, 11, 12)], GOLD, "are not those of gold"),
+        ([{"question_id": 10, "question": "Question 0? Evidence.", "sql": A}], GOLD, None),
+        ("SELECT 5\nSELECT 6\n\n", GOLD, "may be padding"),
+        ("SELECT 5\n\nSELECT 6\n\n", GOLD, None),
         ([{"q_no": n, "sql": QUERIES[n]} for n in (2, 0, 1)], GOLD, "paired in file order"),
         ([{"question": f"Frage {n}?", "sql": QUERIES[n]} for n in (2, 0, 1)], GOLD, "paired in file order"),
         ([{"question": f"Question {n}?", "sql": QUERIES[n]} for n in (2, 0, 1)], WITHOUT_IDS, "paired in file order"),
         ([{"question_id": each.id, "SQL": each.sql} for each in GOLD], GOLD, "every prediction is its gold"),
+        ([{"question_id": each.id, "SQL": f"{each.sql} ;"} for each in GOLD], GOLD, "every prediction is its gold"),
+        ("".join(f"{each.sql}\tpets\n" for each in GOLD), GOLD, "every prediction is its gold"),
+        ([{"question_id": 10, "pred_sql": A, "final_sql": B}], GOLD, "other queries in 'final_sql'"),
+        ([{"question_id": 10, "predicted_sqls": [A, B], "best": B}], GOLD, "other queries in 'best'"),
+        ([{"question_id": 10, "pred": A, "raw": f"```sql\n{A};```", "SQL": B, "ground_truth": B}], GOLD, None),
         ([{"question_id": 10, "pred": A, "gold": "SELECT 0", "res": 0}], GOLD, "collapses white space"),
         ("SELECT 1 UNION\nSELECT 2\nSELECT 3\n", GOLD, "line 1 is taken for a query that was cut off"),
         ("SELECT 1\nSure! Here it is:\nSELECT 2\n", GOLD, "1 line not starting as a query, from line 2"),
@@ -159,6 +178,15 @@ def test_an_inference_is_named_and_cannot_ground_an_accusation(content, gold, wa
     system = aligned(content, gold)
     assert (system.doubt is not None) == (warning is not None)
     assert warning is None or warning in " ".join(system.notes)
+
+
+def test_copies_of_the_golds_are_doubted_only_in_a_layout_that_a_gold_has():
+    gold = [Question("pets", f"SELECT {n}", id=n) for n in range(20)]
+    queries = [A, *(each.sql for each in gold[1:])]
+    older_gold = aligned([{"question_id": n, "SQL": sql} for n, sql in enumerate(queries)], gold)
+    official = aligned({n: f"{sql}{SEPARATOR}pets" for n, sql in enumerate(queries)}, gold)
+    assert all("nearly every prediction is its gold" in each.notes[0] for each in (older_gold, official))
+    assert (older_gold.doubt is None, official.doubt is None) == (False, True)
 
 
 def test_a_query_is_never_altered_but_one_that_an_editor_may_have_is_named():

@@ -14,9 +14,9 @@ from typing import Any
 
 from replay import jsontext
 from replay.errors import InputError
-from replay.sql import parquet, query_lines, records
+from replay.sql import parquet, query_lines, query_text, records
 from replay.sql.gold import Question, split_lines, text_or_none
-from replay.sql.predictions import System, unpack
+from replay.sql.predictions import SEPARATOR, System, unpack
 from replay.wording import brief, count
 
 _WHOLE_ENTRY = re.compile(r'\{.*\}|\[\s*["\d].*\]')
@@ -83,7 +83,7 @@ def _from_lines(text: str, name: str, questions: list[Question] | None) -> Syste
     if questions is None:
         raise InputError(f"--gold is missing, and {name} holds only queries; give dev.json or dev_gold.sql")
     file = query_lines.read(text, name, questions)
-    system = System(name, [], notes=file.notes)
+    system = System(name, [], notes=file.notes, may_be_gold=all(line.db_id for line in file.lines))
     for line in file.lines:
         prediction = unpack(line.text, f"{name}: line {line.number}")
         system.predictions.append(replace(prediction, db_id=line.db_id) if line.db_id else prediction)
@@ -102,7 +102,7 @@ def _from_json(data: Any, name: str, sql_fields: Sequence[str]) -> System:
     if entries and all(isinstance(value, dict) for value in data.values()):
         return records.read(entries, name, sql_fields, keys=list(data))
     predictions = [replace(unpack(value, where), key=key) for key, (where, value) in zip(data, entries, strict=True)]
-    system = System(name, predictions)
+    system = System(name, predictions, is_standard=True)
     bare = sum(each.db_id is None and each.candidates != (None,) for each in predictions)
     if bare:
         system.notes.append(f"{count(bare, 'prediction')} without the separator, and read whole as SQL")
@@ -135,17 +135,19 @@ def _from_pairs(entries: Entries, name: str) -> System:
     """Each query follows its question's text or number."""
     predictions = []
     for where, (label, value) in entries:
-        if isinstance(label, str) and query_lines.is_surely_a_query(label):
+        prediction = unpack(value, where)
+        # In FINER-SQL's own layout only the query is packed, so a question may open as a query does.
+        is_finers = prediction.db_id is not None and SEPARATOR not in str(label)
+        if isinstance(label, str) and query_lines.is_surely_a_query(label) and not is_finers:
             raise InputError(
                 f"{where} starts with a query; write [question, query], or an object with a list of predicted_sqls"
             )
         is_number = type(label) is int or (isinstance(label, str) and label.isdecimal())
-        prediction = unpack(value, where)
         if is_number:
             predictions.append(replace(prediction, key=str(label)))
         else:
             predictions.append(replace(prediction, question=text_or_none(label)))
-    return System(name, predictions)
+    return System(name, predictions, is_standard=True)
 
 
 def _with_oddities(system: System) -> System:
@@ -158,6 +160,9 @@ def _with_oddities(system: System) -> System:
     oddities = {
         "not text, and scored as blank": len(candidates) - len(texts),
         "fenced in ```, which the official evaluator does not strip": sum("```" in sql for sql in texts),
+        "with a line break or a tab spelt with a backslash, which SQLite does not read": sum(
+            "\\" in sql and query_text.has_escapes(sql) for sql in texts
+        ),
         "with a no-break space, which SQLite does not take for a space": sum("\xa0" in sql for sql in texts),
         "with accents as separate characters, which SQLite does not take for the joined ones": sum(
             not unicodedata.is_normalized("NFC", sql) for sql in texts

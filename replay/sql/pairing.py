@@ -13,11 +13,13 @@ from typing import Any
 from replay.errors import InputError
 from replay.sql.gold import Question
 from replay.sql.lookup import Lookup, single_spaced
-from replay.sql.predictions import Prediction, System
+from replay.sql.predictions import Prediction, System, bare_query
 from replay.wording import brief, count
 
 MAX_KEY_DIGITS = 17
 """A longer key is taken for a name, not for a question's number."""
+NEARLY_ALL = 0.9
+"""A share that allows for a few corrected golds, or for a few missing answers."""
 _KEEP_ONE = "keep one entry for each question, with any candidates as a list under predicted_sqls"
 
 Labels = Sequence[str | None]
@@ -33,6 +35,7 @@ def align(system: System, questions: list[Question], gold_name: str) -> None:
         positions = _positions_in_whole(system, lookup)
     else:
         positions = _positions_in_subset(system, lookup)
+        system.is_standard = False  # Neither evaluator reads a subset.
 
     by_position: dict[int, list[Prediction]] = {}
     for position, prediction in zip(positions, system.predictions, strict=True):
@@ -40,6 +43,7 @@ def align(system: System, questions: list[Question], gold_name: str) -> None:
         by_position.setdefault(position, []).append(prediction)
     system.positions = sorted(by_position)
     system.predictions = [_merged(by_position[position]) for position in system.positions]
+    _note_foreign_questions(system, lookup)
     _note_copy_of_gold(system, questions)
 
 
@@ -80,11 +84,31 @@ def _merged(rollouts: list[Prediction]) -> Prediction:
     )
 
 
+def _note_foreign_questions(system: System, lookup: Lookup) -> None:
+    """Another split has the same ids. A few questions may be reworded, and any may have its evidence added."""
+    if system.is_standard:
+        return  # Its author's evaluator pairs by order, whatever the texts.
+    stated = [single_spaced(each.question) for each in system.predictions]
+    expected = [lookup.texts[position] for position in system.positions]
+    are_same = [text in own for own, text in zip(stated, expected, strict=True) if own and text]
+    if 2 * sum(are_same) < len(are_same):
+        system.infer(f"most of its questions are not those of {lookup.gold_name}; check that it is the right gold")
+
+
 def _note_copy_of_gold(system: System, questions: list[Question]) -> None:
     pairs = zip(system.predictions, system.positions, strict=True)
-    if all(prediction.candidates == (questions[position].sql,) for prediction, position in pairs):
-        note = "every prediction is its gold, letter for letter; check that it is the right file and --sql-field"
+    copies = sum(
+        [bare_query(sql or "") for sql in prediction.candidates] == [bare_query(questions[position].sql)]
+        for prediction, position in pairs
+    )
+    if copies <= NEARLY_ALL * len(system.positions):
+        return
+    which = "every prediction" if copies == len(system.positions) else "nearly every prediction"
+    note = f"{which} is its gold, word for word; check that it is the right file and --sql-field"
+    if system.may_be_gold:
         system.infer(note, doubt="other queries than these copies of the golds")
+    else:
+        system.notes.append(note)
 
 
 def _find_each(system: System, lookup: Lookup) -> list[int]:
@@ -116,9 +140,13 @@ def _could_be_positions(system: System, lookup: Lookup, positions: list[int]) ->
     if not all(map(_is_number, keys)):
         return False
     numbers = [int(str(key)) for key in keys]
-    distinct = len(set(numbers))
-    count_from_start = min(numbers) <= 1 and max(numbers) - min(numbers) + 1 == distinct
-    return count_from_start or (max(numbers) < len(lookup.questions) and numbers != positions)
+    first = min(1, *numbers)
+    count_from_start = len(set(numbers)) >= NEARLY_ALL * (max(numbers) - first + 1)
+    # Each is held to its question's database, so a shift would show where one ends and the next begins.
+    names_databases = len({each.db_id for each in system.predictions} - {None}) > 1
+    if count_from_start:
+        return not names_databases
+    return max(numbers) < len(lookup.questions) and numbers != positions
 
 
 def _positions_in_subset(system: System, lookup: Lookup) -> list[int]:
@@ -190,6 +218,8 @@ def _positions_by_key_number(system: System, keys: Labels, gold_ids: Labels) -> 
         system.infer("its keys are not numbers, so they are paired in file order")
         return file_order
     if numbers == sorted(numbers):
+        if not are_consecutive and not system.has_agreed_order:
+            system.infer("its ids are not the gold's and have gaps, so they are paired in file order")
         return file_order
     if not are_consecutive:
         raise InputError(
