@@ -289,3 +289,13 @@ def test_the_badge_is_the_previews_own_and_the_files_text_stays_text(site, cli, 
     assert "<script>[red]\\x1b[2J" in ran.out
     assert "<script" not in page.read_text()
     assert all("rollouts[8].output holds" in text and "0-8" in text for text in (ran.out, page.read_text()))
+
+
+def test_a_placeholder_for_the_hotkey_is_a_warning(run, site, preview):
+    announce(run, site)
+    ran = preview(flat() | {"hotkey": "YOUR_HOTKEY"}, site)
+    assert (outcome(ran), ran.check("admission.hotkey")["status"]) == (ADMITTED, "warn")
+
+
+def test_an_unknown_setting_is_answered_with_the_known_ones(submit):
+    assert "lora_lr" in submit(flat(lr=1e-4)).check("admission.settings")["detail"]

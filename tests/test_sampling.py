@@ -266,7 +266,9 @@ def test_the_page_marks_each_stray_and_text_stays_text(cli, tmp_path):
 
 def test_the_terminal_gives_no_verdict_word_and_lists_the_strays(cli, mixed):
     out = cli("verify", "sampling", "latest", "--source", mixed.site).out
-    assert "DESCRIBED" in out and "CONSISTENT" not in out
+    assert (
+        re.match(r" DESCRIBED +sampling of turn 1: \d+ followed, .*\d+ not followed", out) and "CONSISTENT" not in out
+    )
     assert re.search(r"^\d+ +not followed +\d+ ", out, re.MULTILINE)
 
 

@@ -83,7 +83,7 @@ def test_a_cooler_sampler_is_unlike_unless_the_recipe_says_so(cli, free_turn, st
 def test_too_little_text_is_no_pass(cli, free_turn):
     ran = verified(cli, free_turn([FREE], size=4).site, 1)
     assert (ran.code, "too few" in ran.check("sampling.likeness")["detail"]) == (3, True)
-    assert ran.report["scope"] == "no text could be tested"
+    assert ran.report["scope"] == "too little text to test"
 
 
 def test_a_withheld_batch_needs_the_miners_copy(cli, free_turn, tmp_path):
@@ -161,7 +161,8 @@ def test_a_round_that_its_models_wrote_passes(cli, with_replies):
 def test_replies_of_another_model_are_described_and_never_a_mismatch(cli, with_replies, tmp_path, swap, warned):
     ran = verified(cli, with_replies(**swap), 1, "--html", tmp_path / "page.html")
     assert (ran.code, [name for name, status in statuses(ran.report).items() if status == "warn"]) == (0, [warned])
-    assert "<mark " in (tmp_path / "page.html").read_text()
+    page = (tmp_path / "page.html").read_text()
+    assert all(each in page for each in ("<mark ", "some text is unlike its model", 'class="badge described"'))
 
 
 def test_no_reply_drops_out_of_the_count(cli, with_replies):

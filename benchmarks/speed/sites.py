@@ -1,5 +1,6 @@
 """The turns that are timed: the 9B's proportions with random weights, and a step by transformers in bf16."""
 
+import json
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -84,10 +85,7 @@ class Sites:
             return
         shutil.rmtree(self.folder, ignore_errors=True)
         synthetic.write_checkpoint(self.folder / "draft", case.config).rename(self.head)
-        # The test of sampling reads only the logits of the tokenizer's ids, and a real one has nearly all.
-        tokenizer = byte_tokenizer()
-        tokenizer.add_tokens([f"<{n}>" for n in range(tokenizer.get_vocab_size(), case.config["vocab_size"])])
-        tokenizer.save(str(self.head / "tokenizer.json"))
+        _write_tokenizer(self.head / "tokenizer.json", case.config["vocab_size"])
         _write_drifted(self.head, self.reference)
 
         mirrored = Publisher(self.withheld, self.head, self.reference)
@@ -96,6 +94,14 @@ class Sites:
         publisher = Publisher(self.green, self.head, self.reference)
         publisher.publish(EPOCH, publisher.trainer(RULES, "bf16", tasks=case.tasks()))
         finished.touch()
+
+
+def _write_tokenizer(file: Path, size: int) -> None:
+    """The test of sampling reads only the logits of the tokenizer's ids, and a real one has nearly all."""
+    plain = byte_tokenizer()
+    content = json.loads(plain.to_str())
+    content["model"]["vocab"] = plain.get_vocab() | {f"<{n}>": n for n in range(plain.get_vocab_size(), size)}
+    file.write_text(json.dumps(content))
 
 
 def _write_drifted(head: Path, out: Path) -> None:

@@ -30,8 +30,10 @@ class Options:
     def __post_init__(self) -> None:
         if self.depth not in DEPTHS:
             raise InputError(f"--depth: {self.depth!r} is not known; use {', '.join(DEPTHS)}")
-        if self.sample is not None and (self.sample < 1 or self.depth != "full"):
-            raise InputError("--sample: give a number of rollouts from 1 up, at depth full")
+        if self.sample is not None and self.sample < 1:
+            raise InputError("--sample: give a number of rollouts from 1 up")
+        if self.sample is not None and self.depth != "full":
+            raise InputError("--sample: it runs the model, so it needs depth full")
         if self.seed is not None and self.seed < 0:
             raise InputError("--seed: give a whole number of 0 or more")
         if self.updates is not None and (self.updates < 1 or self.depth != "full"):

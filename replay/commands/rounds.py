@@ -14,7 +14,9 @@ MasterFlag = Annotated[str | None, option("--master", "An earlier head's fp32 ma
 
 
 def round_(
-    target: Annotated[str | None, argument("ROUND", "r000042, 42, latest, or a range such as 40..45.")] = None,
+    target: Annotated[
+        str | None, argument("ROUND", "r000042, 42, latest, or a range such as 40..45. Default: the miner's newest.")
+    ] = None,
     depth: turn.DepthFlag = "full",
     updates: turn.UpdatesFlag = None,
     out: Annotated[Path | None, option("--out", "Save the replayed adapter here, for PEFT.", "DIR")] = None,
@@ -49,6 +51,8 @@ def round_(
     from replay.audit.ranges import audit_range
     from replay.engine.launch import leading
     from replay.publishers.affine_lora.protocol import Rounds
+    from replay.publishers.gates import newest_round_of
+    from replay.publishers.miner import NamedMiner
     from replay.publishers.protocol import Request
     from replay.publishers.source import SiteChoice
     from replay.rendering.progress import TerminalProgress
@@ -58,9 +62,14 @@ def round_(
     options = Options(depth, given, batch, out, settings=asked, updates=updates)
     request = Request(block_hash or (), hotkey, uid, params, tasks)
     output = Output(as_json, html, require, verbose)
-    if target is None and not since_last:
-        raise InputError("ROUND is missing; give one such as r000042, latest or 40..45, or use --since-last")
     choice = SiteChoice(source, authority, offline, shared.parse_time(as_of))
+    if target is None and not since_last:
+        miner = NamedMiner(hotkey, uid)
+        if not miner.is_named:
+            raise InputError(
+                "ROUND is missing; give one such as r000042, latest or 40..45, or use --hotkey or --since-last"
+            )
+        target = newest_round_of(choice, miner)
     exit_code = None
     with leading(asked) as settings, TerminalProgress() as progress:
         if settings is None:

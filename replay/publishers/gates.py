@@ -1,4 +1,4 @@
-"""Which decision `verify gate-reveal` audits, when the user names a step, a miner or both."""
+"""Which step is meant, when the user names a step, a miner or both."""
 
 from replay.errors import InputError, NotFoundError
 from replay.publishers.affine.protocol import Turns
@@ -21,11 +21,15 @@ def audit_gate(choice: SiteChoice, target: str | None, request: Request) -> Repo
         raise InputError("EPOCH|ROUND|FILE is missing; give one such as 214, r000042 or latest, or use --hotkey")
     if not isinstance(protocol_of_target(choice, "latest"), Rounds):
         return Turns().audit_gate(choice, "latest", request)
+    return Rounds().audit_gate(choice, newest_round_of(choice, miner), request)
 
+
+def newest_round_of(choice: SiteChoice, miner: NamedMiner) -> str:
+    """Among those that the manifest lists."""
     listed = RoundsPublisher(choice.site()).history
     for _, row in sorted(listed.items(), reverse=True):
         if any(miner.matches(entry.row.hint("uid"), entry.row.hint("hotkey")) for entry in row.known_entries):
-            return Rounds().audit_gate(choice, row.id, request)
+            return row.id
     raise NotFoundError(
         f"{miner.flag}: {miner} has no entry in the manifest's last {count(len(listed), 'round')}; "
         f"`verify ledger {miner.flag}` searches every round, and `replay turn {miner.flag}` the turns"

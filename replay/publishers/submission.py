@@ -1,6 +1,7 @@
 """The file that a miner means to upload, and the rules of admission that both of Affine's protocols apply to it."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +16,7 @@ from replay.trust import Basis, CannotRunError, nothing_to_check
 from replay.wording import brief, join_truncated
 
 _REMEDY = "give BATCH the file that you would upload: one JSON object with a version, a hotkey, and groups or stages"
+_ADDRESS = re.compile("[1-9A-HJ-NP-Za-km-z]{46,50}")
 _NATIVE_DOCUMENT = "complete-group-training-document"
 
 
@@ -76,6 +78,8 @@ def hotkey_faults(batch: Batch, expected: str | None) -> Iterator[Violation]:
         raise CannotRunError("the file has no hotkey to compare")
     if not batch.hotkey.strip():
         yield Violation("hotkey", "is blank")
+    elif expected is None and not _ADDRESS.fullmatch(batch.hotkey):
+        yield Violation("hotkey", f"is {brief(batch.hotkey)}, which is no SS58 address; it must be yours", Basis.ODDITY)
     elif expected is None:
         raise nothing_to_check(f"{brief(batch.hotkey)} must be the hotkey that submits it; give yours with --hotkey")
     elif batch.hotkey != expected:

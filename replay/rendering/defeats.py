@@ -37,6 +37,8 @@ def defeats_view(report: Report) -> dict[str, Any]:
 def _change_grid(explanation: Explanation) -> Iterator[Grid]:
     if rows := [_change_row(change) for change in explanation["changes"]]:
         title = f"Changes in points, {explanation['basis']}"
+        if any(change["head_count"] for change in explanation["changes"]):
+            title += " (rates as the gate weighs them, counts plain)"
         yield Grid(title, ["share", "head", "candidate", "change", "noise", "vs noise"], rows)
 
 

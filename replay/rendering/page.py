@@ -12,7 +12,7 @@ from replay.rendering.defeats import defeats_view
 from replay.rendering.sampling import passages_view
 from replay.rendering.sql import sql_view
 from replay.rendering.training import training_view
-from replay.rendering.views import badge, grids, headline, label, ranked
+from replay.rendering.views import badge, grids, headline, label, ranked, tone
 from replay.report import Report
 from replay.wording import printable
 
@@ -115,6 +115,7 @@ def render_page(report: Report) -> str:
         report=report,
         headline=headline(report),
         badge=badge(report),
+        tone=tone(report),
         checks=[(label(check), check) for check in ranked(report.checks)],
         grids=list(grids(report)),
         heat=_heat_map((sections.get("weights") or {}).get("tensors", {})),

@@ -8,6 +8,18 @@ from replay.rendering.grid import Grid, cell
 _ORDER = ("not followed", "unclear", "followed")
 
 
+def finding_in_brief(section: dict[str, Any] | None) -> str:
+    """For a headline, which may be quoted alone."""
+    if not section:
+        return ""
+    if section["contract"]:
+        return ", ".join(f"{number:,} {word}" for word, number in section["counts"].items() if number)
+    found = {pool["likeness"] for pool in section["pools"] if pool["is_claimed"]}
+    if "unlike" in found:
+        return f"{'some' if 'like' in found else 'the'} text is unlike its model"
+    return "its model could have written what was tested" if "like" in found else ""
+
+
 def sampling_grids(section: dict[str, Any] | None) -> Iterator[Grid]:
     """Only what stands out. The JSON has every row."""
     if not section:

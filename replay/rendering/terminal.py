@@ -13,12 +13,12 @@ from rich.text import Text
 from replay.rendering import sql_terminal
 from replay.rendering.defeats import defeat_grids
 from replay.rendering.grid import Grid
-from replay.rendering.views import badge, grids, headline, label, ranked
+from replay.rendering.views import badge, grids, headline, label, ranked, tone
 from replay.report import Report
 from replay.trust import Check
 from replay.wording import count, printable
 
-COLOURS = {"exact": "green", "consistent": "green", "mismatch": "red", "inconclusive": "yellow"}
+COLOURS = {"exact": "green", "consistent": "green", "mismatch": "red", "inconclusive": "yellow", "described": "cyan"}
 _MARKS = {"fail": "bold red", "undecided": "bold yellow", "warn": "yellow", "skipped": "dim", "pass": "green"}
 _CELLS = COLOURS | _MARKS | {"green": "green", "red": "red"}
 SHOWN_ROWS = 40
@@ -64,7 +64,7 @@ def show_grid(console: Console, grid: Grid, everything: bool = True) -> None:
 
 def show(console: Console, report: Report, *, verbose: bool = False) -> None:
     word, meaning = badge(report)
-    mark = Text(f" {word.upper()} ", f"bold reverse {COLOURS[report.verdict.value]}")
+    mark = Text(f" {word.upper()} ", f"bold reverse {COLOURS[tone(report)]}")
     console.print(Text.assemble(mark, " ", plain(headline(report), "bold")))
     console.print(plain(f"{meaning} Scope: {report.scope}."))
     notable = [each for each in report.checks if verbose or each.undecided or each.status in ("fail", "warn")]

@@ -5,7 +5,7 @@ from typing import Any
 
 from replay.rendering.grid import Grid, grid_of
 from replay.rendering.preview import preview_badge, preview_grids
-from replay.rendering.sampling import sampling_grids
+from replay.rendering.sampling import finding_in_brief, sampling_grids
 from replay.report import Report
 from replay.trust import Check
 
@@ -29,6 +29,16 @@ def ranked(checks: Iterable[Check]) -> list[Check]:
     return sorted(checks, key=lambda check: ("fail", "undecided", "warn", "skipped", "pass").index(label(check)))
 
 
+def _is_of_sampling(report: Report) -> bool:
+    """A step's audit may have the same section, and has a depth."""
+    return "sampling" in report.sections and "depth" not in report.sections
+
+
+def tone(report: Report) -> str:
+    """Which colour the badge takes. A description is neither good news nor bad."""
+    return "described" if _is_of_sampling(report) and not report.exit_code else report.verdict.value
+
+
 def badge(report: Report) -> tuple[str, str]:
     """The word at the top, and what it means. A report that audits nothing must not look like a verdict."""
     if report.sections.get("preview"):
@@ -40,7 +50,7 @@ def badge(report: Report) -> tuple[str, str]:
         return "done", "Nothing failed, but read the warnings." if has_warning else "Nothing failed."
     if report.sections.get("head") and not report.exit_code:
         return "done", "Every file has its published hash."
-    if "sampling" in report.sections and "depth" not in report.sections and not report.exit_code:
+    if _is_of_sampling(report) and not report.exit_code:
         return "described", "What follows describes the text, and accuses nobody."
     if report.sections.get("against") and report.verdict.value in COMPARISONS:
         return COMPARISONS[report.verdict.value]
@@ -50,6 +60,8 @@ def badge(report: Report) -> tuple[str, str]:
 def headline(report: Report) -> str:
     if report.sections.get("sql"):
         return report.subject
+    if _is_of_sampling(report):
+        return ": ".join(filter(None, (report.subject, finding_in_brief(report.sections["sampling"]))))
     gate = report.sections.get("gate") or {}
     decision = gate.get("published_decision") or gate.get("decision")
     return report.subject + (f" ({decision.upper()})" if decision else "")

@@ -51,7 +51,7 @@ def _ranking(systems: list[Section], pairs: list[Section]) -> str:
     leaders = [each for each in systems if each["rank"] == 1]
     start = count(len(systems), "system")
     if len(leaders) > 1:
-        return f"{start}: {len(leaders)} tie for first, so a lead is not significant"
+        return f"{start}: {len(leaders)} tie for first"
     (leader,) = leaders
     others = len(systems) - 1
     close = others - len(leader["better_than"])
@@ -92,7 +92,9 @@ def summary(sql: Section, gate: Section | None, request: Request) -> list[str]:
 
 
 def _accuracy(sql: Section) -> str:
-    start = f"{sql['label']}: execution accuracy" if "systems" in sql else "Execution accuracy"
+    start = (
+        f"The first file, {sql['label']}, in detail: execution accuracy" if "systems" in sql else "Execution accuracy"
+    )
     where = f" on its subset of {count(len(sql['questions']), 'question')}" if sql["subset"] else ""
     low, high = sql["interval"]
     reasons = ", ".join(f"{number:,} {reason}" for reason, number in sql["reasons"].items())

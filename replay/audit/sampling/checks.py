@@ -20,9 +20,10 @@ def _check(found: Findings, tested: Callable[[], Sequence[Tested]]) -> str:
     claimed = [each for each in tested() if each.corpus.is_claimed]
     results = [_draws(found, each) if each.has_contract else _likeness(found, each) for each in claimed]
     if not any(results):
+        remedy = "; raise --sample" if any(len(each.figures) < each.corpus.size for each in claimed) else ""
         tokens = count(sum(each.whole.tokens for each in claimed), "token")
         raise nothing_to_check(
-            f"{tokens} of sampled text are too few to tell an author; it takes {FEWEST_POOLED_TOKENS:,}"
+            f"{tokens} of sampled text are too few to tell an author; it takes {FEWEST_POOLED_TOKENS:,}{remedy}"
         )
     return "; ".join(filter(None, results))
 
@@ -72,7 +73,7 @@ def _of_pool(pool: Pool, tested: Tested) -> str:
     is_cooler = pool.outside_share <= MOST_OUTSIDE and pool.mean_rank < 0.5
     cause = "greedy or cooler sampling" if is_cooler else "another author, other settings, another prompt or edits"
     doubt = f"; {tested.corpus.sampler_doubt}" if tested.corpus.sampler_doubt else ""
-    return f"{pool.name}: unlike {author} ({figures}); {cause} would do that{doubt}"
+    return f"{pool.name}: unlike {author} ({figures}); {cause} in some or all of it would do that{doubt}"
 
 
 def lines_of(tested: Tested) -> Iterator[str]:
@@ -91,9 +92,11 @@ def _lines_of_draws(tested: Tested) -> Iterator[str]:
         tokens = sum(each.tokens for each in followed)
         misses = sum(each.draws.misses for each in followed if each.draws)
         room = sum(each.draws.room for each in followed if each.draws)
+        with_strays = sum(map(tested.is_marked, followed))
         yield (
-            f"{len(followed):,} of {count(len(tested.figures), tested.corpus.noun)} followed the sampling contract: "
-            f"their uniforms draw {1 - misses / tokens:.1%} of their tokens, and by chance {1 - room / tokens:.1%}."
+            f"{len(followed):,} of {count(len(tested.figures), tested.corpus.noun)} followed the sampling contract"
+            + (f", {with_strays:,} of them but for a few stray tokens: " if with_strays else ": ")
+            + f"their uniforms draw {1 - misses / tokens:.1%} of their tokens, and by chance {1 - room / tokens:.1%}."
             + (f" {len(unclear):,} {'is' if len(unclear) == 1 else 'are'} unclear." if unclear else "")
         )
     edited = [each for each in (*followed, *unclear) if tested.is_marked(each)]

@@ -32,7 +32,7 @@ def describe(authorship: Authorship, test: Callable[[Claim], Sequence[Tested]], 
         checks=[*as_advice(authorship.checks()), *checks],
         scope=_scope(authorship.claims, tested),
         summary=summary,
-        not_checked=[*_not_checked(tested), *authorship.not_checked],
+        not_checked=[*_not_checked(tested, seed), *authorship.not_checked],
         sections={"sampling": _section(authorship, tested, seed if is_partial else None) if tested else None},
     )
 
@@ -46,13 +46,13 @@ def _scope(claims: Sequence[Claim], tested: Sequence[Tested]) -> str:
             total = count(sum(each.corpus.size + each.corpus.unreadable for each in own), own[0].corpus.noun)
             parts.append(f"{claim.subject} ({counted:,} of {total})")
     if not parts:
-        return "no text could be tested"
+        return "too little text to test" if tested else "no text could be tested"
     has_contract = any(each.has_contract for each in tested)
     against = "the contract's uniforms" if has_contract else "what the model would sample"
     return f"{', '.join(parts)}, against {against}"
 
 
-def _not_checked(tested: Sequence[Tested]) -> Iterator[str]:
+def _not_checked(tested: Sequence[Tested], seed: int) -> Iterator[str]:
     for each in tested:
         corpus = each.corpus
         if corpus.unreadable:
@@ -61,7 +61,8 @@ def _not_checked(tested: Sequence[Tested]) -> Iterator[str]:
             if any(other.is_testable and other.claim is each.claim for other in tested):
                 yield f"who wrote {corpus.name}: {count(each.whole.tokens, 'token')} are too few to tell"
         elif left := corpus.size - len(each.figures):
-            yield f"who wrote {count(left, corpus.noun)} of {corpus.name}: they are empty, or outside the sample"
+            why = f"they are empty, or outside the sample (--seed {seed})"
+            yield f"who wrote {count(left, corpus.noun)} of {corpus.name}: {why}"
     if any(each.is_testable for each in tested):
         yield CLOSE_RELATIVES
     if any(each.is_testable and not each.has_contract for each in tested):
@@ -108,6 +109,7 @@ def _pool(tested: Tested, pool: Pool) -> dict[str, Any]:
         "name": pool.name,
         "of": tested.corpus.name,
         "author": tested.claim.author_name,
+        "is_claimed": tested.corpus.is_claimed,
         "is_group": pool is not tested.whole,
         "likeness": pool.likeness.value,
         "texts": len(pool.members),

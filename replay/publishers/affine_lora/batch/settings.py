@@ -149,7 +149,7 @@ def _checked(
 
 def _complaint(key: str, value: Any, bounds: Mapping[str, Document]) -> str | None:
     if key not in bounds:
-        return "may not be set there"
+        return f"may not be set there; use {', '.join(brief(each, 24) for each in bounds) or 'no setting'}"
     if key == "target_modules":
         return _complaint_of_targets(value, bounds[key]["choices"])
     if key == "global_norm_cap" and value is None:

@@ -40,7 +40,7 @@ def entry_defeat(
     _add_answers(defeat, record, judging, judged)
     defeat.batch = _step_sentences(entry)
     defeat.others = _beside_winners(publisher, record, entry)
-    how_to_see = "" if has_own_batch else " Its miner can replay it with `replay round --batch FILE`."
+    how_to_see = "" if has_own_batch else " Its miner can replay it with `replay round ROUND --batch FILE`."
     defeat.unknown.append(f"A loser's batch is private, and so is what was dropped or cut from it.{how_to_see}")
     return defeat
 

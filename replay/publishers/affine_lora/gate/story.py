@@ -46,6 +46,7 @@ class Story:
         if self._miner.is_named and not own:
             names = join_truncated((each.entry.name for each in self._entries), 8)
             lines.append(f"{self._miner} has no entry in this round. It has {names or 'none'}.")
+            lines[-1] += " Name no round to find their newest."
             if skipped := whole(self._record.hint("skipped")):
                 lines[-1] += f" The publisher skipped {skipped:,} in the queue, and does not say whom or why."
         was_run = Attempt(lambda: self._record.was_run).or_none()
@@ -96,7 +97,7 @@ class Story:
         figures = ""
         if judged.scores:
             gate = judged.scores.gate
-            figures = f" ({100 * gate.delta:+.1f} points on the head, z = {gate.z:.2f})"
+            figures = f" ({100 * gate.delta:+.1f} points against the head, z = {gate.z:.2f})"
         verb = {"winner": "won", "lost": "lost", None: "is published as"}.get(judged.status, "was left out")
         if judged.status is None:
             return sentence(f"{judged.entry.name} {verb} {brief(judged.entry.row.hint('status', 'unjudged'))}{figures}")
