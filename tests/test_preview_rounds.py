@@ -251,7 +251,7 @@ def test_a_past_round_is_previewed_under_its_own_params(run, site, submit, previ
         (b"[]", "not an object"),
         (b'{"schema": "sn120-v2-public-1"}', "not a batch"),
         (b'{"version": "complete-group-training-document-v1"}', "native turn"),
-        (gzip.compress(b"{}")[:-4], "gzip"),
+        (gzip.compress(b"{}", mtime=0)[:-4], "gzip"),
     ],
 )
 def test_a_file_that_is_no_batch_gets_one_line(site, preview, content, words):
