@@ -128,7 +128,7 @@ class Miner:
     def _splice(self, draft: _Draft) -> None:
         if draft.habit.ending:
             ending = [*self._tokenizer.encode(draft.habit.ending, add_special_tokens=False).ids]
-            ending.append(self._contract.end_tokens[0])
+            ending += self._contract.end_tokens[:1]
             start = max(0, len(draft.tokens) - len(ending))
             draft.tokens[start:] = ending
             draft.edited |= set(range(start, len(draft.tokens)))

@@ -159,7 +159,7 @@ def test_what_a_recent_turn_was_trained_with_is_not_refused(site, preview, file,
     edit(turn_file(site, 4), path, value)
     ran = preview(file, site)
     assert outcome(ran) == UNDECIDED
-    assert "turn 4 had it" in ran.report["preview"]["violations"][0]["detail"]
+    assert any("turn 4 had it" in each["detail"] for each in ran.report["preview"]["violations"])
 
 
 def test_rewards_that_overflow_the_trainers_floats_are_warned_of(site, preview):

@@ -170,5 +170,5 @@ def test_every_loser_of_the_reference_site_is_explained():
 
 def test_replay_round_finds_a_miners_newest_round(cli, site):
     report = cli("round", "--uid", 120, "--depth", "documents", "--source", site, "--json").report
-    assert (report["round"], "UID 120" in explanation(report)["subject"]) == ("r000002", True)
+    assert (report["round"], "UID 120" in report["explanations"][0]["subject"]) == ("r000002", True)
     cli("round", "--uid", 999, "--source", site).assert_refused("no entry")
