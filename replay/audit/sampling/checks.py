@@ -39,7 +39,7 @@ def _draws(found: Findings, tested: Tested) -> str:
         astray = f"our uniforms do not draw {len(tested.astray):,} of {total}"
         raise CannotRunError(f"unclear: {astray}, but {tested.doubt}, and a wrong guess looks like free sampling")
     if not followed and not others:
-        raise CannotRunError(f"unclear: each of the {total} is too short, too noisy or between the rules")
+        raise CannotRunError(f"unclear: every {tested.corpus.noun} is too short, too noisy or between the rules")
     if others:
         text = f"{len(others):,} of {total} did not follow the sampling contract: {_rows(others)}"
         caveat = (
@@ -93,12 +93,15 @@ def _lines_of_draws(tested: Tested) -> Iterator[str]:
         misses = sum(each.draws.misses for each in followed if each.draws)
         room = sum(each.draws.room for each in followed if each.draws)
         with_strays = sum(map(tested.is_marked, followed))
-        yield (
-            f"{len(followed):,} of {count(len(tested.figures), tested.corpus.noun)} followed the sampling contract"
-            + (f", {with_strays:,} of them but for a few stray tokens: " if with_strays else ": ")
-            + f"their uniforms draw {1 - misses / tokens:.1%} of their tokens, and by chance {1 - room / tokens:.1%}."
-            + (f" {len(unclear):,} {'is' if len(unclear) == 1 else 'are'} unclear." if unclear else "")
+        line = f"{len(followed):,} of {count(len(tested.figures), tested.corpus.noun)} followed the sampling contract"
+        if with_strays:
+            line += f", {with_strays:,} of them but for a few stray tokens"
+        line += (
+            f": their uniforms draw {1 - misses / tokens:.1%} of their tokens, and by chance {1 - room / tokens:.1%}."
         )
+        if unclear:
+            line += f" {len(unclear):,} {'is' if len(unclear) == 1 else 'are'} unclear."
+        yield line
     edited = [each for each in (*followed, *unclear) if tested.is_marked(each)]
     if edited:
         strays = count(sum(len(each.strays) for each in edited), "token")
