@@ -127,3 +127,9 @@ def disk_shortfall(disk: Disk, store: Store, out: Path | None) -> str | None:
         needs = f"the checkpoint needs {size(needed_beside(out))} and {size(free_disk(out))} is free"
         return f"{out}: {needs}; choose another --out"
     return None
+
+
+def require_disk(disk: Disk, store: Store, out: Path | None = None) -> None:
+    """Raises InputError if there is a shortfall."""
+    if shortfall := disk_shortfall(disk, store, out):
+        raise InputError(shortfall)

@@ -7,7 +7,8 @@ from rich.console import Console
 from replay.commands import shared
 from replay.commands.shared import Output, option
 from replay.rendering.grid import Grid
-from replay.rendering.terminal import plain, show_grid
+from replay.rendering.outside_text import plain
+from replay.rendering.terminal import show_grid
 from replay.report import Report
 from replay.store import upkeep
 from replay.store.store import Store

@@ -11,7 +11,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from replay.progress import Progress
-from replay.rendering.terminal import plain
+from replay.rendering.outside_text import plain
 from replay.wording import printable
 
 LOG_SECONDS = 30.0

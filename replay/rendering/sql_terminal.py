@@ -6,6 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from replay.rendering import sql as view
+from replay.rendering.outside_text import plain
 from replay.rendering.sql import Case, Listing, Section
 from replay.wording import printable
 
@@ -27,16 +28,12 @@ def show(console: Console, sql: Section, *, verbose: bool) -> None:
         _show_case(console, view.case_of(entry))
 
 
-def _text(text: str, style: str = "") -> Text:
-    return Text(printable(text), style, overflow="fold")
-
-
 def _table(listing: Listing, limit: int | None = None) -> Table:
     table = Table(box=None, pad_edge=False, header_style="dim")
     for column in listing.columns:
-        table.add_column(_text(column), overflow="fold", no_wrap=column not in listing.prose)
+        table.add_column(plain(column), overflow="fold", no_wrap=column not in listing.prose)
     for row in listing.rows[:limit]:
-        table.add_row(*map(_text, row))
+        table.add_row(*map(plain, row))
     return table
 
 
@@ -44,31 +41,31 @@ def _show_listing(console: Console, listing: Listing | None, limit: int | None =
     if listing is None or not listing.rows:
         return
     console.print()
-    console.print(_text(listing.title, "bold"))
+    console.print(plain(listing.title, "bold"))
     console.print(_table(listing, limit))
     if limit is not None and len(listing.rows) > limit:
         console.print(Text(f"and {len(listing.rows) - limit:,} more (--verbose)", "dim"))
     if listing.note:
-        console.print(_text(listing.note, "dim"))
+        console.print(plain(listing.note, "dim"))
 
 
 def _show_case(console: Console, case: Case) -> None:
     console.print()
-    console.print(_text(f"Question {case.label} ({case.origin})", "bold"))
+    console.print(plain(f"Question {case.label} ({case.origin})", "bold"))
     if case.question:
-        console.print(_text(case.question))
+        console.print(plain(case.question))
     if case.evidence:
-        console.print(_text(f"Evidence: {case.evidence}", "dim"))
+        console.print(plain(f"Evidence: {case.evidence}", "dim"))
     console.print(Text("\nGold", "bold"))
     _show_query(console, case.gold_lines)
     for answer in case.answers:
-        reason = _text(answer.reason, "green" if answer.reason == "correct" else "red")
-        remarks = _text(f" ({answer.remarks})" if answer.remarks else "")
-        console.print(Text.assemble("\n", _text(f"Prediction of {answer.system}: ", "bold"), reason, remarks))
+        reason = plain(answer.reason, "green" if answer.reason == "correct" else "red")
+        remarks = plain(f" ({answer.remarks})" if answer.remarks else "")
+        console.print(Text.assemble("\n", plain(f"Prediction of {answer.system}: ", "bold"), reason, remarks))
         _show_query(console, answer.lines)
         for listing in answer.differences:
             console.print()
-            for part in (_text(f"{listing.title}. {listing.note}".rstrip()), _table(listing)):
+            for part in (plain(f"{listing.title}. {listing.note}".rstrip()), _table(listing)):
                 console.print(Padding(part, (0, 0, 0, INDENT), expand=False))
 
 

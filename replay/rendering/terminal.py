@@ -13,19 +13,16 @@ from rich.text import Text
 from replay.rendering import sql_terminal
 from replay.rendering.defeats import defeat_grids
 from replay.rendering.grid import Grid
+from replay.rendering.outside_text import plain
 from replay.rendering.views import badge, grids, headline, label, ranked, tone
 from replay.report import Report
 from replay.trust import Check
-from replay.wording import count, printable
+from replay.wording import count
 
 COLOURS = {"exact": "green", "consistent": "green", "mismatch": "red", "inconclusive": "yellow", "described": "cyan"}
 _MARKS = {"fail": "bold red", "undecided": "bold yellow", "warn": "yellow", "skipped": "dim", "pass": "green"}
 _CELLS = COLOURS | _MARKS | {"green": "green", "red": "red"}
 SHOWN_ROWS = 40
-
-
-def plain(text: object, style: str = "") -> Text:
-    return Text(printable(str(text)), style, overflow="fold")
 
 
 def _check_table(checks: Iterable[Check]) -> Table:

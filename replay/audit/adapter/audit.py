@@ -12,12 +12,11 @@ from replay.audit.adapter.costs import disk_needed
 from replay.audit.adapter.folds import check_folds
 from replay.audit.adapter.opening import Opener, note_unless_doubted, noting_failures
 from replay.audit.adapter.products import Pair, Published
-from replay.audit.disk import disk_shortfall
+from replay.audit.disk import require_disk
 from replay.audit.options import Options
 from replay.audit.step import OwnFindings, PublishedStep
 from replay.checkpoints.checkpoint import Checkpoint
 from replay.checkpoints.selection import ADAPTER_FILE
-from replay.errors import InputError
 from replay.findings import Attempt, Findings, check
 from replay.folding.adapter import Factors, InvalidFoldError, LowRank, pair_factors
 from replay.models.config import Architecture
@@ -42,8 +41,7 @@ def judge_adaptation(step: PublishedStep[Adaptation], own: OwnFindings, options:
     sections: dict[str, Any] = {}
     replayed = None
     if options.depth != "documents":
-        if shortfall := disk_shortfall(disk_needed(evidence, options), step.store, None):
-            raise InputError(shortfall)
+        require_disk(disk_needed(evidence, options), step.store)
         with ExitStack() as stack:
             opener = Opener(stack, progress)
             published = None

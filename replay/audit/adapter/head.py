@@ -7,7 +7,7 @@ from pathlib import Path
 from replay.audit.adaptation import Route, WantedHead
 from replay.audit.adapter.folds import Folding, Rebuilt, describe_difference
 from replay.audit.adapter.opening import Opener, download_bytes
-from replay.audit.disk import Disk, disk_shortfall
+from replay.audit.disk import Disk, require_disk
 from replay.checkpoints.checkpoint import SHARD_SUFFIX
 from replay.checkpoints.writing import DRAFT, finish_draft
 from replay.errors import InputError
@@ -24,8 +24,7 @@ def rebuild_head(wanted: WantedHead, out: Path, threads: int, progress: Progress
     """The folder is written whole, or not at all."""
     weights = wanted.weights
     sources = [weights.master, *weights.adapters] if isinstance(weights, Route) else [weights]
-    if shortfall := disk_shortfall(Disk(download_bytes(sources)), wanted.store, None):
-        raise InputError(shortfall)
+    require_disk(Disk(download_bytes(sources)), wanted.store)
     draft = out / DRAFT
     try:
         with ExitStack() as stack:

@@ -148,7 +148,7 @@ class Retraining:
 
     def second(self) -> Replay:
         if self._second is None:
-            engine = self.first.engine.in_precision(other_precision(self.first.precision))
+            engine = self.first.engine.in_precision(self.first.engine.settings.second_precision)
             self._second = Replay(engine, self.plan, self._start, self.recipe, self._probes, self._stack)
         return self._second
 
@@ -165,8 +165,3 @@ class Retraining:
         """What that replay gives if these rows have no gradient."""
         plan = dropped.without_rows(self.plan, rows)
         return Replay(replay.engine, plan, self._start, self.recipe, {}, self._stack).adapter()
-
-
-def other_precision(precision: str) -> str:
-    """The one that noise is measured with."""
-    return "fp32" if precision == "bf16" else "bf16"

@@ -14,7 +14,7 @@ from replay.audit.adapter.models import Models
 from replay.audit.adapter.opening import Opener
 from replay.audit.adapter.products import Published
 from replay.audit.adapter.readings import Readings
-from replay.audit.adapter.retraining import Replay, Retraining, other_precision
+from replay.audit.adapter.retraining import Replay, Retraining
 from replay.audit.adapter.sections import training_sections
 from replay.audit.options import Options
 from replay.engine import machine
@@ -159,7 +159,7 @@ class TrainingAudit:
     def _of_winner(self, stack: ExitStack) -> list[Callable[[], Measured]]:
         assert self._published is not None
         candidate = stack.enter_context(self._models.candidate(self._published().low_rank, self._engine))
-        engines = self._engine, self._engine.in_precision(other_precision(self._engine.settings.precision))
+        engines = self._engine, self._engine.in_precision(self._engine.settings.second_precision)
         return [partial(self._measure, engine, candidate) for engine in engines]
 
     def _of_replays(self) -> list[Callable[[], Measured]]:

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from replay.audit.disk import disk_needed, disk_shortfall
+from replay.audit.disk import disk_needed, require_disk
 from replay.audit.inputs import StepCheckpoints, file_hashes
 from replay.audit.options import Options
 from replay.audit.outcome import agreement, attribution, figures
@@ -103,10 +103,7 @@ def _judge_checkpoints(
     with _auditor_seed(step, options) as seed, ExitStack() as stack:
         checkpoints = StepCheckpoints(step, options, progress, stack)
         roles = checkpoints.wanted()
-        if shortfall := disk_shortfall(
-            disk_needed(step.evidence, checkpoints, roles, options), step.store, options.out
-        ):
-            raise InputError(shortfall)
+        require_disk(disk_needed(step.evidence, checkpoints, roles, options), step.store, options.out)
         weights = PublishedWeights(step.evidence, checkpoints, options, progress, seed)
         draft.checks += [file_hashes(checkpoints, roles), *weights.checks()]
         draft.sections["inputs"] = {role.value: checkpoint.id for role, checkpoint in checkpoints.opened.items()}

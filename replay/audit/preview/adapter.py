@@ -15,14 +15,14 @@ from replay.audit.adapter.costs import replay_bytes
 from replay.audit.adapter.kl import CLEAR, standing_of
 from replay.audit.adapter.models import Models
 from replay.audit.adapter.opening import Opener, download_bytes
-from replay.audit.adapter.retraining import Replay, other_precision, with_seeded_start
-from replay.audit.disk import Disk, disk_shortfall
+from replay.audit.adapter.retraining import Replay, with_seeded_start
+from replay.audit.disk import Disk, require_disk
 from replay.audit.options import Options
 from replay.audit.preview.effect import Effect, RowSupport, check_support
 from replay.audit.preview.proposal import AdapterWork
 from replay.engine.engine import Engine
 from replay.engine.memory import waves
-from replay.errors import InputError, SourceError
+from replay.errors import SourceError
 from replay.findings import Attempt, Findings, check
 from replay.hashing import digest, sha256
 from replay.models.config import read_architecture
@@ -57,8 +57,7 @@ def _require_disk(training: Training, options: Options) -> None:
     except SourceError as error:
         raise CannotRunError(str(error)) from None
     disk = Disk(download_bytes(training.sources()), replay_bytes(training, model, options, measures_kl=True))
-    if shortfall := disk_shortfall(disk, wanted.store, None):
-        raise InputError(shortfall)
+    require_disk(disk, wanted.store)
 
 
 class _Trained:
@@ -135,7 +134,7 @@ def _check_step(
 def _check_kl(found: Findings, trained: _Trained, work: AdapterWork, effect: Effect) -> str:
     """The publisher measures in bf16, whose rounding adds to a KL, so it is taken in two precisions."""
     sample, bars, engine = work.kl_sample(), work.bars(), trained.engine
-    engines = engine, engine.in_precision(other_precision(engine.settings.precision))
+    engines = engine, engine.in_precision(engine.settings.second_precision)
     with trained.models.folded(trained.adapter, engine) as candidate:
         ours = [trained.models.measure_kl(each, candidate, sample.replies) for each in engines]
     standings = [standing_of(bars, each.per_token, each.per_reply) for each in ours]

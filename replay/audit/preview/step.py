@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from replay import jsontext
 from replay.audit.adapter.opening import download_bytes
-from replay.audit.disk import BF16_BYTES, Disk, disk_shortfall, parameters, scratch_bytes
+from replay.audit.disk import BF16_BYTES, Disk, parameters, require_disk, scratch_bytes
 from replay.audit.options import Options
 from replay.audit.outcome.comparison import OurUpdate
 from replay.audit.outcome.masters import rounding_fault
@@ -65,8 +65,7 @@ def _require_disk(work: StepWork, store: Store, options: Options) -> None:
         scratch=scratch_bytes(model, lengths, options.settings, gradients=1),
         out=BF16_BYTES * parameters(model) if options.out else 0,
     )
-    if shortfall := disk_shortfall(disk, store, options.out):
-        raise InputError(shortfall)
+    require_disk(disk, store, options.out)
 
 
 def _start(opened: Mapping[Role, Checkpoint], options: Options) -> Start:

@@ -10,7 +10,7 @@ from replay.audit.adaptation import Adaptation, Route
 from replay.audit.adapter.models import Models
 from replay.audit.adapter.opening import Opener, download_bytes
 from replay.audit.authorship import Author, Authorship, Claim
-from replay.audit.disk import Disk, disk_needed, disk_shortfall
+from replay.audit.disk import Disk, disk_needed, require_disk
 from replay.audit.inputs import StepCheckpoints
 from replay.audit.options import Options
 from replay.audit.sampling.measuring import Reader
@@ -95,7 +95,7 @@ class _Authors:
     def _published_head(self, step: PublishedStep[Outcome]) -> Model:
         checkpoints = StepCheckpoints(step, self._options, self._engine.progress, self._stack)
         no_backward_pass = Options("weights", settings=self._options.settings)
-        self._require_disk(disk_needed(step.evidence, checkpoints, [Role.HEAD], no_backward_pass))
+        require_disk(disk_needed(step.evidence, checkpoints, [Role.HEAD], no_backward_pass), self._step.store)
         head = checkpoints.get(Role.HEAD)
         self.inputs[Role.HEAD.value] = head.id
         return Model.of(head)
@@ -111,7 +111,7 @@ class _Authors:
         if Role.HEAD.value not in self.inputs:
             weights = wanted.weights
             sources = [weights.master, *weights.adapters] if isinstance(weights, Route) else [weights]
-            self._require_disk(Disk(download_bytes(sources)))
+            require_disk(Disk(download_bytes(sources)), self._step.store)
         head = self._models.head()
         self.inputs[Role.HEAD.value] = wanted.head.id
         return head
@@ -129,7 +129,3 @@ class _Authors:
         self.inputs["adapter"] = self._opener.checked(source).id
         with self._models.candidate(adapter, self._engine) as model:
             yield model
-
-    def _require_disk(self, disk: Disk) -> None:
-        if shortfall := disk_shortfall(disk, self._step.store, None):
-            raise InputError(shortfall)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from replay.audit.disk import Disk, disk_shortfall, scratch_bytes
+from replay.audit.disk import Disk, require_disk, scratch_bytes
 from replay.audit.options import Options
 from replay.audit.replays import Replays
 from replay.audit.step import PublishedStep, Trace
@@ -14,7 +14,6 @@ from replay.bf16 import Array
 from replay.engine.accumulator import Probes
 from replay.engine.engine import Engine
 from replay.engine.run import Start, Update, require_known_tokens
-from replay.errors import InputError
 from replay.findings import Attempt
 from replay.models.model import Model
 from replay.progress import Progress
@@ -60,8 +59,7 @@ class Replayed:
         if isinstance(trace.trainables, Weights):
             lengths = [len(each.row.tokens.tokens) for each in trace.rows]
             scratch = scratch_bytes(self.model.layout.architecture, lengths, self.engines[0].settings, gradients=2)
-            if shortfall := disk_shortfall(Disk(scratch=scratch), self._step.store, None):
-                raise InputError(shortfall)
+            require_disk(Disk(scratch=scratch), self._step.store)
         return Replays(self.engines[0], self.second_precision, plan, start, self._stack, self._probes())
 
     @property
