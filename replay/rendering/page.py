@@ -2,19 +2,16 @@
 
 import re
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
-
-from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from replay.rendering import curves
 from replay.rendering.defeats import defeats_view
 from replay.rendering.sampling import passages_view
 from replay.rendering.sql import sql_view
+from replay.rendering.templates import template
 from replay.rendering.training import training_view
 from replay.rendering.views import badge, grids, headline, label, ranked, tone
 from replay.report import Report
-from replay.wording import printable
 
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.(.*)")
 WIDTH, HEIGHT = 860, 170
@@ -96,22 +93,10 @@ def _entries_chart(gate: dict[str, Any]) -> dict[str, Any] | None:
     return {"marks": marks, "ticks": ticks, "zero": x(0), "height": ROW_HEIGHT * len(entries)}
 
 
-@cache
-def _template() -> Template:
-    pages = Environment(
-        loader=PackageLoader("replay.rendering", "."),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-    )
-    return pages.get_template("page.html")
-
-
-def render_page(report: Report) -> str:
+def render_page(report: Report, name: str = "page.html", **extra: Any) -> str:
+    """The report's page. `name` may be a template that extends page.html, and `extra` its own variables."""
     sections, gate = report.sections, report.sections.get("gate") or {}
-    return _template().render(
+    return template(name).render(
         report=report,
         headline=headline(report),
         badge=badge(report),
@@ -130,4 +115,5 @@ def render_page(report: Report) -> str:
         frame=curves,
         width=WIDTH,
         height=HEIGHT,
+        **extra,
     )
