@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from dataclasses import asdict
 from xml.etree import ElementTree
@@ -47,7 +48,7 @@ def test_the_same_run_is_the_same_and_a_doubled_epsilon_is_not(cli, record, tmp_
     assert ran.report["against"]["changed_settings"] == [{"name": "adam_epsilon", "old": 1e-8, "new": 2e-8}]
     assert 0 < ran.report["against"]["gaps"]["optimizer"] < 0.1
     assert ElementTree.parse(tmp_path / "new.xml").find(".//failure/..").get("name") == "optimizer"
-    assert "adam_epsilon from 1e-08 to 2e-08" in (tmp_path / "new.html").read_text()
+    assert "adam_epsilon from 1e-08 to 2e-08" in re.sub("<[^>]*>", "", (tmp_path / "new.html").read_text())
     assert [cli("step", path, "--against", old, "--tolerance", 0.1).code for path in (new / "1", old / "2")] == [0, 0]
 
 

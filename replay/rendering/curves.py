@@ -17,7 +17,7 @@ MAX_POINTS = 100
 """About three pixels to a point. Beyond this, a point is the mean of several updates."""
 MAX_MARKERS = 25
 """More than this would touch each other."""
-STAGE_LABEL_WIDTH = 52
+STAGE_LABEL_WIDTH = 60
 REACH = 3
 """A published value is off the scale beyond this many times the size of our largest."""
 LEAST_SHARE = 0.1

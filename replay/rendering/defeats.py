@@ -99,5 +99,5 @@ def _greens_grid(greens: dict[str, Any]) -> Iterator[Grid]:
 
 def _grid_of_known(title: str, rows: list[dict[str, Any]]) -> Iterator[Grid]:
     """Without the columns that are empty throughout."""
-    keys = [key for key in (rows[0] if rows else ()) if any(row[key] is not None for row in rows)]
-    yield from grid_of(title, rows, " ".join(keys))
+    if keys := [key for key in (rows[0] if rows else ()) if any(row[key] is not None for row in rows)]:
+        yield from grid_of(title, rows, " ".join(keys))

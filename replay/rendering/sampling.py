@@ -42,7 +42,7 @@ def sampling_grids(section: dict[str, Any] | None) -> Iterator[Grid]:
 
 
 def _row(row: dict[str, Any]) -> list[str]:
-    score = "-" if row["score"] is None else f"{row['score']:.2f}"
+    score = "-" if row["score"] is None else f"{row['score']:z.2f}"
     first = ", ".join(map(str, row["strays"][:3]))
     return [cell(row["row"]), row["finding"], cell(row["tokens"]), score, cell(len(row["strays"])), first]
 

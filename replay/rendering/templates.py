@@ -4,12 +4,14 @@ from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from replay.wording import printable
+from replay.rendering.markup import prose, unbroken
+from replay.rendering.tables import cell_tone, layout
+from replay.wording import count, printable
 
 
 @cache
 def _environment() -> Environment:
-    return Environment(
+    pages = Environment(
         loader=PackageLoader("replay.rendering", "."),
         autoescape=True,
         undefined=StrictUndefined,
@@ -17,6 +19,9 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
+    pages.filters.update(prose=prose, unbroken=unbroken)
+    pages.globals.update(count=count, table_layout=layout, cell_tone=cell_tone)
+    return pages
 
 
 def template(name: str) -> Template:

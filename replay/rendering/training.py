@@ -1,22 +1,20 @@
 """What the HTML page shows of a round's replayed training: its curves, and how each module's update agrees."""
 
 import math
-import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from replay.rendering import curves
+from replay.rendering.heat import GREEN_HUE, NO_LAYER, place
 from replay.wording import count, join_truncated
 
 FIGURES = {"losses": "Loss", "gradient_norms": "Gradient norm"}
 REPLAY_STYLES = ("ours", "again")
-GREEN_HUE = 130
 RED_RATIO = 4
 """A cell is green up to our own noise, and red from this many times it. The colours judge nothing."""
 LEAST_NOISE = 0.001
 """Less noise is taken as this much, or two replays that happen to agree would turn every cell red."""
-_LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 
 
 @dataclass(frozen=True)
@@ -98,22 +96,15 @@ def _hue(distance: float | None, noise: float | None) -> int | None:
     return round(GREEN_HUE * (1 - min(1.0, redness)))
 
 
-def _place(name: str) -> tuple[str, str, str]:
-    """A tensor's stack of layers, its layer in that, and its kind."""
-    name = name.removesuffix(".weight")
-    match = _LAYER.search(name)
-    return (name[: match.start()], match[1], name[match.end() :]) if match else ("", "other", name)
-
-
 def _module_table(modules: dict[str, dict[str, Any]], edited: Collection[str]) -> ModuleTable | None:
     if not modules:
         return None
-    places = {name: _place(name) for name in modules}
-    has_several_stacks = len({stack for stack, layer, _ in places.values() if layer != "other"}) > 1
+    places = {name: place(name) for name in modules}
+    has_several_stacks = len({stack for stack, layer, _ in places.values() if layer != NO_LAYER}) > 1
 
     def order(name: str) -> tuple[bool, str, int, str]:
         stack, layer, _ = places[name]
-        return layer == "other", stack, len(layer), layer
+        return layer == NO_LAYER, stack, len(layer), layer
 
     rows: dict[str, dict[str, Cell]] = {}
     for name in sorted(modules, key=order):
