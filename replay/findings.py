@@ -10,7 +10,17 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from replay.document import Document
 from replay.errors import MissingFieldError, ReplayError, UnknownRecipeError
-from replay.trust import ACCUSING, Basis, CannotRunError, Check, Finding, basis_of_difference, conclude, skipped
+from replay.trust import (
+    ACCUSING,
+    Basis,
+    CannotRunError,
+    Check,
+    Finding,
+    basis_of_difference,
+    basis_of_gap,
+    conclude,
+    skipped,
+)
 from replay.wording import brief
 
 P = ParamSpec("P")
@@ -106,7 +116,7 @@ def check(
                 if not found.all:
                     return result
                 if result.undecided:
-                    found.note(Basis.UNREAD, str(error))
+                    found.note(basis_of_gap(error), str(error))
             return conclude(check_id, found.all, proved, advice=advice)
 
         return run

@@ -20,7 +20,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, StrEnum, auto
 from typing import Literal
 
-from replay.errors import ReplayError
+from replay.errors import NotFoundError, ReplayError
 from replay.wording import count, join_truncated, redact
 
 Status = Literal["pass", "fail", "warn", "skipped"]
@@ -49,13 +49,15 @@ class Basis(Enum):
     """It has an honest explanation, or an excuse, that the files do not bear out."""
     UNREAD = auto()
     """Something that the check needs is missing, malformed or could not be fetched."""
+    ABSENT = auto()
+    """A whole file that the check needs is not published, or no longer is, and the site said so plainly."""
     COPY = auto()
     """The user's own copy of a file is damaged, which says nothing of the publisher's."""
 
 
 ACCUSING = (Basis.RECORD, Basis.OUTCOME)
 DOUBTING = (Basis.INFERENCE, Basis.NOISE, Basis.UNEXPLAINED)
-BLOCKING = (Basis.UNREAD, Basis.COPY)
+BLOCKING = (Basis.UNREAD, Basis.ABSENT, Basis.COPY)
 WARNING = (Basis.SUMMARY, Basis.ODDITY)
 
 
@@ -76,6 +78,8 @@ class Check:
     """It cannot fail, so its passing is no ground for a verdict."""
     ran_through: bool = False
     """It looked at all that it is for. If it then only warned, it is as good a ground as a pass."""
+    lacks_file: bool = False
+    """It is undecided only because a file is absent. Nothing that the site did publish is in doubt."""
 
     @property
     def is_ground_for_pass(self) -> bool:
@@ -96,9 +100,21 @@ class Verdict(StrEnum):
 class CannotRunError(ReplayError):
     """A check lacks what it needs. Unless that is excused, the verdict cannot be a pass."""
 
-    def __init__(self, reason: str, *, excused: bool = False) -> None:
+    def __init__(self, reason: str, *, excused: bool = False, absent: bool = False) -> None:
+        """`absent` says that what it lacks is a whole file, which the site does not offer."""
         super().__init__(reason)
         self.excused = excused
+        self.absent = absent
+
+
+def is_absence(error: ReplayError | None) -> bool:
+    """Rule 5: whether a file is plainly not there, as opposed to unreadable."""
+    return isinstance(error, NotFoundError) or (isinstance(error, CannotRunError) and error.absent)
+
+
+def basis_of_gap(error: ReplayError) -> Basis:
+    """What it rests on that this error kept a check from a part of its work."""
+    return Basis.ABSENT if is_absence(error) else Basis.UNREAD
 
 
 def nothing_to_check(reason: str) -> CannotRunError:
@@ -157,7 +173,8 @@ def conclude(check_id: str, findings: Sequence[Finding], proved: str, *, advice:
     if joined(*DOUBTING):
         return Check(check_id, "warn", joined(*DOUBTING, *BLOCKING), undecided=True, advice=advice)
     if gaps := joined(*BLOCKING):
-        return Check(check_id, "skipped", gaps, undecided=True, advice=advice)
+        lacks_file = not joined(Basis.UNREAD, Basis.COPY)
+        return Check(check_id, "skipped", gaps, undecided=True, advice=advice, lacks_file=lacks_file)
     if warnings := joined(*WARNING):
         return Check(check_id, "warn", warnings, advice=advice, ran_through=bool(proved))
     return Check(check_id, "pass", proved, advice=advice, ran_through=True)
@@ -166,7 +183,8 @@ def conclude(check_id: str, findings: Sequence[Finding], proved: str, *, advice:
 def skipped(check_id: str, error: ReplayError) -> Check:
     """The result of a check that could not run at all."""
     is_excused = isinstance(error, CannotRunError) and error.excused
-    return Check(check_id, "skipped", redact(str(error)), undecided=not is_excused)
+    lacks_file = not is_excused and is_absence(error)
+    return Check(check_id, "skipped", redact(str(error)), undecided=not is_excused, lacks_file=lacks_file)
 
 
 def resting_on(assumption: str | None, checks: Iterable[Check]) -> list[Check]:
@@ -196,8 +214,9 @@ def over_many(check_id: str, results: Mapping[str, Check], proved: str, noun: st
         if result.status == "fail":
             findings.append(Finding(Basis.RECORD, f"{name}: {result.detail}"))
         elif result.undecided:
+            gap = Basis.ABSENT if result.lacks_file else Basis.UNREAD
             findings.append(
-                Finding(Basis.UNREAD if result.status == "skipped" else Basis.UNEXPLAINED, f"{name}: {result.detail}")
+                Finding(gap if result.status == "skipped" else Basis.UNEXPLAINED, f"{name}: {result.detail}")
             )
         elif result.status == "warn":
             findings.append(Finding(Basis.ODDITY, f"{name}: {result.detail}"))

@@ -11,7 +11,7 @@ from replay.errors import HashMismatchError, InputError, NotFoundError, SourceEr
 from replay.findings import Attempt, Findings, check
 from replay.progress import Progress
 from replay.store.store import DamagedObjectError
-from replay.trust import Basis, CannotRunError, basis_of_wrong_bytes, nothing_to_check
+from replay.trust import Basis, CannotRunError, basis_of_wrong_bytes, is_absence, nothing_to_check
 
 
 class StepCheckpoints:
@@ -78,7 +78,8 @@ class StepCheckpoints:
         # An excuse is for what is absent, not for what could not be read.
         if excuse and isinstance(error, NotFoundError):
             return excuse.error()
-        return CannotRunError(f"no {role}: {error}; supply it with --{role}, or archive each head while it is current")
+        remedy = f"supply it with --{role}, or archive each head while it is current"
+        return CannotRunError(f"no {role}: {error}; {remedy}", absent=is_absence(error))
 
     def _open(self, role: Role) -> Checkpoint:
         try:

@@ -17,7 +17,7 @@ from replay.findings import Attempt, Findings, check
 from replay.folding.adapter import InvalidFoldError, LowRank
 from replay.folding.fold import Folded, fold, require_fit
 from replay.folding.layout import shard_of_part, shards_of
-from replay.trust import Basis, nothing_to_check
+from replay.trust import Basis, basis_of_gap, nothing_to_check
 from replay.wording import count, join_truncated
 
 
@@ -132,7 +132,7 @@ def check_folds(
     proved = []
     for attempt in folds():
         if attempt.error:
-            found.note(Basis.UNREAD, str(attempt.error))
+            found.note(basis_of_gap(attempt.error), str(attempt.error))
             continue
         with noting_failures(found):
             folding = Folding(attempt().parent, opener, threads)

@@ -20,7 +20,7 @@ from replay.folding.adapter import InvalidFoldError, LowRank
 from replay.models.model import Model
 from replay.store.files import write_bytes
 from replay.training.rows import TokenRow
-from replay.trust import CannotRunError
+from replay.trust import CannotRunError, is_absence
 
 
 class Models:
@@ -55,7 +55,8 @@ class Models:
         wanted, route = self._training.head(), self._training.route.or_none()
         if route is None:
             lack = self._training.route.error
-            raise CannotRunError(f"the KL needs the head's fp32 master, and {lack}; give one with --master")
+            reason = f"the KL needs the head's fp32 master, and {lack}; give one with --master"
+            raise CannotRunError(reason, absent=is_absence(lack))
         with wanted.store.workspace() as folder:
             with _as_undecided("the folded candidate"):
                 self._opener.checked(route.master)  # No published hash will show that the store's copy is sound.

@@ -80,7 +80,9 @@ def check_end(found: Findings, chain: Chain, record: Round) -> None:
     if is_merge_due:
         pending = chain.publisher.any_record(ids.parse_round(confirmation["pending_round_id"]))
         if pending is None:
-            raise CannotRunError(f"the file of {confirmation['pending_round_id']}, which was merged here, is gone")
+            raise CannotRunError(
+                f"the file of {confirmation['pending_round_id']}, which was merged here, is gone", absent=True
+            )
         entitled[pending.id] = pending
 
     steps = folds_in(chain, record)

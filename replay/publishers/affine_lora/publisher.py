@@ -118,7 +118,7 @@ class RoundsPublisher:
         """The error for a check that needs a side file which is not there. An unreadable one is never excused."""
         if link in self.unreadable:
             return CannotRunError(self.unreadable[link])
-        return CannotRunError(f"{link} is not on the source, or in the store: {why}", excused=excused)
+        return CannotRunError(f"{link} is not on the source, or in the store: {why}", excused=excused, absent=True)
 
     def archived(self, kind: str, link: str, near: float) -> Iterator[Document]:
         """Some earlier versions of a rolling file, those seen nearest to a time first."""
@@ -265,7 +265,8 @@ class RoundsPublisher:
         if params is None:
             raise UnknownParamsError(
                 f"the bars are unknown: the site shows only today's params, and none at hand have the hash {sha[:12]}; "
-                "give a mining.json that was saved while they held with --params"
+                "give a mining.json that was saved while they held with --params",
+                absent=True,
             )
         return params
 

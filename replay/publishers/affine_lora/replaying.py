@@ -13,7 +13,7 @@ from replay.publishers.affine_lora.replies.kl import kl_claim
 from replay.publishers.affine_lora.schedule import schedules_of
 from replay.publishers.affine_lora.training import recipe_of
 from replay.publishers.affine_lora.weights import Weights
-from replay.trust import CannotRunError, nothing_to_check
+from replay.trust import CannotRunError, is_absence, nothing_to_check
 
 
 def training_of(batch: EntryBatch, weights: Weights, assumption: str | None) -> Training:
@@ -44,7 +44,8 @@ def _trained_head(batch: EntryBatch, weights: Weights, route: Attempt[Route]) ->
             return wanted(source)
     if route.error:
         weights.refuse_other_given_head(head)
-        raise CannotRunError(f"{route.error}; give it with --head, or a master with --master")
+        reason = f"{route.error}; give it with --head, or a master with --master"
+        raise CannotRunError(reason, absent=is_absence(route.error))
     return wanted(route())
 
 

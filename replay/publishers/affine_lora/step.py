@@ -7,7 +7,7 @@ from functools import partial
 from replay import jsontext
 from replay.audit.adaptation import Adaptation, Fold, TrainedAdapter
 from replay.audit.options import Options
-from replay.audit.ranges import Series
+from replay.audit.series import Series
 from replay.audit.step import OwnFindings, PublishedStep
 from replay.checkpoints.sources import CheckpointSource
 from replay.document import Document
@@ -34,12 +34,6 @@ from replay.wording import count
 
 _NOT_REGRADED = "the replies' grades: use `verify grades`, or --depth weights"
 _NOT_THE_WINNER = "the winner's batch, its adapter, the fold and the replies' grades: leave out --batch"
-_ALWAYS_UNCHECKED = "the seeds, that the replies came from the models named, and the losers' batches and adapters"
-_CAVEATS = {
-    "documents": ("the replies' grades, the adapters and their folds: use --depth weights", _ALWAYS_UNCHECKED),
-    "weights": ("that each winner's adapter follows from its batch", _ALWAYS_UNCHECKED),
-    "full": ("who wrote the batches' outputs, and their rewards for prompts outside the pool", _ALWAYS_UNCHECKED),
-}
 
 
 def describe_round(
@@ -143,7 +137,7 @@ def _winners_adapter(batch: EntryBatch, weights: Weights) -> CheckpointSource:
         return weights.adapter(lora_hash, record.id, files)
     except CannotRunError as error:
         if not chain.steps_with(record.id):
-            raise CannotRunError(f"{error}; it is not in the present head") from None
+            raise CannotRunError(f"{error}; it is not in the present head", absent=error.absent) from None
         raise
 
 
@@ -199,8 +193,6 @@ def round_series(choice: SiteChoice, first: str, last: str, asked: Asked, progre
         unreadable=list(publisher.unreadable.values()),
         describe=describe,
         store=publisher.site.store,
-        may_withhold=False,
-        caveats=_CAVEATS,
         gaps=_gaps,
         remark=_remark,
     )

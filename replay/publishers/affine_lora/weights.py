@@ -26,7 +26,7 @@ from replay.progress import Progress
 from replay.publishers.affine_lora.chain import ADAPTER_FILES, EXACT_KERNEL, Chain
 from replay.publishers.affine_lora.publisher import LINKS, RoundsPublisher, head_link
 from replay.sources.download import MAX_SIDE_FILE_BYTES
-from replay.trust import CannotRunError
+from replay.trust import CannotRunError, is_absence
 from replay.wording import brief
 
 _MASTER_PART = re.compile(r"[^.].*\.part\d+\.safetensors")
@@ -187,7 +187,7 @@ class Weights:
         try:
             return self.side_file(head, name)
         except ReplayError as error:
-            raise CannotRunError(str(error)) from None
+            raise CannotRunError(str(error), absent=is_absence(error)) from None
 
     @cached_property
     def _given_head(self) -> Checkpoint | None:
@@ -246,7 +246,8 @@ class Weights:
                     return self.source(files)
             raise self._unlinked()
         except ReplayError as error:
-            raise CannotRunError(f"the adapter of {round_id} cannot be had: {error}") from None
+            reason = f"the adapter of {round_id} cannot be had: {error}"
+            raise CannotRunError(reason, absent=is_absence(error)) from None
 
     def _lists_of(self, set_id: str, listed: Files | None) -> Iterator[Files | None]:
         yield listed
@@ -290,7 +291,7 @@ class Weights:
         part_bytes = stated if type(stated) is int and stated > 0 else PART_BYTES
         given = self._given_master
         routes = []
-        obstacles = []
+        obstacles: list[ReplayError] = []
         try:
             for start, adapters, doubt in self._starts(version_id):
                 if given and given.files == start.master_files:
@@ -301,14 +302,14 @@ class Weights:
                     routes.append(Route(head, start, self.source(start.master_files), adapters, part_bytes, doubt))
                 except NotFoundError as error:
                     if self.has_links_to(start.master_files):
-                        obstacles.append(f"the master of {start.name} cannot be had: {error}")
+                        obstacles.append(NotFoundError(f"the master of {start.name} cannot be had: {error}"))
                     continue
                 except ReplayError as error:
-                    obstacles.append(str(error))
+                    obstacles.append(error)
                 if routes and (doubt or not any(cost(routes[-1]))):
                     break
         except (CannotRunError, MissingFieldError) as error:
-            obstacles.append(str(error))
+            obstacles.append(error)
         if given:
             obstacle = f" ({obstacles[0]})" if obstacles else ""
             raise InputError(
@@ -317,7 +318,7 @@ class Weights:
             )
         if not routes:
             reason = obstacles[0] if obstacles else "the site links to no earlier master, and none was archived"
-            raise CannotRunError(f"{head.name} cannot be rebuilt: {reason}")
+            raise CannotRunError(f"{head.name} cannot be rebuilt: {reason}", absent=all(map(is_absence, obstacles)))
         return min(routes, key=cost)
 
     def _starts(self, version_id: str) -> Iterator[tuple[Head, list[CheckpointSource], str | None]]:

@@ -141,7 +141,9 @@ def audit_records(records: Records, red_excuse: Excuse | None = None) -> GateAud
     is_red = records.first("decision") == "red"
     why = "RED grades are withheld or deleted" if is_red else "its grades are not published, or not yet"
     reason = f"epoch {records.epoch}: {why}"
-    no_grades = replace(red_excuse, reason=reason).error() if is_red and red_excuse else CannotRunError(reason)
+    no_grades = CannotRunError(reason, absent=True)
+    if is_red and red_excuse:
+        no_grades = replace(red_excuse, reason=reason).error()
     try:
         return _audit_by_era(records, no_grades)
     except (UnknownRecipeError, MissingFieldError) as error:
@@ -163,6 +165,7 @@ def _audit_by_era(records: Records, no_grades: CannotRunError) -> GateAudit:
         no_round = CannotRunError(
             "the round's file, with block 0 and the run noise, is not published",
             excused=no_grades.excused,
+            absent=no_grades.absent,
         )
         return audit_withheld(records, no_round, reveal_seed_checks(records, records.reveal))
     return audit_eras_a_b(records, records.reveal)

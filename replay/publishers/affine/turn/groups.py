@@ -18,7 +18,7 @@ from replay.document import Document
 from replay.errors import InputError, MissingFieldError, ReplayError
 from replay.hashing import canonical, sha256
 from replay.sources.site import Fetched, Site
-from replay.trust import CannotRunError
+from replay.trust import CannotRunError, is_absence
 
 if TYPE_CHECKING:
     from replay.bf16 import Array
@@ -119,7 +119,7 @@ def read_pinned(site: Site, holder: Document, path: str, usual: str, sha: str, l
     try:
         return site.read(link, limit=limit, sha=sha)
     except ReplayError as error:
-        raise CannotRunError(f"the batch cannot be had: {error}") from None
+        raise CannotRunError(f"the batch cannot be had: {error}", absent=is_absence(error)) from None
 
 
 def read_as(kind: str, file: Fetched) -> Document:

@@ -18,7 +18,7 @@ from replay.publishers.affine.turn.recipe import build_recipe, stated_values
 from replay.publishers.affine.turn.record import Turn
 from replay.publishers.affine.turn.tokenizer import find_tokenizer
 from replay.sources.site import Fetched
-from replay.trust import CannotRunError, Excuse
+from replay.trust import CannotRunError, Excuse, is_absence
 
 
 class TurnInputs:
@@ -67,7 +67,8 @@ class TurnInputs:
                 raise InputError(f"{own}: SHA-256 is {found}, but turn.file_sha256 is {sha}; give the file as uploaded")
             return fetched
         if self.turn.is_withheld:
-            raise CannotRunError("a RED turn's batch is withheld; its miner can supply it with --batch FILE")
+            reason = "a RED turn's batch is withheld; its miner can supply it with --batch FILE"
+            raise CannotRunError(reason, absent=self.withheld(reason).is_earned)
         return read_pinned(self.publisher.site, self.turn, "batch.url", self.turn.batch_path, sha, limit)
 
     def _unverified_file(self) -> Document:
@@ -105,7 +106,7 @@ class TurnInputs:
         except SourceError as error:
             # Past heads are not published, and below depth full their tokens are not the main question.
             is_excused = isinstance(error, NotFoundError) and self.options.depth != "full"
-            raise CannotRunError(f"{error}; give --head", excused=is_excused) from None
+            raise CannotRunError(f"{error}; give --head", excused=is_excused, absent=is_absence(error)) from None
         return free_file.Encoder(raw, "the head's tokenizer.json")
 
     def _groups(self) -> list[Group]:

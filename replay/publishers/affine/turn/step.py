@@ -194,7 +194,8 @@ def _master_claims(inputs: TurnInputs) -> MasterClaims:
     def parents() -> list[Parent]:
         turns = masters.parent_turns(inputs.publisher, inputs.turn)
         if not turns:
-            raise CannotRunError("the turn that made this head is not published, so its master's digest is unknown")
+            reason = "the turn that made this head is not published, so its master's digest is unknown"
+            raise CannotRunError(reason, absent=True)
         for turn in turns:
             if not masters.makes_master(turn):
                 raise CannotRunError(f"the turn carries a master, but the recipe of turn {turn.epoch} made none")
@@ -222,6 +223,7 @@ def _own_findings(inputs: TurnInputs) -> OwnFindings:
         summary=gate.summary,
         not_checked=[UNGRADED, *gate.not_checked],
         sections={
+            "miner": {"uid": inputs.turn.hint("turn.uid"), "hotkey": inputs.turn.hint("turn.hotkey")},
             "withheld": inputs.lacks_batch,
             "gate": gate.section,
             **sections_of_turn(inputs, records, gate),

@@ -111,7 +111,8 @@ def _check_confirmation(found: Findings, record: Round, params: Attempt[Params],
 def _crown_z(record: Round, before: Round | None) -> float:
     if before is None or before.winner is None:
         raise CannotRunError(
-            f"the z that won {ids.round_id(record.number - 1)} must clear the bar too, and is not at hand"
+            f"the z that won {ids.round_id(record.number - 1)} must clear the bar too, and is not at hand",
+            absent=before is None,
         )
     return before.winner.row["z"]
 

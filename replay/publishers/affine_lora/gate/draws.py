@@ -127,14 +127,16 @@ def trained_tasks(publisher: RoundsPublisher, tasks: Pool, number: int) -> set[s
     won = publisher.any_record(number)
     if won is None or won.winner is None:
         raise CannotRunError(
-            f"the draw leaves out the training tasks of {ids.round_id(number)}, whose winner is unknown"
+            f"the draw leaves out the training tasks of {ids.round_id(number)}, whose winner is unknown",
+            absent=won is None,
         )
     try:
         remedy = "put the miner's copy at that path in an export, and give that as --source"
         batch = published_batch(publisher, won.id, won.winner.row["batch_sha256"], remedy)
         prompts = stated_prompts(batch.parsed())
     except CannotRunError as error:
-        raise CannotRunError(f"the draw leaves out the last winner's training tasks, and {error}") from None
+        reason = f"the draw leaves out the last winner's training tasks, and {error}"
+        raise CannotRunError(reason, absent=error.absent) from None
     return {task.id for prompt in prompts for task in tasks.matching(prompt)}
 
 

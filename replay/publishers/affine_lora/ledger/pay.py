@@ -91,7 +91,7 @@ def check_kings(found: Findings, reign: Attempt[Reign]) -> str:
             run.basis_of_lists(), f"{run.manifest.where('kings')} expected {_names(ours)}; found {_names(listed)}"
         )
     if run.first > 1 and len(paid_after([], run.wins(), (), window)) < window:
-        found.note(Basis.UNREAD, f"a king from before {ids.round_id(run.first)} may be left out: those rounds are gone")
+        found.note(Basis.ABSENT, f"a king from before {ids.round_id(run.first)} may be left out: those rounds are gone")
     for number, king in run.winners().items():
         standing = run.standing(number)
         if standing.is_king and king not in run.wins():
@@ -111,7 +111,7 @@ def _check_king(found: Findings, run: Reign, row: Document, king: King) -> None:
         return
     record = run.closed(king.number)
     if record is None:
-        basis = Basis.UNEXPLAINED if king.number > run.last else Basis.UNREAD
+        basis = Basis.UNEXPLAINED if king.number > run.last else Basis.ABSENT
         found.note(basis, f"{king} is a king, but that round is not among the closed ones at hand")
         return
     winner = record.winner
@@ -167,7 +167,7 @@ def check_pay(found: Findings, reign: Attempt[Reign]) -> str:
         found.note(Basis.UNEXPLAINED if is_in_dispute else run.basis_of_lists(), text)
     elif not is_exact and least < most:
         span = f"{least} to {most} kings"
-        found.note(Basis.UNREAD, f"the rounds at hand, from {ids.round_id(run.first)}, allow {span} to be paid")
+        found.note(Basis.ABSENT, f"the rounds at hand, from {ids.round_id(run.first)}, allow {span} to be paid")
     elif listed != expected:
         found.note(Basis.INFERENCE, f"{text}, unless some winner was a king before, which the manifest would hide")
     rests_on_imports = len(kings) < window or any(king.number == 0 for king in kings)
