@@ -116,6 +116,12 @@ def test_equal_values_are_not_identical_files(diff, first, second, check_id, wor
     assert words in ran.check(check_id)["detail"]
 
 
+def test_two_folders_need_no_source(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("REPLAY_SOURCE", str(tmp_path / "gone"))
+    save_file({"w": torch.ones(2)}, tmp_path / "model.safetensors")
+    assert cli("diff", tmp_path, tmp_path).code == 0
+
+
 def test_equal_folders_are_exact(diff):
     side = {"w": ONES, "README.md": "the same"}
     report = diff(side, side).report

@@ -25,7 +25,12 @@ def archive(
     require: shared.RequireFlag = None,
     verbose: shared.VerboseFlag = False,
 ) -> None:
-    """Save what the site publishes now, head included, and report what changed or vanished."""
+    """Save what the site publishes now, head included, and report what changed or vanished.
+
+    Examples:
+        replay archive
+        replay archive --export mirror
+    """
     from replay.archive.audit import Archiver
     from replay.archive.combined import Combined
     from replay.archive.export import export as write_mirror

@@ -1,6 +1,6 @@
 """`replay diff`."""
 
-from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 from replay.commands import shared
@@ -19,13 +19,24 @@ def diff(
     html: shared.HtmlFlag = None,
     verbose: shared.VerboseFlag = False,
 ) -> None:
-    """Compare two checkpoints tensor by tensor. Exit 0 if every value is equal, else 1."""
+    """Compare two checkpoints tensor by tensor. Exit 0 if every value is equal, else 1.
+
+    Example:
+        replay diff replayed published --base head
+    """
     from replay.audit.diff import compare
+    from replay.checkpoints.sources import CheckpointSource, from_folder
     from replay.publishers.affine.locate import named_checkpoint
     from replay.publishers.affine.source import Source
     from replay.rendering.progress import TerminalProgress
 
+    def find(place: str) -> CheckpointSource:
+        """A folder needs no source, so a stale REPLAY_SOURCE does not stand in its way."""
+        if (folder := Path(place).expanduser()).is_dir():
+            return from_folder(folder)
+        return named_checkpoint(Source(source, None, offline).open(), place)
+
     output = Output(as_json, html, None, verbose)
     with TerminalProgress() as progress:
-        report = compare(partial(named_checkpoint, Source(source, None, offline).open()), first, second, base, progress)
+        report = compare(find, first, second, base, progress)
     output.emit(report)

@@ -18,7 +18,11 @@ _STORY = {
 
 
 def demo(as_json: shared.JsonFlag = False, html: shared.HtmlFlag = None, verbose: shared.VerboseFlag = False) -> None:
-    """Audit the embedded run, offline: an honest turn, a tampered one, and a round."""
+    """Audit the embedded run, offline: an honest turn, a tampered one, and a round.
+
+    Example:
+        replay demo --html demo.html
+    """
     from replay.rendering.progress import TerminalProgress, working
 
     output = Output(False, html, None, verbose)

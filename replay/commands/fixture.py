@@ -16,7 +16,7 @@ from replay.wording import count, printable
 def record(
     epoch: Annotated[str, argument("EPOCH|ROUND", "The turn or round to freeze.")],
     folder: Annotated[
-        Path | None, argument("[DIR]", "A new folder. Default: fixtures/turn-EPOCH or round-ROUND.")
+        Path | None, argument("DIR", "A new folder. Default: fixtures/turn-EPOCH or round-ROUND.")
     ] = None,
     out: Annotated[Path | None, option("--out", "The same as DIR.", "DIR")] = None,
     overrides: turn.SetFlag = None,
@@ -33,7 +33,11 @@ def record(
     offline: shared.OfflineFlag = False,
     as_json: shared.JsonFlag = False,
 ) -> None:
-    """Copy a step's inputs into a folder. Pin a turn's candidate and an fp64 replay, or a round's scores and fold."""
+    """Copy a step's inputs into a folder. Pin a turn's candidate and an fp64 replay, or a round's scores and fold.
+
+    Example:
+        replay fixture record 214 fixtures/turn-214
+    """
     from replay.audit import fixtures
     from replay.audit.options import Options, given_places
     from replay.publishers.protocol import Request
@@ -65,7 +69,7 @@ def record(
 
 
 def check(
-    paths: Annotated[list[Path] | None, argument("[DIR]...", "Searched for fixtures. Default: fixtures.")] = None,
+    paths: Annotated[list[Path] | None, argument("DIR", "Searched for fixtures. Default: fixtures.")] = None,
     update: Annotated[bool, option("--update", "Accept what is found now as expected.")] = False,
     junit: shared.JunitFlag = None,
     threads: turn.ThreadsFlag = None,
@@ -73,7 +77,11 @@ def check(
     as_json: shared.JsonFlag = False,
     verbose: shared.VerboseFlag = False,
 ) -> None:
-    """Replay fixtures, and say at which stage each first diverges."""
+    """Replay fixtures, and say at which stage each first diverges.
+
+    Example:
+        replay fixture check fixtures --junit fixtures.xml
+    """
     from replay.audit import fixtures
     from replay.publishers.protocols import read_fixture
     from replay.rendering.junit import fixture_suites, junit_xml
@@ -108,8 +116,8 @@ def check(
                     "stages": list(result.stages),
                 }
             )
-            if update and result.mismatch:
-                summary.append(f"{folder} now pins a step that is a mismatch. {result.mismatch}")
+            if result.mismatch and not differences:
+                summary.append(f"{folder} pins a step that is a mismatch. {result.mismatch}.")
             if not result.pins_candidate:
                 not_checked.append(f"the trainer's own checkpoint in {folder}, which pins none: add it with --update")
     if junit:

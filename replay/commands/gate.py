@@ -27,7 +27,12 @@ def gate_reveal(
     require: shared.RequireFlag = None,
     verbose: shared.VerboseFlag = False,
 ) -> None:
-    """Recompute a turn's GREEN or RED, or a round's draw, scores and winner. A loss is also explained."""
+    """Recompute a turn's GREEN or RED, or a round's draw, scores and winner. A loss is also explained.
+
+    Examples:
+        verify gate-reveal latest
+        verify gate-reveal --uid 142 --html gate.html
+    """
     from replay.publishers.gates import audit_gate
     from replay.publishers.protocol import Request
     from replay.publishers.source import SiteChoice
@@ -39,7 +44,7 @@ def gate_reveal(
 
 
 def ledger(
-    file: Annotated[Path | None, argument("[FILE]", "A gate.json, k1.json or mining.json, for the source's.")] = None,
+    file: Annotated[Path | None, argument("FILE", "A gate.json, k1.json or mining.json, for the source's.")] = None,
     name: Annotated[
         str | None, option("--protocol", "turns or rounds. Default: the newest that has any.", "NAME")
     ] = None,
@@ -55,7 +60,11 @@ def ledger(
     require: shared.RequireFlag = None,
     verbose: shared.VerboseFlag = False,
 ) -> None:
-    """Audit the whole history: lineage, verdicts or confirmations, and pay."""
+    """Audit the whole history: lineage, verdicts or confirmations, and pay.
+
+    Example:
+        verify ledger --html ledger.html
+    """
     from replay.publishers.protocol import Request
     from replay.publishers.protocols import protocol_of_history
     from replay.publishers.source import SiteChoice
@@ -87,7 +96,12 @@ def grades(
     require: shared.RequireFlag = None,
     verbose: shared.VerboseFlag = False,
 ) -> None:
-    """Regrade a native turn's maths answers, or a round's replies. Most answers need the `grades` extra."""
+    """Regrade a native turn's maths answers, or a round's replies. Most answers need the `grades` extra.
+
+    Examples:
+        verify grades r000002 --sample 200
+        verify grades 214 --tasks tasks.jsonl
+    """
     from replay.engine.settings import Settings
     from replay.publishers.protocol import Request
     from replay.publishers.protocols import protocol_of_step

@@ -8,7 +8,22 @@ from typing import NoReturn
 
 import typer
 
-from replay.commands import archive, checkpoints, demo, fixture, gate, preview, rounds, sampling, sql, step, store, turn
+from replay.commands import (
+    archive,
+    checkpoints,
+    demo,
+    fixture,
+    gate,
+    preview,
+    rounds,
+    sampling,
+    sql,
+    step,
+    store,
+    turn,
+    watch,
+)
+from replay.commands.help import Command, Group
 from replay.commands.streams import forgiving_streams
 from replay.errors import ReplayError, explain
 from replay.trust import EXIT_NO_REPORT
@@ -18,9 +33,10 @@ from replay.wording import printable, redact
 EXIT_INTERRUPTED = 130
 
 
-def _group(text: str) -> typer.Typer:
+def _group(text: str, *examples: str) -> typer.Typer:
     return typer.Typer(
-        help=text,
+        cls=Group,
+        help="\n".join([text, "", "Examples:", *examples]),
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
@@ -38,15 +54,32 @@ def _top(version: bool = typer.Option(False, "--version", callback=_print_versio
     """Holds the options that come before any command."""
 
 
-verify_app = _group("Recompute what a publisher claims. Only `sampling` runs a model.")
-replay_app = _group("Replay and audit GRPO training steps. Exit: 0 passed, 1 mismatch, 2 no report, 3 inconclusive.")
-fixture_app = _group("Freeze an audited turn or round as a regression fixture, and check fixtures.")
-store_app = _group("List, verify and prune the store (REPLAY_CACHE).")
+verify_app = _group(
+    "Recompute what a publisher claims. Only `sampling` runs a model.",
+    "verify gate-reveal latest",
+    "verify ledger",
+    "verify sql mine.json --gold dev.json --databases dbs",
+)
+replay_app = _group(
+    "Replay and audit GRPO training steps. Exit: 0 passed, 1 mismatch, 2 no report, 3 inconclusive.",
+    "replay demo",
+    "replay round latest --depth documents",
+    "replay step records",
+)
+fixture_app = _group(
+    "Freeze an audited turn or round as a regression fixture, and check fixtures.",
+    "replay fixture record 214",
+    "replay fixture check",
+)
+store_app = _group(
+    "List, verify and prune the store (REPLAY_CACHE).", "replay store list", "replay store prune --dry-run"
+)
 
 for app, commands in (
     (
         replay_app,
         (
+            watch.watch,
             rounds.round_,
             turn.turn,
             step.step,
@@ -63,9 +96,9 @@ for app, commands in (
     (store_app, (store.list_, store.verify, store.prune)),
 ):
     for command in commands:
-        app.command(command.__name__.rstrip("_").replace("_", "-"))(command)
+        app.command(command.__name__.rstrip("_").replace("_", "-"), cls=Command)(command)
 for app in (replay_app, verify_app):
-    app.callback(help=app.info.help)(_top)
+    app.callback(cls=Group, help=app.info.help)(_top)
 for name, app in (("fixture", fixture_app), ("store", store_app), ("verify", verify_app)):
     replay_app.add_typer(app, name=name)
 

@@ -41,7 +41,12 @@ def preview(
     require: shared.RequireFlag = None,
     verbose: shared.VerboseFlag = False,
 ) -> None:
-    """Say whether a batch would be admitted, and what training on it would do. Nothing is uploaded."""
+    """Say whether a batch would be admitted, and what training on it would do. Nothing is uploaded.
+
+    Examples:
+        replay preview batch.json
+        replay preview batch.json --depth full --out trained
+    """
     from replay.audit.options import Options, given_places
     from replay.audit.preview.audit import preview as preview_proposal
     from replay.engine.launch import leading

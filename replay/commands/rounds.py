@@ -23,7 +23,7 @@ def round_(
     hotkey: shared.HotkeyFlag = None,
     uid: shared.UidFlag = None,
     block_hash: shared.BlockHashFlag = None,
-    since_last: Annotated[bool, option("--since-last", "Audit the rounds that the last such run did not.")] = False,
+    since_last: Annotated[bool, option("--since-last", "Audit what is new, and retry what was undecided.")] = False,
     params: shared.ParamsFlag = None,
     tasks: shared.TasksFlag = None,
     batch: Annotated[
@@ -45,7 +45,13 @@ def round_(
     require: shared.RequireFlag = None,
     verbose: shared.VerboseFlag = False,
 ) -> None:
-    """Audit one round of the LoRA protocol, or a range of them. Ask `replay doctor` first: depth full is costly."""
+    """Audit one round of the LoRA protocol, or a range of them. Ask `replay doctor` first: depth full is costly.
+
+    Examples:
+        replay round latest --depth weights
+        replay round 2..5 --depth documents --html rounds.html
+        replay round --uid 142 --depth documents
+    """
     from replay.audit.audit import audit_step
     from replay.audit.options import Options, given_places
     from replay.audit.ranges import audit_range
@@ -92,9 +98,7 @@ def round_(
 
 def head(
     out: Annotated[Path, option("--out", "A new or empty folder.", "DIR")],
-    version: Annotated[
-        str, argument("[VERSION]", "latest (the default), genesis, a round, or a version_id.")
-    ] = "latest",
+    version: Annotated[str, argument("VERSION", "latest (the default), genesis, a round, or a version_id.")] = "latest",
     own_head: HeadFlag = None,
     master: MasterFlag = None,
     threads: turn.ThreadsFlag = None,
@@ -107,7 +111,12 @@ def head(
     require: shared.RequireFlag = None,
     verbose: shared.VerboseFlag = False,
 ) -> None:
-    """Rebuild a head of the LoRA protocol from a checkpoint and the later adapters, and check it by hash."""
+    """Rebuild a head of the LoRA protocol from a checkpoint and the later adapters, and check it by hash.
+
+    Examples:
+        replay head --out head
+        replay head r000002 --out old-head
+    """
     from replay.audit.adapter.head import rebuild_head
     from replay.audit.options import given_places, require_empty
     from replay.engine.settings import Settings

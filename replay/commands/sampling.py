@@ -34,7 +34,11 @@ def sampling(
     require: shared.RequireFlag = None,
     verbose: shared.VerboseFlag = False,
 ) -> None:
-    """Did the head sample this batch, and the models named these replies? It runs them, and never accuses."""
+    """Did the head sample this batch, and the models named these replies? It runs them, and never accuses.
+
+    Example:
+        verify sampling 214 --sample 8
+    """
     from replay.audit.options import Options, given_places
     from replay.audit.sampling.audit import audit_sampling
     from replay.engine.launch import leading

@@ -28,7 +28,7 @@ def _pool(timeout: float, max_memory: str, max_rows: int, workers: int | None) -
 
 def sql(
     predictions: Annotated[
-        list[Path], argument("PREDICTIONS...", "Several are ranked, and the first is reported in full.")
+        list[Path], argument("PREDICTIONS", "Several are ranked, and the first is reported in full.")
     ],
     databases: DatabasesFlag,
     gold: Annotated[Path | None, option("--gold", "dev.json, JSON Lines or dev_gold.sql.", "FILE")] = None,
@@ -51,7 +51,13 @@ def sql(
     require: shared.RequireFlag = None,
     verbose: shared.VerboseFlag = False,
 ) -> None:
-    """Regrade, compare and rank text-to-SQL predictions."""
+    """Regrade, compare and rank text-to-SQL predictions.
+
+    Examples:
+        verify sql mine.json --gold dev.json --databases dbs --claimed 66.67
+        verify sql mine.json --gold dev.json --databases dbs --against old.json
+        verify sql mine.json --gold dev.json --databases dbs --show 720
+    """
     from replay.rendering.progress import TerminalProgress
     from replay.sql.audit import audit_sql
     from replay.sql.finer import AtomicBonus
@@ -92,7 +98,11 @@ def gold_cache(
     require: shared.RequireFlag = None,
     verbose: shared.VerboseFlag = False,
 ) -> None:
-    """Audit a FINER-SQL gold-rows cache."""
+    """Audit a FINER-SQL gold-rows cache.
+
+    Example:
+        verify gold-cache gt_rows_cache.pkl --databases dbs --sample 100
+    """
     from replay.rendering.progress import TerminalProgress
     from replay.sql.gold_cache import audit_cache
 
@@ -112,7 +122,11 @@ def bundle(
     require: shared.RequireFlag = None,
     verbose: shared.VerboseFlag = False,
 ) -> None:
-    """Check a FINER-SQL bundle's parts against each other. Needs the `bundle` extra."""
+    """Check a FINER-SQL bundle's parts against each other. Needs the `bundle` extra.
+
+    Example:
+        verify bundle finer-sql --write-manifest sums.json
+    """
     from replay.rendering.progress import TerminalProgress
     from replay.sql.bundle import audit_bundle
 

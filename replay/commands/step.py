@@ -39,7 +39,12 @@ def step(
     require: shared.RequireFlag = None,
     verbose: shared.VerboseFlag = False,
 ) -> None:
-    """Audit steps recorded from your own trainer, or compare them with an earlier run's."""
+    """Audit steps recorded from your own trainer, or compare them with an earlier run's.
+
+    Examples:
+        replay step records
+        replay step records --against old-records --junit steps.xml
+    """
     from replay.audit.options import Options, given_places
     from replay.recorded import judge_records
     from replay.rendering.junit import junit_xml, step_suites, unreadable

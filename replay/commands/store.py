@@ -17,7 +17,11 @@ from replay.wording import count, size
 
 
 def list_(as_json: shared.JsonFlag = False, verbose: shared.VerboseFlag = False) -> None:
-    """List the checkpoints, and each URL's versions."""
+    """List the checkpoints, and each URL's versions.
+
+    Example:
+        replay store list
+    """
     held, console = upkeep.listing(Store()), Console()
     if as_json:
         return shared.print_json(held)
@@ -39,7 +43,11 @@ def verify(
     repair: Annotated[bool, option("--repair", "Move damaged files aside, so that they are fetched again.")] = False,
     as_json: shared.JsonFlag = False,
 ) -> None:
-    """Check every stored file against its hash, rebuilding those kept as patches."""
+    """Check every stored file against its hash, rebuilding those kept as patches.
+
+    Example:
+        replay store verify --repair
+    """
     from replay.rendering.progress import TerminalProgress
 
     store = Store()
@@ -57,7 +65,8 @@ def verify(
     else:
         checks.append(skipped("store.read", nothing_to_check("the store is empty; check REPLAY_CACHE")))
     scope = "your own copies; a fault here says nothing of the publisher"
-    Output(as_json).emit(Report(f"store at {store.root}", scope, tuple(checks), (f"{summary}.",)))
+    sections = {"store": {"files": files, "faults": len(faults)}}
+    Output(as_json).emit(Report(f"store at {store.root}", scope, tuple(checks), (f"{summary}.",), (), sections))
 
 
 def prune(
@@ -65,7 +74,11 @@ def prune(
     dry_run: Annotated[bool, option("--dry-run", "Only say how much would go.")] = False,
     as_json: shared.JsonFlag = False,
 ) -> None:
-    """Remove cached scores, unfinished downloads and dead runs' scratch. Evidence stays unless it is named."""
+    """Remove cached scores, unfinished downloads and dead runs' scratch. Evidence stays unless it is named.
+
+    Example:
+        replay store prune --dry-run
+    """
     freed = upkeep.prune(Store(), checkpoint or (), dry_run=dry_run)
     if as_json:
         return shared.print_json({"freed_bytes": freed, "dry_run": dry_run})

@@ -53,7 +53,7 @@ def turn(
     depth: DepthFlag = "full",
     sample: SampleFlag = None,
     seed: Annotated[int | None, option("--seed", "The auditor's seed. Default: a fresh random one.", "N")] = None,
-    since_last: Annotated[bool, option("--since-last", "Audit the turns that the last such run did not.")] = False,
+    since_last: Annotated[bool, option("--since-last", "Audit what is new, and retry what was undecided.")] = False,
     overrides: SetFlag = None,
     out: Annotated[Path | None, option("--out", "Save the replayed checkpoint here.", "DIR")] = None,
     head: HeadFlag = None,
@@ -74,7 +74,15 @@ def turn(
     require: shared.RequireFlag = None,
     verbose: shared.VerboseFlag = False,
 ) -> None:
-    """Audit one training turn, or a range of them. A RED is also explained."""
+    """Audit one training turn, or a range of them. A RED is also explained.
+
+    Examples:
+        replay turn latest --depth weights
+        replay turn 214..216 --depth documents --html turns.html
+        replay turn --since-last --depth weights
+        # With no network, in a checkout:
+        replay turn 1 --source fixtures/rollout-dropped/site
+    """
     from replay.audit.audit import audit_step
     from replay.audit.options import Options, given_places
     from replay.audit.ranges import audit_range, require_no_single_files
@@ -127,7 +135,7 @@ def turn(
 
 def doctor(
     epoch: Annotated[
-        str | None, argument("[EPOCH|ROUND]", "Default: latest with a source, else the machine alone.")
+        str | None, argument("EPOCH|ROUND", "Default: latest with a source, else the machine alone.")
     ] = None,
     depth: DepthFlag = "full",
     sample: SampleFlag = None,
@@ -149,7 +157,12 @@ def doctor(
     html: shared.HtmlFlag = None,
     verbose: shared.VerboseFlag = False,
 ) -> None:
-    """Say what download, disk, memory and time a turn or a round needs, before any of it is spent."""
+    """Say what download, disk, memory and time a turn or a round needs, before any of it is spent.
+
+    Examples:
+        replay doctor
+        replay doctor latest --max-memory 8GB
+    """
     from replay.audit.audit import examine_step
     from replay.audit.doctor import describe_machine
     from replay.audit.options import Options, given_places
