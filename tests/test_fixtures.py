@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from unittest.mock import ANY
 from xml.etree import ElementTree
@@ -62,6 +63,20 @@ def test_the_first_stage_that_diverges_is_named(cli, fixture, tmp_path, monkeypa
     assert ElementTree.parse(tmp_path / "junit.xml").find(".//failure/..").get("name") == stage
     if stage == "gate":
         assert [cli("fixture", "check", fixture, *flags).code for flags in (["--update"], [])] == [0, 0]
+
+
+def test_a_changed_loss_is_named_with_its_figures(cli, fixture):
+    edit(turn_file(fixture / "site", 2), "training.trajectories.0.loss", plus(0.01))
+    said = cli("fixture", "check", fixture, "--json").report["fixtures"][0]["differences"]["loss"]
+    assert re.match(r"rollouts.losses now fails: .*loss expected -?[\d.e-]+, found -?[\d.e-]+", said), said
+
+
+def test_documents_under_other_names_are_recorded(cli, tmp_path):
+    site = shutil.copytree(ROOT / "fixtures/honest/site", tmp_path / "site")
+    for place, row in enumerate(load(turn_file(site, 1))["dispatch"]["selected"]):
+        (site / row["document"]["url"][1:]).rename(site / f"document-{place}.json")
+        edit(turn_file(site, 1), f"dispatch.selected.{place}.document.url", f"/document-{place}.json")
+    assert cli("fixture", "record", 1, tmp_path / "fixture", "--source", site).out.startswith("Recorded")
 
 
 def test_a_trainer_whose_step_changes_within_noise_fails_its_fixture(cli, tmp_path):

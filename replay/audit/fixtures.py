@@ -41,6 +41,9 @@ _CHECKS_OF = {
 }
 """Prefixes of check ids. Any other check belongs to the first stage."""
 
+_TROUBLES = {"failed": "fails", "undecided": "is undecided"}
+"""The keys under which a stage lists checks, and what each says of them."""
+
 ADAPTER_STAGES = ("gate", "lineage", "batch", "adapter", "fold")
 _ADAPTER_CHECKS_OF = {
     "lineage": ("head.",),
@@ -142,7 +145,7 @@ def check_fixture(
         del found["step"][PUBLISHED]
     differences = {}
     for stage in found:
-        if first := next(_differences(stage, stated["expected"].get(stage), found[stage]), None):
+        if first := next(_stage_differences(stage, stated["expected"].get(stage), found[stage], report), None):
             differences[stage] = first
     return Result(report, differences, pins_candidate or update, tuple(found))
 
@@ -225,6 +228,19 @@ def _with_troubles(stages: dict[str, Any], report: Report, checks_of: Mapping[st
             stage = next((stage for stage, ids in checks_of.items() if check.id.startswith(ids)), next(iter(stages)))
             stages[stage]["failed" if check.status == "fail" else "undecided"].append(check.id)
     return stages
+
+
+def _stage_differences(stage: str, expected: Any, found: dict[str, Any], report: Report) -> Iterator[str]:
+    """Our own figures first. Then the checks that came out otherwise, whose details say what changed and how much."""
+    if isinstance(expected, dict):
+        yield from _differences(stage, expected | {key: found[key] for key in _TROUBLES}, found)
+        for key, state in _TROUBLES.items():
+            for each in report.checks:
+                if each.id in found[key] and each.id not in (expected.get(key) or ()):
+                    yield f"{each.id} now {state}: {each.detail}"
+        for key, state in _TROUBLES.items():
+            yield from (f"{name} no longer {state}" for name in expected.get(key) or () if name not in found[key])
+    yield from _differences(stage, expected, found)
 
 
 def _differences(where: str, expected: Any, found: Any) -> Iterator[str]:

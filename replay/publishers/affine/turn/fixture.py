@@ -13,12 +13,14 @@ from replay.audit.options import Options
 from replay.audit.step import Outcome, PublishedStep, Role
 from replay.checkpoints.checkpoint import Checkpoint
 from replay.progress import Progress
+from replay.publishers.affine.archive_files import batch_files
 from replay.publishers.affine.archiving import add_master, write_copies
 from replay.publishers.affine.publisher import AffinePublisher
 from replay.publishers.affine.source import Source
 from replay.publishers.affine.turn import masters
 from replay.publishers.affine.turn.recipe import parse_overrides
 from replay.publishers.affine.turn.step import describe_turn
+from replay.sources.links import without_query
 from replay.store.files import copy_file, write_bytes
 from replay.store.store import Store
 
@@ -62,6 +64,11 @@ class TurnCopier:
         parents = masters.parent_turns(self._publisher, turn) if Role.MASTER in checkpoints else []
         authority = self._publisher.authority
         write_copies(mirror, self._copies, turn)
+        for file in batch_files(turn):
+            # A link within the site is followed in the fixture too, though it is not the usual one.
+            link = without_query(file.link)
+            if link.startswith("/") and link != file.usual_path and link in self._copies:
+                write_bytes(mirror.path(link), self._copies[link])
         for role, checkpoint in checkpoints.items():
             if role is Role.MASTER:
                 targets = add_master(mirror, turn.head_id, checkpoint.files, parents[-1].epoch if parents else None)
