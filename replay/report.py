@@ -6,6 +6,8 @@ from typing import Any
 from replay.trust import Check, Verdict, verdict_of
 
 SCHEMA = "replay-report-v1"
+HOLDS = " holds;"
+"""How a scope says that its subject was borne out, before its caveat. A report that is no pass drops the word."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,11 @@ class Report:
     sections: dict[str, Any] = field(default_factory=dict)
     reproduced: bool = False
     """The replayed checkpoint has the published id."""
+
+    def __post_init__(self) -> None:
+        # A scope is written before the last checks are added, and any of them can spoil the pass.
+        if HOLDS in self.scope and self.exit_code:
+            object.__setattr__(self, "scope", self.scope.replace(HOLDS, ";"))
 
     @property
     def verdict(self) -> Verdict:

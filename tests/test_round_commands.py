@@ -90,7 +90,7 @@ def test_a_range_takes_the_worst_round_and_since_last_only_new_ones(cli, tmp_pat
     assert (ran.code, [each["round"] for each in ran.report["rounds"] if each["verdict"] == "mismatch"]) == (1, [3])
     later = cli("round", "r000004..latest", *flags).report
     assert (later["counts"], [each["winner_uid"] for each in later["rounds"]]) == ({"consistent": 3}, [140, None, None])
-    assert ("Round 5: a veto" in later["summary"][1], "--depth weights" in later["not_checked"][0]) == (True, True)
+    assert ("Round 5: a veto" in later["summary"][1], "--depth weights" in str(later["not_checked"])) == (True, True)
     assert len(cli("round", "--since-last", *flags).report["rounds"]) == 6
     assert cli("round", "--since-last", *flags).report["rounds"] == []
 
@@ -98,7 +98,7 @@ def test_a_range_takes_the_worst_round_and_since_last_only_new_ones(cli, tmp_pat
 def test_a_range_names_the_rounds_of_which_no_reply_was_regraded(cli, rounds_site):
     shutil.rmtree(rounds_site / "public/rollouts/gate/r000002")
     ran = cli("round", "1..2", "--depth", "weights", "--source", rounds_site, "--json")
-    assert (ran.code, ran.report["not_checked"][0].startswith("rounds 2: no reply could be regraded")) == (0, True)
+    assert (ran.code, ran.report["not_checked"][0].startswith("round 2: no reply could be regraded")) == (0, True)
 
 
 def test_a_uid_that_is_no_number_is_the_callers_slip(rounds_site):

@@ -95,6 +95,11 @@ class OwnFindings:
     objective_assumption: str | None = None
     """The same for what moves only the loss and the gradient, and so leaves the log-probs sure."""
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether no check lacked what it needs."""
+        return not any(each.undecided and each.status == "skipped" for each in self.checks)
+
 
 @dataclass(frozen=True)
 class RowFigures:

@@ -13,6 +13,8 @@ class Grid:
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
     latest_last: bool = False
+    limit: int = 40
+    """How many rows the terminal shows without --verbose."""
 
 
 def cell(value: Any) -> str:
@@ -26,8 +28,8 @@ def cell(value: Any) -> str:
 
 
 def grid_of(title: str, rows: Sequence[dict[str, Any]], keys: str, latest_last: bool = False) -> Iterator[Grid]:
-    """A table with a column for each of the space-separated keys, or none if there are no rows."""
-    names = keys.split()
-    if rows:
+    """A table with a column for each of the space-separated keys that some row has, or none if no row has any."""
+    names = [key for key in keys.split() if any(row.get(key) not in (None, "") for row in rows)]
+    if names:
         cells = [[cell(row.get(key)) for key in names] for row in rows]
         yield Grid(title, [key.replace("_", " ") for key in names], cells, latest_last)

@@ -62,7 +62,7 @@ def judge_adaptation(step: PublishedStep[Adaptation], own: OwnFindings, options:
         sections |= replayed.sections
     return Report(
         subject=step.subject,
-        scope=_scope(checks, sections),
+        scope=_scope(own, checks, sections),
         checks=tuple(checks),
         summary=(*(replayed.summary if replayed else ()), *map(sentence, news)),
         not_checked=_not_checked(evidence, options.depth),
@@ -71,7 +71,7 @@ def judge_adaptation(step: PublishedStep[Adaptation], own: OwnFindings, options:
     )
 
 
-def _scope(checks: list[Check], sections: Mapping[str, Any]) -> str:
+def _scope(own: OwnFindings, checks: list[Check], sections: Mapping[str, Any]) -> str:
     ran = {each.id for each in checks if each.status != "skipped"}
     training = sections.get("training")
     scopes = dict(_SCOPES)
@@ -80,9 +80,10 @@ def _scope(checks: list[Check], sections: Mapping[str, Any]) -> str:
     covered = [text for check_id, text in scopes.items() if check_id in ran]
     if training and training["replayed"] < training["updates"]:
         covered.append(f"the first {training['replayed']:,} of {training['updates']:,} updates")
+    documents = "the documents" if own.is_complete else "part of the documents"
     if not covered:
-        return "the documents alone"
-    *most, last = ["the documents", *covered]
+        return f"{documents} alone"
+    *most, last = [documents, *covered]
     return f"{', '.join(most)} and {last}" + ("" if training or "kl" in sections else "; no model was run")
 
 

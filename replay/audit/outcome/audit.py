@@ -62,7 +62,7 @@ def judge_outcome(step: PublishedStep[Outcome], own: OwnFindings, options: Optio
     checks = [_settled_by_id(each) for each in draft.checks] if draft.reproduced else draft.checks
     return Report(
         subject=step.subject,
-        scope=step.evidence.withheld_scope or _scope(checks, options, draft.coverage),
+        scope=step.evidence.withheld_scope or _scope(own, checks, options, draft.coverage),
         checks=(*own.checks, *checks),
         summary=tuple(draft.summary),
         not_checked=(*draft.not_checked, *LEFT_FOR_DEEPER[options.depth]),
@@ -78,19 +78,22 @@ def _settled_by_id(check: Check) -> Check:
     return check
 
 
-def _scope(checks: list[Check], options: Options, coverage: str) -> str:
+def _scope(own: OwnFindings, checks: list[Check], options: Options, coverage: str) -> str:
     ran = {each.id for each in checks if each.status != "skipped"}
+    were_compared = bool(ran & {"weights.bounds", "weights.agreement"})
+    were_opened = bool(ran & {"weights.files", "weights.tensors", "weights.frozen"})
     parts = {
-        "documents": True,
+        "documents" if own.is_complete else "part of the documents": True,
+        "the candidate's files": were_opened and not were_compared,
         "weight bounds": "weights.bounds" in ran,
         "sampled log-probs": "replay.logprobs" in ran and not options.replays,
         "replayed loss and gradient": "replay.gradient_norm" in ran,
         "replayed weights": "weights.agreement" in ran,
     }
     scope = ", ".join(part for part, was_checked in parts.items() if was_checked)
-    if not ran & {"weights.bounds", "weights.agreement"}:
-        return f"{scope}; weights not compared"
-    return f"{scope}; {coverage}" if coverage else scope
+    if were_compared:
+        return f"{scope}; {coverage}" if coverage else scope
+    return f"{scope}; {'the step' if were_opened else 'weights'} not compared"
 
 
 def _judge_checkpoints(

@@ -36,12 +36,17 @@ def combined(
         checks[name] = skipped(f"step.{name}", failure)
     return Report(
         subject=subject,
-        scope=f"{count(len(reports), 'step')}: {max((report.scope for report in reports.values()), key=len)}",
+        scope=_scope(reports, undecided=results[Verdict.INCONCLUSIVE]),
         checks=tuple(checks[name] for name in audits),
         summary=(*_leading_summary(reports), f"Steps: {tally}.", *_grouped(reports, _warnings)),
         not_checked=_grouped(reports, _unchecked),
         sections={"steps": [report.to_dict() for report in reports.values()], "counts": dict(results)},
     )
+
+
+def _scope(reports: Mapping[str, Report], undecided: int) -> str:
+    steps = count(len(reports), "step") + (f", {undecided:,} of them undecided" if undecided else "")
+    return f"{steps}: {max((report.scope for report in reports.values()), key=len)}"
 
 
 def _result(report: Report) -> str:

@@ -15,6 +15,7 @@ from replay.publishers.affine.gate.claims import Claim
 from replay.publishers.affine.gate.scoring import Decision, Grades
 from replay.publishers.affine.publisher import CURRENT_ROUND, GATE_INDEX, ROUNDS, AffinePublisher
 from replay.publishers.affine.turn.record import Turn
+from replay.report import HOLDS
 from replay.trust import ACCUSING, Basis, Check, nothing_to_check
 from replay.wording import count, moment
 
@@ -143,9 +144,10 @@ class Records:
 
 
 def scope_of(subject: str, checks: Iterable[Check], needed: Collection[str], caveat: str) -> str:
-    """It says that the subject holds only if no check failed, and none of those that it needs is undecided."""
-    is_unproven = any(each.status == "fail" or (each.undecided and each.id in needed) for each in checks)
-    return f"{subject}; {caveat}" if is_unproven else f"{subject} holds; {caveat}"
+    """The subject holds unless a check that it needs is undecided. A report that is no pass drops that claim."""
+    if any(each.undecided and each.id in needed for each in checks):
+        return f"{subject} is unconfirmed; {caveat}"
+    return f"{subject}{HOLDS} {caveat}"
 
 
 def rounding_slack(figure: float) -> float:

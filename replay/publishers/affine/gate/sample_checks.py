@@ -170,7 +170,7 @@ def check_decision(found: Findings, records: Records, decision: Attempt[Decision
     scored = records.source_of("n")
     if scored and ours.figures["n"] < scored.get("n") and ours.unpaired:
         raise CannotRunError(f"{scored.where('n')} is {scored.get('n'):,}, but only {ours.figures['n']:,} have cells")
-    for name, figure in ours.figures.items():
+    for name, figure in sorted(ours.figures.items(), key=lambda item: item[0] != "z"):
         records.require_equal(found, {name: figure}, Basis.UNREAD if name in ours.unsure else None)
     published = records.required("decision")
 
@@ -179,7 +179,10 @@ def check_decision(found: Findings, records: Records, decision: Attempt[Decision
         found.note(Basis.UNEXPLAINED, f"RED without a judgement: {reasons}")
     else:
         basis = Basis.INFERENCE if records.verdict_basis is Basis.INFERENCE else None
-        records.require_equal(found, {"decision": ours.colour}, basis)
+        of_verdict = Findings()
+        records.require_equal(of_verdict, {"decision": ours.colour}, basis)
+        # Only the first few findings are shown, and a wrong verdict matters more than the figures behind it.
+        found.all = [*of_verdict.all[:1], *found.all, *of_verdict.all[1:]]
         if ours.colour == published:
             # The wording of a reason may change without the rule changing.
             records.require_equal(found, {"reasons": ours.reasons}, Basis.ODDITY if ours.reasons else None)

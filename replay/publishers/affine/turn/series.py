@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 
 from replay.audit.options import Options
-from replay.audit.ranges import Series
+from replay.audit.series import Series
 from replay.audit.step import Outcome, PublishedStep
 from replay.errors import InputError, NotFoundError
 from replay.explain.defeat import SECTION
@@ -66,6 +66,8 @@ def _margin(report: Report) -> str:
 def _series(
     source: Source, publisher: AffinePublisher, range_key: list[str], epochs: set[int], tried: list[int]
 ) -> Series:
+    # A range with no end would otherwise stay up to date for ever on a site that has moved on.
+    oddities = [publisher.moved_on] if not range_key[-1] and publisher.moved_on else []
     unreadable = list(publisher.unreadable.values())
     opened_at = time.monotonic()
 
@@ -87,4 +89,5 @@ def _series(
         unreadable=unreadable,
         describe=describe,
         store=publisher.site.store,
+        oddities=oddities,
     )

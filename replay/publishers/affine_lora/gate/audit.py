@@ -21,10 +21,11 @@ from replay.publishers.affine_lora.publisher import RoundsPublisher
 from replay.publishers.affine_lora.record import OUTCOMES, Round
 from replay.publishers.protocol import Request
 from replay.report import Report
-from replay.trust import Basis, CannotRunError, basis_of_difference, nothing_to_check, resting_on
+from replay.trust import Basis, CannotRunError, Check, basis_of_difference, nothing_to_check, resting_on
 from replay.wording import sentence
 
 GRADES_CLAIMED = "The grades behind the scores are the publisher's claim"
+_PARTS = {"gate.draw": "the draw", "gate.scores": "the scores", "gate.decision": "the outcome"}
 _SHOWN_PARAMS = (
     *("crown_gate", "z_bar", "z_crown", "n_tasks", "min_scored_tasks", "min_cover", "cap_hit_floor", "cap_hit_margin"),
     *("anchor_n", "anchor_z_veto", "min_kl_tok", "max_kl_tok", "recite_max_share"),
@@ -124,12 +125,19 @@ def judge_round(files: RoundFiles) -> OwnFindings:
     )
 
 
+def _judged(checks: Sequence[Check]) -> str:
+    """The parts of the judging whose checks ran."""
+    ran = {each.id for each in checks if each.status != "skipped"}
+    *most, last = [part for check_id, part in _PARTS.items() if check_id in ran] or ["the round's listing alone"]
+    return f"{', '.join(most)} and {last}" if most else last
+
+
 def audit_judging(files: RoundFiles) -> Report:
     """`verify gate-reveal`."""
     own = judge_round(files)
     report = Report(
         subject=f"judging of round {files.record.id}",
-        scope=f"the draw, the scores and the winner. {own.scope}",
+        scope=f"{_judged(own.checks)}. {own.scope}",
         checks=tuple(own.checks),
         summary=tuple(own.summary),
         not_checked=(*own.not_checked, "the lineage, the winner's batch and its adapter: use `replay round`"),
