@@ -20,6 +20,10 @@ class UnknownRecipeError(InputError):
     """A turn was trained or judged by a rule that this release does not implement."""
 
 
+class NoRoomError(InputError):
+    """The work would need more disk than is free."""
+
+
 class SourceError(ReplayError):
     """Bytes could not be had."""
 

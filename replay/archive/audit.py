@@ -27,6 +27,9 @@ class Archiver:
     """Visits one site, once or many times. The first visit fetches every known file again."""
 
     progress: Progress
+    rechecks: bool = True
+    """False for a caller that looks for edits itself, and wants only what is new."""
+    saves_weights: bool = True
     has_news: bool = False
     """Whether the last visit was the first, or saved or found something."""
     _visits: int = 0
@@ -39,8 +42,10 @@ class Archiver:
         site = publisher.site
         before = _version_counts(site)
         crawl = self._crawl(publisher, list(before))
-        saver = CheckpointSaver(site.store, self.progress, self._sound)
-        checks = [check_files(crawl), *publisher.save_checkpoints(saver)]
+        saver = CheckpointSaver(site.store, self.progress, self._sound, reads_back=self.rechecks)
+        checks = [check_files(crawl)]
+        if self.saves_weights:
+            checks += publisher.save_checkpoints(saver)
 
         after = _version_counts(site)
         edits = find_edits(publisher, after)
@@ -75,7 +80,7 @@ class Archiver:
     def _crawl(self, publisher: Archivable, known_links: list[str]) -> Crawl:
         """Save every file that the site lists, then look again at those that it once had."""
         site = publisher.site
-        settled = self._not_due(publisher, known_links) if self._visits else set()
+        settled = self._not_due(publisher, known_links)
         self._visits += 1
         crawl = Crawl(site, self.progress, publisher.is_rolling, publisher.may_vanish, settled)
         publisher.save_files(crawl)
@@ -88,6 +93,10 @@ class Archiver:
     def _not_due(self, publisher: Archivable, links: list[str]) -> set[str]:
         """The files that should never change, less those whose turn it is to be rechecked."""
         fixed = [link for link in links if not publisher.is_rolling(link)]
+        if not self.rechecks:
+            return set(fixed)
+        if not self._visits:
+            return set()
         fixed.sort(key=lambda link: (self._rechecked_on.get(link, 0), publisher.site.versions(link)[-1].last_seen))
         self._rechecked_on |= dict.fromkeys(fixed[:RECHECKS], self._visits)
         return set(fixed[RECHECKS:])

@@ -18,13 +18,15 @@ class CheckpointSaver:
     """The stored files that have been read back and had their hash. A watch reads each only once."""
     saved: list[str] = field(default_factory=list)
     """The ids of what was not in the store before, in the order of saving."""
+    reads_back: bool = True
+    """False leaves rot for the audit that opens the files to find."""
 
     def drop_damaged(self, bundle_id: str) -> list[str]:
         """Read a stored checkpoint back, and set aside what has rotted, so that it is fetched again.
 
         Returns the names of the files that were damaged.
         """
-        if not self.store.has_bundle(bundle_id):
+        if not self.reads_back or not self.store.has_bundle(bundle_id):
             return []
         files = {name: sha for name, sha in (self.store.bundle(bundle_id) or {}).items() if sha not in self.sound}
         self.progress.start("Verifying the stored copy", len(files))

@@ -15,7 +15,7 @@ from replay.audit.step import Outcome, Role
 from replay.engine.blocks import Blocks
 from replay.engine.memory import STREAMED_WAVE_TOKENS, boundary_values
 from replay.engine.settings import Settings
-from replay.errors import HashMismatchError, InputError, SourceError
+from replay.errors import HashMismatchError, InputError, NoRoomError, SourceError
 from replay.models.config import Architecture, read_architecture
 from replay.models.layout import Layout
 from replay.store.files import free_disk, nearest_existing
@@ -130,6 +130,6 @@ def disk_shortfall(disk: Disk, store: Store, out: Path | None) -> str | None:
 
 
 def require_disk(disk: Disk, store: Store, out: Path | None = None) -> None:
-    """Raises InputError if there is a shortfall."""
+    """Raises NoRoomError if there is a shortfall."""
     if shortfall := disk_shortfall(disk, store, out):
-        raise InputError(shortfall)
+        raise NoRoomError(shortfall)

@@ -22,6 +22,7 @@ from replay.checkpoints.selection import loose_json
 from replay.errors import HashMismatchError, NotFoundError
 from replay.hashing import sha256
 from replay.progress import Progress
+from replay.sources import traffic
 from replay.sources.download import MAX_SIDE_FILE_BYTES, Remote, download_all, probed
 from replay.sources.hub import HubRepository, cache_folder
 from replay.sources.site import Site
@@ -135,6 +136,9 @@ def from_links(
     paths = [place for name, place in places.items() if isinstance(place, Path) and place.name == name]
     if site.replaying:
         raise NotFoundError("not in the store")
+    for name, place in places.items():
+        if isinstance(place, Path) and not place.exists():
+            traffic.note_absent(links[name])
     if len(paths) == len(files) and len({path.parent for path in paths}) == 1:
         return _in_place(origin, paths[0].parent, files)
     local = {name: place for name, place in places.items() if isinstance(place, Path)}
@@ -149,7 +153,11 @@ def from_links(
         if not site.store.has(files[name]):
             renew = partial(lambda name: str(site.locate(refresh(name))), name) if refresh else None
             remote = Remote(name, files[name], place, refresh=renew, is_exported=site.may_be_export)
-            remotes[name] = probed(remote, site.http)
+            try:
+                remotes[name] = probed(remote, site.http)
+            except NotFoundError:
+                traffic.note_absent(links[name])
+                raise
     total = sum(remote.size or 0 for remote in remotes.values())
 
     def open_all(stack: ExitStack, progress: Progress, *, verify: bool = True) -> Checkpoint:

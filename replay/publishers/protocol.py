@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from replay.audit.step import AnyEvidence, PublishedStep
     from replay.publishers.submission import Submission
     from replay.store.store import Store
+    from replay.watch.protocol import Watched
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,9 @@ class SiteProtocol(Protocol):
 
     def archive(self) -> Callable[[SiteChoice], "Archivable"]:
         """Opens the site for one visit, or offline for an export. The visits of one opener share a memory."""
+
+    def watched(self, choice: SiteChoice) -> "Watched":
+        """The site as `replay watch` sees it, for one visit."""
 
     def copier(
         self, choice: SiteChoice, target: str, options: "Options", request: Request, progress: Progress

@@ -14,6 +14,7 @@ from typing import TypeVar
 from urllib.parse import urlsplit
 
 from replay.errors import SourceError, UnansweredError
+from replay.sources import traffic
 from replay.sources.links import is_url, public_name
 from replay.wording import printable
 
@@ -155,5 +156,6 @@ def retrying(url: str, attempt: Callable[[], T], policy: RetryPolicy) -> T:
 
 def _gave_up(url: str, error: TransientError) -> SourceError:
     message = f"{public_name(url)}: {error}; check the address and try again later"
+    traffic.note_unanswered(message)
     sent_a_page = isinstance(error, ErrorPageError) and not error.is_empty
     return SourceError(message) if sent_a_page else UnansweredError(message)

@@ -12,7 +12,7 @@ from urllib.parse import quote
 from replay import jsontext
 from replay.errors import InputError, NotFoundError, RefusedError, ReplayError, SourceError, UnansweredError
 from replay.hashing import sha256
-from replay.sources import exported
+from replay.sources import exported, traffic
 from replay.sources.links import is_url, public_name, site_parts, without_query
 from replay.store.history import Version
 from replay.store.store import DamagedObjectError, Store
@@ -42,6 +42,14 @@ class Fetched:
         return cls(name, raw, jsontext.parse(raw, name, limit, last_key_wins=last_key_wins))
 
 
+def origin_of(source: str | os.PathLike[str]) -> str:
+    """The name of a URL or a folder in the store and in reports. It holds no secret."""
+    text = os.fspath(source).strip()
+    if is_url(text):
+        return without_query(text.partition("?")[0].rstrip("/"))
+    return Path(text).expanduser().resolve().as_uri()
+
+
 class Site:
     """What is read over HTTP is recorded in the store. A folder is the user's own, so only an archive records it."""
 
@@ -60,7 +68,7 @@ class Site:
         text = os.fspath(source).strip()
         self.folder = None if is_url(text) else Path(text).expanduser().resolve()
         self._base = text.partition("?")[0].rstrip("/")
-        self.origin = self.folder.as_uri() if self.folder else without_query(self._base)
+        self.origin = origin_of(text)
         self.store = store
         self.as_of = as_of
         self._archiving = archiving
@@ -220,6 +228,7 @@ class Site:
 
     def _note_read(self, name: str, raw: bytes) -> None:
         self.inputs[name] = sha256(raw)
+        traffic.note_read(name, self.inputs[name], len(raw))
         if self.copies is not None:
             self.copies[name] = raw
 
@@ -238,6 +247,7 @@ class Site:
             else:
                 raw = _read_local(place, limit)
         except NotFoundError as error:
+            traffic.note_absent(self.relative(link))
             # A refusal may only be a bad moment at the server, so it is no proof that a file was deleted.
             if recording and self._stored_versions(link) and not isinstance(error, RefusedError):
                 self.store.history.record(self._url(link), None)
@@ -245,6 +255,20 @@ class Site:
         if recording and not jsontext.is_error_page(raw):
             self.store.history.record(self._url(link), self.store.put(raw))
         return raw
+
+    def glance(self, link: str, limit: int) -> bytes:
+        """What the source holds at a link now, asked for once and not recorded. It only tells whether to `fetch`."""
+        place = self.locate(link)
+        if isinstance(place, str):
+            return self.http.read(place, limit, fresh=self._fresh)
+        return _read_local(place, limit)
+
+    def size_of(self, link: str) -> int | None:
+        """Without fetching the file. None if the server does not say. Raises NotFoundError if it is absent."""
+        place = self.locate(link)
+        if isinstance(place, str):
+            return self.http.size(place)
+        return _local_file(place).stat().st_size
 
     def _fetch_until_sure(self, link: str, url: str, limit: int, *, rolling: bool, sha: str | None) -> bytes:
         """Bytes count once they have the published hash, or have come twice in a row.
@@ -330,9 +354,13 @@ class Site:
 
 
 def _read_local(path: Path, limit: int) -> bytes:
+    return jsontext.read_file(_local_file(path), limit)
+
+
+def _local_file(path: Path) -> Path:
     for candidate in (path, path.with_name(path.name + ".gz")):
         if candidate.is_file():
-            return jsontext.read_file(candidate, limit)
+            return candidate
     if path.exists():
         raise InputError(f"{path}: not a regular file; check the source folder")
     raise NotFoundError(f"{path}: not found")

@@ -1,6 +1,6 @@
 """Which JSON files Affine's site has: the rolling ones, and the turns, reveals and rounds that they list."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -71,6 +71,7 @@ class FileWalk:
     crawl: Crawl
     saved_turns: set[tuple[int, int]]
     """Kept between visits: each epoch, with its number of versions, whose turn and batch are saved."""
+    finished_epochs: Set[int]
     turns: list[Turn] = field(default_factory=list)
     """The turns read on this visit, which leaves out those that were already saved."""
 
@@ -87,7 +88,7 @@ class FileWalk:
         round_ids = [row.hint("heldout_round") for row in rows]
         round_ids += [row["round_id"] for row in self.publisher.all_rows(ROUNDS)]
 
-        self._save_epochs(sorted(epochs))
+        self._save_epochs(sorted(epochs - self.finished_epochs))
         linked = {row["round_id"] for row in self.publisher.all_rows(ROUNDS) if row.hint("reveal")}
         for round_id in dict.fromkeys(each for each in round_ids if isinstance(each, str)):
             self.crawl.save(round_link(round_id), listed=round_id in linked)

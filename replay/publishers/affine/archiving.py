@@ -4,7 +4,7 @@ A visit's work is in `archive_files` and `archive_weights`. An export adds three
 archived files: batches at their usual paths, sampling contexts, and fp32 masters.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -36,6 +36,8 @@ class WatchMemory:
 
     saved_turns: set[tuple[int, int]] = field(default_factory=set)
     checkpoints: NamedCheckpoints = field(default_factory=NamedCheckpoints)
+    finished_epochs: Set[int] = frozenset()
+    """Those that an earlier run saved, and that need no look at all."""
 
 
 @dataclass
@@ -59,7 +61,7 @@ class AffineArchive:
 
     def save_files(self, crawl: Crawl) -> None:
         """Save the manifest, the indexes and all that they list."""
-        walk = FileWalk(self.publisher, crawl, self.memory.saved_turns)
+        walk = FileWalk(self.publisher, crawl, self.memory.saved_turns, self.memory.finished_epochs)
         walk.run()
         self.memory.checkpoints.add(walk.turns)
 

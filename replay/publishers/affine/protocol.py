@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from replay.audit.step import Outcome, PublishedStep
     from replay.publishers.submission import Submission
     from replay.store.store import Store
+    from replay.watch.protocol import Watched
 
 GRADING_SECONDS = 30.0
 
@@ -107,6 +108,11 @@ class Turns:
 
         memory = WatchMemory()
         return lambda choice: AffineArchive(Source.of(choice).open(archiving=not choice.offline), memory)
+
+    def watched(self, choice: SiteChoice) -> "Watched":
+        from replay.publishers.affine.watching import WatchedTurns
+
+        return WatchedTurns(Source.of(choice))
 
     def copier(
         self, choice: SiteChoice, target: str, options: "Options", request: Request, progress: Progress

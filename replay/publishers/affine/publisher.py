@@ -5,6 +5,7 @@ are rewritten as the run goes on, and old rows drop out, so the store's earlier 
 Only the chain from the manifest to the current head is signed.
 """
 
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -91,7 +92,8 @@ class BrokenChainError(SourceError):
     """A signature or hash on the way from mining.json to the head does not hold."""
 
 
-def _parse_authority(text: str) -> str:
+def parse_authority(text: str) -> str:
+    """Raises InputError if it is no public key."""
     key = text.strip().lower().removeprefix("0x")
     # An Ed25519 public key has the same form as a SHA-256.
     if not is_sha256(key):
@@ -107,7 +109,7 @@ class AffinePublisher:
         self._is_default_source = site.origin == LIVE_SITE
         self._pinned_authority: str | None = None
         if authority is not None:
-            self._pinned_authority = _parse_authority(authority)
+            self._pinned_authority = parse_authority(authority)
         elif self._is_default_source:
             self._pinned_authority = real_run.AUTHORITY
         self._rolling: dict[str, Document | None] = {}
@@ -120,6 +122,14 @@ class AffinePublisher:
     def afresh(self) -> "AffinePublisher":
         """The same publisher over HTTP, with every file to be fetched again."""
         return AffinePublisher(self.site.afresh(), self._pinned_authority)
+
+    def forget_turn(self) -> None:
+        """Get ready for another turn's audit. The rolling files stay read, since they grow with the run."""
+        kept = {MANIFEST, *(index.link for index in INDEXES)}
+        self._rolling = {link: file for link, file in self._rolling.items() if link in kept}
+        self._faults = [file.faults for file in self._rolling.values() if file]
+        self.site.inputs = {link: sha for link, sha in self.site.inputs.items() if link in kept}
+        self.site.edits = {link: note for link, note in self.site.edits.items() if link in kept}
 
     @property
     def malformed_fields(self) -> list[str]:
@@ -230,24 +240,29 @@ class AffinePublisher:
         """The live index merged with every archived copy. The newest copy of each row wins."""
         if index not in self._rows:
             live = self.rolling(index.kind, index.link)
-            oldest_first = [copy for _, copy in self.archived(index.kind, index.link)]
-            if live:
-                oldest_first = [*(copy for copy in oldest_first if copy.data != live.data), live]
-            merged: dict[object, list[Document]] = {}
-            for copy in oldest_first:
-                merged |= self.rows_by_key(index, copy)
+            merged = self._by_key(index, self.rows_of(index, live)) if live else {}
+            for _, copy in reversed(self.archived(index.kind, index.link)):
+                merged = self._by_key(index, self._rows_apart_from(index, copy, merged)) | merged
             rows = [row for group in merged.values() for row in group]
             self._rows[index] = sorted(rows, key=lambda row: row[index.key])
         return self._rows[index]
 
-    def rows_by_key(self, index: Index, copy: Document) -> dict[object, list[Document]]:
+    def _rows_apart_from(self, index: Index, copy: Document, known: Container[object]) -> list[Document]:
+        """Copies repeat nearly all of each other's rows, and validating a row is most of the work."""
+        try:
+            places = copy.places_by(index.rows, index.key)
+        except InputError:
+            return []
+        return [row for key in places if key not in known for row in copy.rows(index.kind, index.rows, places[key])]
+
+    def _by_key(self, index: Index, rows: list[Document]) -> dict[object, list[Document]]:
         """Rows that share a key are all kept, so that an audit can see the repeat."""
         grouped: dict[object, list[Document]] = {}
-        for row in self.rows_of(index, copy):
+        for row in rows:
             try:
                 grouped.setdefault(row[index.key], []).append(row)
             except MissingFieldError as error:
-                if not copy.is_stale:
+                if not row.is_stale:
                     self.unreadable.setdefault(index.link, str(error))
         return grouped
 

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from replay.publishers.affine_lora.gate.audit import Asked
     from replay.publishers.submission import Submission
     from replay.store.store import Store
+    from replay.watch.protocol import Watched
 
 _OF_A_ROUND = ("block_hash", "hotkey", "uid", "params", "tasks")
 
@@ -154,6 +155,11 @@ class Rounds:
 
         memory = RoundsMemory()
         return lambda choice: RoundsArchive(RoundsPublisher(choice.site(archiving=not choice.offline)), memory)
+
+    def watched(self, choice: SiteChoice) -> "Watched":
+        from replay.publishers.affine_lora.watching import WatchedRounds
+
+        return WatchedRounds(choice)
 
     def copier(
         self, choice: SiteChoice, target: str, options: "Options", request: Request, progress: Progress

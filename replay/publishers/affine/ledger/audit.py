@@ -11,6 +11,7 @@ from replay.progress import Progress
 from replay.publishers.affine.gate import draws
 from replay.publishers.affine.ledger import incidents, lineage, miners, pay, queue, verdicts
 from replay.publishers.affine.ledger.history import INDEXES, Epoch, History, describe_span
+from replay.publishers.affine.ledger.standing import standing_of
 from replay.publishers.affine.provenance import with_source
 from replay.publishers.affine.publisher import (
     GATE_INDEX,
@@ -71,6 +72,7 @@ def audit_ledger(source: Source, path: Path | None, progress: Progress) -> Repor
         not_checked=NOT_CHECKED,
         sections={
             "timeline": timeline,
+            "standing": standing_of(history),
             "coverage": {index.link: history.epochs_in(index) for index in INDEXES},
             "inputs": {given.name: sha256(given.raw)} if given else {},
         },

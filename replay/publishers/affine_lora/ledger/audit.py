@@ -17,6 +17,7 @@ from replay.publishers.affine_lora.gate.decision import lost_samples
 from replay.publishers.affine_lora.gate.story import Miner
 from replay.publishers.affine_lora.ledger import pay
 from replay.publishers.affine_lora.ledger.reign import Reign
+from replay.publishers.affine_lora.ledger.standing import standing_of
 from replay.publishers.affine_lora.params import params_hash
 from replay.publishers.affine_lora.publisher import CHAIN, KEPT_ROUNDS, RoundsPublisher, UnknownParamsError, embedded
 from replay.publishers.affine_lora.record import Round
@@ -71,7 +72,11 @@ def audit_ledger(publisher: RoundsPublisher, miner: Miner, progress: Progress) -
         checks=checks,
         summary=(*_entries_of(miner, publisher), *_summary(chain, timeline, reign.or_none())),
         not_checked=tuple(not_checked),
-        sections={"round_timeline": timeline, "pay": _pay_section(reign.or_none())},
+        sections={
+            "round_timeline": timeline,
+            "pay": _pay_section(reign.or_none()),
+            "standing": standing_of(records, reign),
+        },
     )
     return publisher.with_source(report)
 

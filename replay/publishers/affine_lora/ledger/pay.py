@@ -133,22 +133,27 @@ def _check_king(found: Findings, run: Reign, row: Document, king: King) -> None:
         found.note(standing.basis, f"{king} is a king, but its retest is {standing.word}")
 
 
+def pruning_rounds(run: Reign) -> tuple[set[int], bool]:
+    """The null rounds at hand that drop a king, and whether no earlier round can have dropped one."""
+    start = run.manifest.get("null_prune_from_round") or run.params["null_prune_from_round"]
+    first_pruning = ids.round_number(start) if start else None
+    if start and not first_pruning:
+        raise CannotRunError(f"null_prune_from_round is {brief(start)!r}, which names no round")
+    nulls = [number for number, record in run.rounds.items() if record.outcome == "null"]
+    pruning = {number for number in nulls if first_pruning and number >= first_pruning}
+    return pruning, run.first == 1 or not first_pruning or first_pruning >= run.first
+
+
 @check("ledger.pay")
 def check_pay(found: Findings, reign: Attempt[Reign]) -> str:
     """The paid kings are those that the wins and the null rounds leave."""
     run = reign()
     listed, wins = run.listed("paid_kings"), run.wins()
     window = run.params["kings_window"]
-    start = run.manifest.get("null_prune_from_round") or run.params["null_prune_from_round"]
-    first_pruning = ids.round_number(start) if start else None
-    if start and not first_pruning:
-        raise CannotRunError(f"null_prune_from_round is {brief(start)!r}, which names no round")
+    pruning, starts_whole = pruning_rounds(run)
     found.optional(run.manifest, "null_prune_from_round", run.params["null_prune_from_round"], basis=Basis.UNEXPLAINED)
-    nulls = [number for number, record in run.rounds.items() if record.outcome == "null"]
-    pruning = {number for number in nulls if first_pruning and number >= first_pruning}
 
     earlier = run.earlier_kings()
-    starts_whole = run.first == 1 or not first_pruning or first_pruning >= run.first
     unsettled = {king for number, king in run.winners().items() if run.standing(number).word in _UNSETTLED}
     # An unsettled winner that the lists would no longer show may have been a king in its time.
     perhaps = [king for king in unsettled if run.would_be_hidden(king)]

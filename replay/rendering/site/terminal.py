@@ -1,0 +1,60 @@
+"""One visit in the terminal: the findings that count, then what is new, then what is covered."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from replay.rendering.columns import show_hanging, show_paragraph
+from replay.rendering.outside_text import plain
+from replay.trust import EXIT_NO_REPORT, Verdict
+from replay.watch.summary import Summary
+from replay.wording import join_truncated, sentence
+
+FINDINGS_SHOWN = 8
+DETAILS_SHOWN = 2
+_BADGES = {
+    Verdict.MISMATCH.exit_code: ("mismatch", "red"),
+    EXIT_NO_REPORT: ("incomplete", "yellow"),
+    Verdict.INCONCLUSIVE.exit_code: ("attention", "yellow"),
+}
+
+
+def _finding(finding: dict[str, Any], *, verbose: bool) -> tuple[Text, Text]:
+    style = "bold red" if finding["kind"] == "mismatch" else "yellow"
+    details = finding["details"]
+    text = join_truncated(details, len(details) if verbose else DETAILS_SHOWN, "; ")
+    mark = Text(f"{'new' if finding['is_new'] else 'open'} {finding['number']}", style)
+    return mark, Text.assemble(plain(f"{finding['title']}. ", "bold"), plain(text))
+
+
+def _show_lines(console: Console, lines: list[str], style: str = "") -> None:
+    show_hanging(console, [(Text("-", style), plain(line, style)) for line in lines], gap=1)
+
+
+def show_visit(console: Console, summary: Summary, folder: Path, *, verbose: bool = False) -> None:
+    report = summary.report
+    visit = report.sections["watch"]
+    word, colour = _BADGES.get(summary.exit_code, ("done" if summary.has_news else "up to date", "green"))
+    mark = Text(f" {word.upper()} ", f"bold reverse {colour}")
+    show_paragraph(console, Text.assemble(mark, " ", plain(report.subject, "bold")))
+    findings = visit["findings"] if verbose else visit["findings"][:FINDINGS_SHOWN]
+    if findings:
+        console.print()
+        show_hanging(console, [_finding(each, verbose=verbose) for each in findings])
+        if rest := len(visit["findings"]) - len(findings):
+            console.print(Text(f"and {rest:,} more (--verbose)", "dim"))
+        console.print()
+    lines = [*report.summary, sentence(report.scope)]
+    if not summary.has_news and not summary.exit_code:
+        lines.insert(0, "Nothing is new.")
+    _show_lines(console, lines)
+    if verbose and report.not_checked:
+        console.print(Text("Not checked:", "dim"))
+        _show_lines(console, list(report.not_checked), "dim")
+    console.print(plain(f"The site, with what was not checked: {folder / 'index.html'}", "dim"), soft_wrap=True)
+    if any(each["is_open"] for each in findings):
+        command = shlex.join(["replay", "watch", "--out", str(folder), "--acknowledge", "NUMBER"])
+        console.print(plain(f"To close a finding: {command}", "dim"), soft_wrap=True)

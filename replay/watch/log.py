@@ -1,0 +1,134 @@
+"""The findings of a watch: when one is new, when it no longer holds, and what it does to the exit code."""
+
+import re
+import time
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from replay.errors import InputError
+from replay.report import Report
+from replay.trust import EXIT_NO_REPORT, Verdict, worst_exit_code
+from replay.watch.results import causes_of, clean
+from replay.watch.state import Finding, Kind, State
+from replay.wording import brief, join_truncated
+
+ALL = "all"
+_UNDECIDED = Verdict.INCONCLUSIVE.exit_code
+_WHILE_OPEN = {Kind.MISMATCH: Verdict.MISMATCH.exit_code, Kind.UNREADABLE: EXIT_NO_REPORT, Kind.UNDECIDED: _UNDECIDED}
+_WHILE_IT_LASTS = {Kind.OUTAGE: EXIT_NO_REPORT, Kind.UNKNOWN_PROTOCOL: EXIT_NO_REPORT}
+"""Nothing is being audited, and no acknowledgement makes that a pass."""
+_WHEN_NEW = {Kind.EDIT: _UNDECIDED, Kind.DELETION: _UNDECIDED}
+_PLACE_IN_LIST = re.compile(r"\[\d+\]")
+_MORE = re.compile(r" and ([\d,]+) more$")
+
+
+def exit_code_of(finding: Finding) -> int:
+    """Only a mismatch gives 1."""
+    if finding.resolved_at is not None:
+        return _WHEN_NEW.get(finding.kind, 0) if finding.is_new else 0
+    if finding.kind in _WHILE_IT_LASTS:
+        return _WHILE_IT_LASTS[finding.kind]
+    if not finding.is_open:
+        return 0
+    if finding.is_new and finding.kind in _WHEN_NEW:
+        return _WHEN_NEW[finding.kind]
+    return _WHILE_OPEN.get(finding.kind, 0)
+
+
+def exit_code(findings: Iterable[Finding]) -> int:
+    return worst_exit_code(map(exit_code_of, findings))
+
+
+def acknowledge(state: State, names: Sequence[str]) -> list[Finding]:
+    """Each name is a finding's number, or `all`. Returns those that were open."""
+    by_name = {str(finding.number): finding for finding in state.findings}
+    for name in names:
+        if name != ALL and name not in by_name:
+            numbers = join_truncated((each.number for each in state.findings if each.is_open), 10)
+            remedy = f"give one of {numbers}, or all" if numbers else "none is open"
+            raise InputError(f"--acknowledge: there is no finding {brief(name)!r}; {remedy}")
+    chosen = [each for name, each in by_name.items() if each.is_open and (name in names or ALL in names)]
+    for finding in chosen:
+        finding.acknowledged_at = time.time()
+    return chosen
+
+
+def _parts(detail: str) -> list[str]:
+    """A check's separate complaints, without the places of rows, which move as a list grows."""
+    more = _MORE.search(detail)
+    parts = _PLACE_IN_LIST.sub("[]", _MORE.sub("", detail)).split("; ")
+    unlisted = min(int(more[1].replace(",", "")[:9] or 0), 1000) if more else 0
+    return [*map(clean, parts), *[""] * unlisted]
+
+
+def _covers(finding: Finding, check_id: str, parts: list[str]) -> bool:
+    """An open finding covers its check until that has more to say. An acknowledged one covers only what was read."""
+    known = finding.causes.get(check_id)
+    if known is None or len(parts) > len(known):
+        return False
+    return finding.is_open or set(parts) <= set(known)
+
+
+@dataclass
+class Log:
+    state: State
+    has_command: bool
+    unwritten: list[tuple[Finding, Report | None]] = field(default_factory=list)
+    """The findings that have no page yet, each with the report behind it."""
+    resolved: list[Finding] = field(default_factory=list)
+
+    def add(
+        self,
+        kind: Kind,
+        title: str,
+        details: Iterable[str],
+        command: str,
+        *,
+        subjects: Iterable[str] = (),
+        report: Report | None = None,
+    ) -> Finding:
+        finding = Finding(
+            number=len(self.state.findings) + 1,
+            kind=kind,
+            found_at=time.time(),
+            title=clean(title),
+            details=list(dict.fromkeys(map(clean, details))),
+            command=command,
+            subjects=list(subjects),
+            awaits_command=self.has_command,
+        )
+        self.state.findings.append(finding)
+        self.unwritten.append((finding, report))
+        return finding
+
+    def standing(self, kind: Kind) -> list[Finding]:
+        """Those of a kind that still hold, acknowledged or not."""
+        return [each for each in self.state.findings if each.kind is kind and each.resolved_at is None]
+
+    def resolve(self, findings: Iterable[Finding]) -> None:
+        for finding in findings:
+            finding.resolved_at = time.time()
+            self.resolved.append(finding)
+
+    def note_report(self, subject: str, title: str, command: str, report: Report) -> None:
+        """Raise a mismatch for what is newly wrong, and close one whose checks now pass.
+
+        A check that no longer runs has not passed, so taking a file down never closes a mismatch.
+        """
+        failed = [check for check in report.checks if check.status == "fail"]
+        cleared = {check.id for check in report.checks if check.is_ground_for_pass} - {check.id for check in failed}
+        known = [each for each in self.standing(Kind.MISMATCH) if subject in each.subjects]
+        self.resolve(each for each in known if each.causes.keys() <= cleared)
+        new = [check for check in failed if not any(_covers(each, check.id, _parts(check.detail)) for each in known)]
+        if new:
+            finding = self.add(Kind.MISMATCH, title, causes_of(new), command, subjects=[subject], report=report)
+            finding.causes = {check.id: _parts(check.detail) for check in new}
+
+    def uncovered(self, kind: Kind, subjects: Collection[str]) -> list[str]:
+        """The subjects that no standing finding of a kind is about."""
+        covered = {subject for each in self.standing(kind) for subject in each.subjects}
+        return [subject for subject in subjects if subject not in covered]
+
+    def resolve_apart_from(self, kind: Kind, subjects: Collection[str]) -> None:
+        """Close each finding of a kind that is about none of these subjects any longer."""
+        self.resolve(each for each in self.standing(kind) if not any(name in subjects for name in each.subjects))
