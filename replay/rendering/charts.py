@@ -40,7 +40,7 @@ def weights_chart(units: Sequence[dict[str, Any]]) -> Chart | None:
     marks = []
     last_labelled = -math.inf
     for index, unit in enumerate(units):
-        x = round(2 + 92 * (index + 0.5) / len(units), 2)
+        x = round(2 + 94 * (index + 0.5) / len(units), 2)
         is_labelled = "kind" in unit and x - last_labelled >= ROW_LABEL_WIDTH
         if is_labelled:
             last_labelled = x
@@ -76,7 +76,8 @@ def histogram(differences: Sequence[Sequence[float]]) -> Chart | None:
     """Tasks by the difference of their two pass rates, from pairs of a difference and its number of tasks."""
     if not differences:
         return None
-    reach = 0.5 if all(abs(difference) <= 0.5 for difference, _ in differences) else 1.0
+    largest = max(abs(difference) for difference, _ in differences)
+    reach = 0.5 if largest < 0.5 + 0.25 / SIDE_BARS else 1.0  # The last bar also takes half a step beyond it.
     step = reach / SIDE_BARS
     tasks: Counter[int] = Counter()
     for difference, number in differences:
