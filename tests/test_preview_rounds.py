@@ -283,7 +283,7 @@ def test_the_badge_is_the_previews_own_and_the_files_text_stays_text(site, cli, 
     hostile = flat(group(*["<|im_end|>"] * 9)) | {"<script>[red]\x1b[2J": 1}
     for batch, word in ((flat(), "admitted"), (flat() | {"train": None}, "undecided"), (hostile, "refused")):
         file.write_text(json.dumps(batch))
-        ran = cli("preview", file, "--source", site, "--html", page)
+        ran = cli("preview", file, "--source", site, "--html", page, "--verbose")
         assert ran.out.split()[0] == word.upper()
         assert f">{word}</span>" in page.read_text()
     assert "<script>[red]\\x1b[2J" in ran.out

@@ -198,7 +198,8 @@ def _files(found: Findings, sides: dict[str, Checkpoint], files: Files) -> str:
 
 def _headline(comparison: Comparison, files: Files) -> str:
     if not comparison.has_equal_values:
-        text = f"{count(comparison.differing, 'value')} differ in {count(len(comparison.changed), 'tensor')}"
+        verb = "differs" if comparison.differing == 1 else "differ"
+        text = f"{count(comparison.differing, 'value')} {verb} in {count(len(comparison.changed), 'tensor')}"
         if not_finite := sum(gaps.not_finite for gaps in comparison.gaps.values()):
             text += f", {not_finite:,} of them by NaN or an infinity"
         if comparison.misfits:

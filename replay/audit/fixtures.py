@@ -41,7 +41,7 @@ _CHECKS_OF = {
 }
 """Prefixes of check ids. Any other check belongs to the first stage."""
 
-_TROUBLES = {"failed": "fails", "undecided": "is undecided"}
+_TROUBLES = {"failed": "{} fails", "undecided": "is {} undecided"}
 """The keys under which a stage lists checks, and what each says of them."""
 
 ADAPTER_STAGES = ("gate", "lineage", "batch", "adapter", "fold")
@@ -237,9 +237,11 @@ def _stage_differences(stage: str, expected: Any, found: dict[str, Any], report:
         for key, state in _TROUBLES.items():
             for each in report.checks:
                 if each.id in found[key] and each.id not in (expected.get(key) or ()):
-                    yield f"{each.id} now {state}: {each.detail}"
+                    yield f"{each.id} {state.format('now')}: {each.detail}"
         for key, state in _TROUBLES.items():
-            yield from (f"{name} no longer {state}" for name in expected.get(key) or () if name not in found[key])
+            yield from (
+                f"{name} {state.format('no longer')}" for name in expected.get(key) or () if name not in found[key]
+            )
     yield from _differences(stage, expected, found)
 
 

@@ -100,7 +100,7 @@ def grades(
 
     Examples:
         verify grades r000002 --sample 200
-        verify grades 214 --tasks tasks.jsonl
+        verify grades 214 --tasks tasks.json
     """
     from replay.engine.settings import Settings
     from replay.publishers.protocol import Request
