@@ -21,6 +21,7 @@ PAGES = {
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 COMMAND = re.compile(r"(?:^\$ |^\s*|run: |--no-python |bin/)((?:replay|verify) .*)")
 """In a shell, a sample session, a workflow, under torchrun or in a systemd unit."""
+UNSET_VARIABLE = re.compile(r"\$\{\w+:\+[^}]*\}")
 SHELL_OPERATORS = ("|", "||", "&&", ";", ">", ">>")
 SHIPPED = ("fixtures", "examples")
 GAP = "..."
@@ -60,7 +61,8 @@ def examples_in(block):
         if assignment := re.match(r"([A-Z]+)=(\S+)", line):
             variables[assignment[1]] = Template(assignment[2]).safe_substitute(variables)
         elif command := COMMAND.search(line):
-            words = shlex.split(Template(command[1]).safe_substitute(variables), comments=True)
+            text = Template(UNSET_VARIABLE.sub("", command[1])).safe_substitute(variables)
+            words = shlex.split(text, comments=True)
             end = next((place for place, word in enumerate(words) if word in SHELL_OPERATORS), len(words))
             code = re.search(r"# exit (\d):", line)
             yield Example(tuple(words[:end]), int(code[1]) if code else 0)
