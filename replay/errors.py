@@ -70,4 +70,4 @@ def explain(error: BaseException) -> str:
 def require_extra(module: str, extra: str) -> None:
     """Raises InputError, naming the extra to install, if the module is missing."""
     if importlib.util.find_spec(module) is None:
-        raise InputError(f"{module} is not installed; run: pip install 'grpo-replay[{extra}]'")
+        raise InputError(f"{module} is not installed; in a clone of grpo-replay, run: pip install '.[{extra}]'")

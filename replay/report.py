@@ -1,6 +1,6 @@
 """What an audit returns: its checks, what they cover, and the sections of its JSON."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from replay.trust import Check, Verdict, verdict_of
@@ -46,7 +46,7 @@ class Report:
             "subject": self.subject,
             "scope": self.scope,
             "summary": list(self.summary),
-            "checks": [asdict(check) for check in self.checks],
+            "checks": [check.to_dict() for check in self.checks],
             **self.sections,
             "not_checked": list(self.not_checked),
         }

@@ -16,7 +16,7 @@ docs/trust.md gives each rule's consequences.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, StrEnum, auto
 from typing import Literal
 
@@ -80,6 +80,12 @@ class Check:
     """It looked at all that it is for. If it then only warned, it is as good a ground as a pass."""
     lacks_file: bool = False
     """It is undecided only because a file is absent. Nothing that the site did publish is in doubt."""
+    complaints: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    """All that a failed check found, of which `detail` shows the first few. It is not in the JSON."""
+
+    def to_dict(self) -> dict[str, object]:
+        """As a report's JSON lists it."""
+        return {key: value for key, value in vars(self).items() if key != "complaints"}
 
     @property
     def is_ground_for_pass(self) -> bool:
@@ -169,7 +175,8 @@ def conclude(check_id: str, findings: Sequence[Finding], proved: str, *, advice:
         return redact(join_truncated(dict.fromkeys(texts), FINDINGS_SHOWN, "; "))
 
     if accusations := joined(*ACCUSING):
-        return Check(check_id, "fail", accusations, advice=advice)
+        complaints = dict.fromkeys(finding.text for finding in findings if finding.basis in ACCUSING)
+        return Check(check_id, "fail", accusations, advice=advice, complaints=tuple(complaints))
     if joined(*DOUBTING):
         return Check(check_id, "warn", joined(*DOUBTING, *BLOCKING), undecided=True, advice=advice)
     if gaps := joined(*BLOCKING):
@@ -223,7 +230,11 @@ def over_many(check_id: str, results: Mapping[str, Check], proved: str, noun: st
     looked_at = sum(result.is_ground_for_pass for result in results.values())
     if not findings and not looked_at:
         return skipped(check_id, nothing_to_check(f"no {noun} has anything for this check"))
-    return conclude(check_id, findings, proved.format(count(looked_at, noun)) if looked_at else "")
+    failed = [result for result in results.values() if result.status == "fail"]
+    return replace(
+        conclude(check_id, findings, proved.format(count(looked_at, noun)) if looked_at else ""),
+        complaints=tuple(text for result in failed for text in result.complaints or [result.detail]),
+    )
 
 
 def unconfirmed(checks: Iterable[Check], error: ReplayError) -> list[Check]:

@@ -40,3 +40,12 @@ def write_long_history(site: Path, turns: int, green_every: int = 3) -> None:
         head = candidate if is_green else head
     indexes.write_indexes(site, history)
     write(site / "gate/reveal/index.json", {"reveals": [{"epoch": epoch.number} for epoch in history]})
+
+
+def long_run(folder: Path, turns: int, green_every: int = 3) -> Publisher:
+    """Whole turns, with their batches and weights. All step along one gradient, so they are honest to depth weights."""
+    run = start(folder, "llama")
+    trainer = run.trainer(LIVELY, sizes=(4, 4))
+    for epoch in range(1, turns + 1):
+        run.publish(epoch, trainer, green=epoch % green_every == 0)
+    return run

@@ -19,7 +19,7 @@ from replay.wording import count
 
 RECHECKS = 64
 """While watching, files that should never change are fetched again in turn, this many on each visit."""
-SCOPE = "the files were saved and the checkpoints hashed; nothing was audited"
+SCOPE = "saving the files and hashing the checkpoints; nothing was audited"
 
 
 @dataclass

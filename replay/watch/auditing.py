@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 from replay.audit.reporting import finished
 from replay.errors import InputError, NoRoomError, NotFoundError, explain
@@ -26,6 +26,8 @@ class Task:
     result: Result
     run: Callable[[], Report]
     require: tuple[str, ...] = ()
+    repeats_steps: bool = False
+    """A ledger may only say again what a step's audit has found."""
     may_have_gaps: bool = False
     """Dead links are ordinary in an archive, so only a doubt of what it did fetch is worth a finding."""
 
@@ -131,7 +133,7 @@ class Auditor:
 
     def _keep_report(self, task: Task, report: Report, rests_on: object, now: float) -> bool:
         result = task.result
-        found = [report.scope, report.summary, report.not_checked, list(map(asdict, report.checks))]
+        found = [report.scope, report.summary, report.not_checked, [each.to_dict() for each in report.checks]]
         digest = short_digest([found, report.sections.get("standing"), task.command, rests_on])
         is_news = digest != result.digest
         if is_news:
@@ -139,5 +141,6 @@ class Auditor:
             result.audited_at = now
             result.digest = digest
         result.verdict = report.verdict.value
-        self.desk.log.note_report(task.page, f"{task.title} is a mismatch", task.command, report)
+        title = f"{task.title} is a mismatch"
+        self.desk.log.note_report(task.page, title, task.command, report, repeats_steps=task.repeats_steps)
         return is_news

@@ -2,14 +2,18 @@
 
 import re
 import time
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
 
 from replay.errors import InputError
 from replay.report import Report
-from replay.trust import EXIT_NO_REPORT, Verdict, worst_exit_code
+from replay.trust import EXIT_NO_REPORT, Check, Verdict, worst_exit_code
 from replay.watch.results import causes_of, clean
 from replay.watch.state import Finding, Kind, State
+from replay.watch.survey import short_digest
 from replay.wording import brief, join_truncated
 
 ALL = "all"
@@ -19,7 +23,8 @@ _WHILE_IT_LASTS = {Kind.OUTAGE: EXIT_NO_REPORT, Kind.UNKNOWN_PROTOCOL: EXIT_NO_R
 """Nothing is being audited, and no acknowledgement makes that a pass."""
 _WHEN_NEW = {Kind.EDIT: _UNDECIDED, Kind.DELETION: _UNDECIDED}
 _PLACE_IN_LIST = re.compile(r"\[\d+\]")
-_MORE = re.compile(r" and ([\d,]+) more$")
+MOST_COMPLAINTS = 200
+"""Of one check, as a finding remembers them."""
 
 
 def exit_code_of(finding: Finding) -> int:
@@ -53,20 +58,21 @@ def acknowledge(state: State, names: Sequence[str]) -> list[Finding]:
     return chosen
 
 
-def _parts(detail: str) -> list[str]:
-    """A check's separate complaints, without the places of rows, which move as a list grows."""
-    more = _MORE.search(detail)
-    parts = _PLACE_IN_LIST.sub("[]", _MORE.sub("", detail)).split("; ")
-    unlisted = min(int(more[1].replace(",", "")[:9] or 0), 1000) if more else 0
-    return [*map(clean, parts), *[""] * unlisted]
+def _complaints(check: Check) -> Counter[str]:
+    """A digest of each, without the places of rows, which move as a list grows."""
+    texts = check.complaints[:MOST_COMPLAINTS] or (check.detail,)
+    return Counter(short_digest(_PLACE_IN_LIST.sub("[]", text)) for text in texts)
 
 
-def _covers(finding: Finding, check_id: str, parts: list[str]) -> bool:
-    """An open finding covers its check until that has more to say. An acknowledged one covers only what was read."""
-    known = finding.causes.get(check_id)
-    if known is None or len(parts) > len(known):
-        return False
-    return finding.is_open or set(parts) <= set(known)
+def _covers(finding: Finding, check: Check) -> bool:
+    """An open finding covers its check until that has more to say. An acknowledged one covers only what it said."""
+    known, now = Counter(finding.causes.get(check.id, ())), _complaints(check)
+    return now.total() <= known.total() if finding.is_open else now <= known
+
+
+def _said_in(findings: Iterable[Finding]) -> Counter[str]:
+    """Two checks of one step may make the same complaint, which then counts once."""
+    return sum((reduce(or_, map(Counter, each.causes.values()), Counter()) for each in findings), Counter())
 
 
 @dataclass
@@ -110,7 +116,7 @@ class Log:
             finding.resolved_at = time.time()
             self.resolved.append(finding)
 
-    def note_report(self, subject: str, title: str, command: str, report: Report) -> None:
+    def note_report(self, subject: str, title: str, command: str, report: Report, *, repeats_steps: bool) -> None:
         """Raise a mismatch for what is newly wrong, and close one whose checks now pass.
 
         A check that no longer runs has not passed, so taking a file down never closes a mismatch.
@@ -119,10 +125,13 @@ class Log:
         cleared = {check.id for check in report.checks if check.is_ground_for_pass} - {check.id for check in failed}
         known = [each for each in self.standing(Kind.MISMATCH) if subject in each.subjects]
         self.resolve(each for each in known if each.causes.keys() <= cleared)
-        new = [check for check in failed if not any(_covers(each, check.id, _parts(check.detail)) for each in known)]
+        new = [check for check in failed if not any(_covers(each, check) for each in known)]
+        if repeats_steps:
+            said = _said_in(each for each in self.standing(Kind.MISMATCH) if each not in known)
+            new = [check for check in new if not _complaints(check) <= said]
         if new:
             finding = self.add(Kind.MISMATCH, title, causes_of(new), command, subjects=[subject], report=report)
-            finding.causes = {check.id: _parts(check.detail) for check in new}
+            finding.causes = {check.id: sorted(_complaints(check).elements()) for check in new}
 
     def uncovered(self, kind: Kind, subjects: Collection[str]) -> list[str]:
         """The subjects that no standing finding of a kind is about."""

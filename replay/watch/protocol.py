@@ -78,8 +78,8 @@ class Watched(Protocol):
 
     def describe(self, number: int, options: Options, progress: Progress) -> PublishedStep[AnyEvidence]: ...
 
-    def outcome(self, number: int, report: Report) -> Outcome:
-        """Who made the step that was just described, and how it fared."""
+    def outcome(self, report: Report) -> Outcome:
+        """Who made a step, and how it fared."""
 
     def audit_ledger(self, progress: Progress) -> Report: ...
 

@@ -148,7 +148,7 @@ class Finding(Struct, omit_defaults=True):
     links: list[str] = []
     """The files that it is about."""
     causes: dict[str, list[str]] = {}
-    """For a mismatch, what each failed check said."""
+    """For a mismatch, the digests of each failed check's complaints."""
     awaits_command: bool = False
     """--on-finding has yet to take it."""
     is_new: bool = True

@@ -11,7 +11,7 @@ from replay.trust import EXIT_NO_REPORT, Check, Verdict, worst_exit_code
 from replay.watch.announce import finding_as_json
 from replay.watch.desk import Desk
 from replay.watch.log import exit_code, exit_code_of
-from replay.watch.state import Finding, Kind, State, Status, Track
+from replay.watch.state import Finding, Kind, State, Status, Track, step_page
 from replay.wording import count, join_truncated, moment
 
 WORDS = {
@@ -68,7 +68,8 @@ def gaps(state: State) -> list[str]:
         ran = {check_id for result in track.steps.values() for check_id in result.checked}
         never = [text for check_id, text in track.main_checks.items() if check_id not in ran]
         if track.steps:
-            lines += [f"{name}: that {text}" for text in never] + [f"{name}: {text}" for text in track.caveats]
+            whose = f"{name}: " if len(state.tracks) > 1 else ""
+            lines += [f"{whose}that {text}" for text in never] + [whose + "; ".join(track.caveats)]
     return lines
 
 
@@ -81,11 +82,15 @@ def _finding_check(finding: Finding) -> Check:
 
 
 def _news(desk: Desk) -> Iterator[str]:
-    by_status: dict[Status, list[str]] = {}
-    for page, result in desk.audited.items():
-        by_status.setdefault(result.status, []).append(page.rpartition("/")[2].replace("-", " ", 1))
-    for status in filter(by_status.__contains__, WORDS):
-        yield f"{WORDS[status].capitalize()}: {join_truncated(by_status[status], STEPS_NAMED)}."
+    """A step that is the subject of a finding is not named again."""
+    for name, track in tracks_newest_first(desk.state):
+        audited = [result for _, result in sorted(track.steps.items()) if step_page(track, result) in desk.audited]
+        for status in (Status.PASSED, Status.AWAITED, Status.WITHHELD, Status.UNOBTAINABLE):
+            labels = [result.label for result in audited if result.status is status]
+            if len(labels) > STEPS_NAMED:
+                yield f"{WORDS[status].capitalize()}: {len(labels):,} {name}, from {labels[0]} to {labels[-1]}."
+            elif labels:
+                yield f"{WORDS[status].capitalize()}: {name if labels[1:] else track.noun} {', '.join(labels)}."
     for finding in desk.log.resolved:
         yield f"Finding {finding.number} no longer holds: {finding.title}."
     if desk.rewritten:
@@ -127,5 +132,5 @@ def summarise(desk: Desk, failure: str | None = None) -> Summary:
     has_backlog = desk.is_out_of_time and any(
         result.is_due and not result.trouble for track in state.tracks.values() for result in track.steps.values()
     )
-    has_news = bool(report.summary or errors) or any(each.is_new for each in shown)
+    has_news = bool(report.summary or errors or desk.audited) or any(each.is_new for each in shown)
     return Summary(finished(report), code, has_news, has_backlog, errors)

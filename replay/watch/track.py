@@ -137,13 +137,12 @@ class TrackVisit:
             schedule.mark_due(self.track, schedule.newest_with(self.track, (Status.UNOBTAINABLE, Status.UNDECIDED)))
 
     def audit(self) -> None:
-        """The ledger, then the steps. If they come upon an edit, what it makes due is audited too."""
-        self._audit_ledger()
-        self._compare_suspects()
+        """The steps, then the ledger. If they come upon an edit, what it makes due is audited too."""
         self._audit_steps()
+        self._audit_ledger()
         if self._compare_suspects():
-            self._audit_ledger()
             self._audit_steps()
+            self._audit_ledger()
 
     def _compare_suspects(self) -> bool:
         suspects = sorted(self._suspects - self.records.compared)
@@ -161,6 +160,7 @@ class TrackVisit:
             self.desk.orders.command("verify", "ledger", "--protocol", self.watched.name),
             track.ledger,
             lambda: self.watched.audit_ledger(self.desk.progress),
+            repeats_steps=True,
         )
         attempt = self._auditor.audit(task)
         self._auditor.note(task, attempt)
@@ -206,7 +206,7 @@ class TrackVisit:
             main = [check for check in attempt.report.checks if check.id in self.watched.main_checks]
             result.checked = [check.id for check in main if check.is_ground_for_pass or check.status == "fail"]
             result.unchecked = [check.id for check in main if check.undecided]
-            result.outcome = self.watched.outcome(number, attempt.report)
+            result.outcome = self.watched.outcome(attempt.report)
 
     def finish(self) -> None:
         """Note how lately the records are known to have been as we hold them."""

@@ -112,3 +112,11 @@ def real_size(folder: Path, *, after_round: AfterRound = None, **options: Any) -
     run = _start(folder, REAL_SIZE_PARAMS, {"pool_shape": PoolShape(retired=3000, preamble_words=33)} | options)
     plan = Plan(entrants("weak", "runner_up", "anchor_veto", "wins", "kl_floor", "weak"), replies=False)
     return _play(run, [plan, plan], after_round)
+
+
+def long_run(folder: Path, rounds: int, win_every: int = 10) -> Run:
+    """Rounds of one entry and no reply files, which are quick to make. None is taken down."""
+    run = Run(folder)
+    for number in range(1, rounds + 1):
+        run.publish(Plan(entrants("wins" if number % win_every == 0 else "weak"), replies=False))
+    return run

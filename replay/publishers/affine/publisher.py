@@ -294,10 +294,16 @@ class AffinePublisher:
 
     @property
     def authority(self) -> str | None:
-        """The key that signatures are held against: the pinned one, or else the manifest's own."""
+        """The key that signatures are held against: the pinned one, or else the manifest's own.
+
+        A manifest of the LoRA protocol names none, so the last archived one that did stands in.
+        """
         if self._pinned_authority:
             return self._pinned_authority
-        stated = self.manifest.hint("authority") if self.manifest else None
+        manifests = [self.manifest] if self.manifest else []
+        if self.manifest and self.manifest.hint("schema") == LORA_SCHEMA:
+            manifests = [copy for _, copy in reversed(self.archived("manifest", MANIFEST))]
+        stated = next(filter(None, (each.hint("authority") for each in manifests)), None)
         return stated.lower() if stated else None
 
     @property

@@ -12,7 +12,7 @@ from replay.audit.step import PublishedStep
 from replay.progress import Progress
 from replay.publishers.affine.archiving import AffineArchive, WatchMemory
 from replay.publishers.affine.ledger.audit import audit_ledger
-from replay.publishers.affine.publisher import INDEXES, K1, ROUNDS, TURNS, AffinePublisher, parse_authority
+from replay.publishers.affine.publisher import INDEXES, ROUNDS, AffinePublisher, parse_authority
 from replay.publishers.affine.source import Source
 from replay.publishers.affine.turn.series import INDEX_SECONDS
 from replay.publishers.affine.turn.step import describe_turn
@@ -100,11 +100,9 @@ class WatchedTurns:
     def describe(self, number: int, options: Options, progress: Progress) -> PublishedStep[StepOutcome]:
         return describe_turn(self._open(), number, options)
 
-    def outcome(self, number: int, report: Report) -> Outcome:
+    def outcome(self, report: Report) -> Outcome:
         gate = report.sections.get("gate") or {}
-        publisher = self._publisher or self._open()
-        uids = (row.hint("uid") for index in (TURNS, K1) for row in publisher.entries(index, number))
-        uid = next((each for each in uids if each is not None), None)
+        uid = (report.sections.get("miner") or {}).get("uid")
         return Outcome.of(gate.get("published_decision") or gate.get("decision"), uid, gate.get("z"))
 
     def audit_ledger(self, progress: Progress) -> Report:

@@ -109,7 +109,7 @@ class WatchedRounds:
         """Each round reads the site anew: a fold takes long enough for the links to change."""
         return describe_round(RoundsPublisher(self._choice.site()), number, options, Asked.of(Request()), progress)
 
-    def outcome(self, number: int, report: Report) -> Outcome:
+    def outcome(self, report: Report) -> Outcome:
         gate = report.sections.get("gate") or {}
         return Outcome.of(gate.get("published_decision") or gate.get("decision"), gate.get("winner_uid"), gate.get("z"))
 

@@ -10,6 +10,7 @@ from rich.text import Text
 from replay.rendering.columns import show_hanging, show_paragraph
 from replay.rendering.outside_text import plain
 from replay.trust import EXIT_NO_REPORT, Verdict
+from replay.watch.state import Kind
 from replay.watch.summary import Summary
 from replay.wording import join_truncated, sentence
 
@@ -20,6 +21,7 @@ _BADGES = {
     EXIT_NO_REPORT: ("incomplete", "yellow"),
     Verdict.INCONCLUSIVE.exit_code: ("attention", "yellow"),
 }
+_ENDED_BY_THE_SITE = (Kind.OUTAGE, Kind.UNKNOWN_PROTOCOL)
 
 
 def _finding(finding: dict[str, Any], *, verbose: bool) -> tuple[Text, Text]:
@@ -51,10 +53,10 @@ def show_visit(console: Console, summary: Summary, folder: Path, *, verbose: boo
     if not summary.has_news and not summary.exit_code:
         lines.insert(0, "Nothing is new.")
     _show_lines(console, lines)
-    if verbose and report.not_checked:
+    if report.not_checked:
         console.print(Text("Not checked:", "dim"))
         _show_lines(console, list(report.not_checked), "dim")
-    console.print(plain(f"The site, with what was not checked: {folder / 'index.html'}", "dim"), soft_wrap=True)
-    if any(each["is_open"] for each in findings):
+    console.print(plain(f"Written to {folder / 'index.html'}", "dim"), soft_wrap=True)
+    if any(each["is_open"] and each["kind"] not in _ENDED_BY_THE_SITE for each in findings):
         command = shlex.join(["replay", "watch", "--out", str(folder), "--acknowledge", "NUMBER"])
         console.print(plain(f"To close a finding: {command}", "dim"), soft_wrap=True)

@@ -14,7 +14,7 @@ from replay.publishers.affine_lora.replies.lenient import Grade, Question
 
 DEFAULT_SECONDS = 30.0
 PUBLISHERS_VERSIONS = {"math-verify": "0.9.0", "latex2sympy2-extended": "1.11.0", "sympy": "1.14.0"}
-NO_LIBRARY = "math-verify is not installed; run: pip install 'grpo-replay[grades]'"
+NO_LIBRARY = "math-verify is not installed; in a clone of grpo-replay, run: pip install '.[grades]'"
 ANSWERS_FOR_A_WORKER = 20
 """A worker takes seconds to start, so few answers get few workers."""
 
