@@ -37,6 +37,18 @@ def status_of(report: Report, late_checks: Collection[str], require: Collection[
     return Status.UNOBTAINABLE
 
 
+def coverage_of(report: Report, main_checks: Collection[str]) -> tuple[list[str], list[str]]:
+    """The main checks that were made, and those that should have been. Beside a failure, a doubt counts as made."""
+    made, missed = [], []
+    for check in report.checks:
+        has_looked = check.status != "skipped" and report.verdict is Verdict.MISMATCH
+        if check.id in main_checks and (check.is_ground_for_pass or has_looked):
+            made.append(check.id)
+        elif check.id in main_checks and check.undecided:
+            missed.append(check.id)
+    return made, missed
+
+
 def troubled_checks(report: Report, late_checks: Collection[str] = ()) -> list[Check]:
     """Those that failed, or else those that are undecided, with doubts first and then late files."""
     failed = [check for check in report.checks if check.status == "fail"]

@@ -16,7 +16,7 @@ from replay.watch.desk import Desk
 from replay.watch.edits import note_changes
 from replay.watch.protocol import Watched
 from replay.watch.records import Change, Event, Records
-from replay.watch.results import UNSETTLED
+from replay.watch.results import UNSETTLED, coverage_of
 from replay.watch.state import Result, Status, Track, history_page, step_page, step_title
 from replay.watch.survey import Survey
 
@@ -203,9 +203,7 @@ class TrackVisit:
             return
         self.records.remember(number, attempt.traffic, is_settled=result.status not in UNSETTLED)
         if attempt.report:
-            main = [check for check in attempt.report.checks if check.id in self.watched.main_checks]
-            result.checked = [check.id for check in main if check.is_ground_for_pass or check.status == "fail"]
-            result.unchecked = [check.id for check in main if check.undecided]
+            result.checked, result.unchecked = coverage_of(attempt.report, self.watched.main_checks)
             result.outcome = self.watched.outcome(attempt.report)
 
     def finish(self) -> None:
