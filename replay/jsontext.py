@@ -244,7 +244,7 @@ def _why_invalid(error: ValueError, raw: bytes) -> str:
         line = raw.count(b"\n", 0, error.start) + 1
         return f"line {line} is not UTF-8 text; save the file as UTF-8"
     if isinstance(error, json.JSONDecodeError):
-        return f"not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}); fetch it again"
+        return f"not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}); mend it, or fetch it again"
     return "holds an integer of thousands of digits; get an unedited copy"
 
 

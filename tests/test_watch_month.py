@@ -11,6 +11,7 @@ from simulator.rounds.histories import PLAIN
 from simulator.rounds.lies import LIES
 from simulator.rounds.plans import Plan, entrants
 from simulator.rounds.run import Run
+from simulator.wire import write
 from tests.helpers import edit, load, lora_round_file, turn_file
 from tests.watching import ATOM, Watch
 
@@ -47,6 +48,8 @@ class Month:
 
     def publish_reveal(self, epoch):
         self.reveal(epoch).write_bytes(self._late.pop(epoch))
+        listed = [{"epoch": int(path.stem)} for path in self.site.glob("gate/reveal/[0-9]*.json")]
+        write(self.site / "gate/reveal/index.json", {"reveals": listed})
 
     def change_protocol(self):
         self.rounds = Run(self.site.parent, checkpoint_every=3)

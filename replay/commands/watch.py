@@ -71,6 +71,10 @@ def watch(
             return
     orders = _orders(out, SiteChoice(source, authority, fresh=True), options, require or [], on_finding)
     require_usable(out, orders.origin)
+    if options.replays and options.settings.on_gpu:
+        from replay.engine.machine import prototype
+
+        prototype(options.settings)  # Refuses a missing GPU, which would otherwise leave every step undecided.
 
     def visit_and_show(seconds: float | None, *, even_if_quiet: bool) -> "Summary":
         with TerminalProgress() as progress:

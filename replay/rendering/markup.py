@@ -12,7 +12,7 @@ _CODE = re.compile(r"(?<!`)`([^`]+)`(?!`)")
 """A run of backticks is a Markdown fence that a message speaks of, and stays as it is."""
 _WORD = re.compile(r"\(?[zp] = \S+|\S+")
 """A statistic and its value count as one."""
-_AFTER_SLASH = re.compile(r"(?<=/)(?=\w)")
+_AFTER_SLASH = re.compile(r"(?<=./)(?=\w)")
 _AFTER_DOT = re.compile(r"(?<=\.)(?=[^\W\d])|(?<=\D\.)(?=\d)")
 """A decimal point is no separator."""
 _BROWSER_BREAK = re.compile(r"[-? ].")

@@ -58,15 +58,21 @@ def _miners(standing: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [{"uid": uid, "bars": of_miner, "steps": paid_for[uid]} for uid, of_miner in bars.items()]
 
 
+def _named(noun: str, label: str) -> str:
+    """A bare number would not say what it counts."""
+    return f"{noun} {label}" if label.isdigit() else label
+
+
 def standing_view(standing: Mapping[str, Any] | None) -> dict[str, Any] | None:
     if not standing or not standing["steps"]:
         return None
+    noun = standing["noun"]
     return {
-        "noun": standing["noun"],
-        "first": standing["steps"][0],
-        "last": standing["steps"][-1],
+        "noun": noun,
+        "first": _named(noun, standing["steps"][0]),
+        "last": _named(noun, standing["steps"][-1]),
         "height": HEIGHT,
         "scores": _score_chart(standing["head_scores"]),
         "miners": _miners(standing),
-        "paid_now": standing["paid_now"],
+        "paid_now": [(each["uid"], _named(noun, each["step"])) for each in standing["paid_now"]],
     }

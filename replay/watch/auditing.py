@@ -141,6 +141,7 @@ class Auditor:
             result.audited_at = now
             result.digest = digest
         result.verdict = report.verdict.value
+        result.warnings = sum(check.status == "warn" and not check.undecided for check in report.checks)
         title = f"{task.title} is a mismatch"
         self.desk.log.note_report(task.page, title, task.command, report, repeats_steps=task.repeats_steps)
         return is_news

@@ -75,6 +75,7 @@ class Result(Struct, omit_defaults=True):
     verdict: str = ""
     """Empty until there is a report."""
     note: str = ""
+    warnings: int = 0
     is_doubted: bool = False
     """It is undecided in a way that deserves a finding."""
     command: str = ""

@@ -17,7 +17,7 @@ from replay.watch.edits import note_changes
 from replay.watch.protocol import Watched
 from replay.watch.records import Change, Event, Records
 from replay.watch.results import UNSETTLED, coverage_of
-from replay.watch.state import Result, Status, Track, history_page, step_page, step_title
+from replay.watch.state import Outcome, Result, Status, Track, history_page, step_page, step_title
 from replay.watch.survey import Survey
 
 TROUBLED_IN_A_ROW = 3
@@ -204,7 +204,8 @@ class TrackVisit:
         self.records.remember(number, attempt.traffic, is_settled=result.status not in UNSETTLED)
         if attempt.report:
             result.checked, result.unchecked = coverage_of(attempt.report, self.watched.main_checks)
-            result.outcome = self.watched.outcome(attempt.report)
+            # A mismatch has two outcomes, the publisher's and ours, and its note gives both.
+            result.outcome = Outcome() if result.status is Status.MISMATCH else self.watched.outcome(attempt.report)
 
     def finish(self) -> None:
         """Note how lately the records are known to have been as we hold them."""

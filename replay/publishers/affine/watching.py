@@ -103,7 +103,8 @@ class WatchedTurns:
     def outcome(self, report: Report) -> Outcome:
         gate = report.sections.get("gate") or {}
         uid = (report.sections.get("miner") or {}).get("uid")
-        return Outcome.of(gate.get("published_decision") or gate.get("decision"), uid, gate.get("z"))
+        decision = gate.get("published_decision") or gate.get("decision")
+        return Outcome.of(decision and decision.upper(), uid, gate.get("z"))
 
     def audit_ledger(self, progress: Progress) -> Report:
         return self._source.judge(lambda source: audit_ledger(source, None, progress))

@@ -31,6 +31,7 @@ SETTLING_SECONDS = 120
 _OF_A_ROUND = re.compile(r"/public/(rounds|rollouts/gate)/r(\d{6})/.+")
 _HEAD = re.compile(r"/public/heads/[0-9a-f]{64}\.json")
 _FINAL_KEYS = ("outcome", "winner_uid", "round_seed", "head_version_id", "params_hash")
+_PLAINLY: Mapping[str | None, str] = {"applied": "won", "null": "no winner", "no_decision": "not judged"}
 _FOLD_KEYS = ("version_id", "from_version_id", "base_hash", "base_fp32_master_digest", "kernel", "loras")
 
 
@@ -111,7 +112,8 @@ class WatchedRounds:
 
     def outcome(self, report: Report) -> Outcome:
         gate = report.sections.get("gate") or {}
-        return Outcome.of(gate.get("published_decision") or gate.get("decision"), gate.get("winner_uid"), gate.get("z"))
+        decision = gate.get("published_decision") or gate.get("decision")
+        return Outcome.of(_PLAINLY.get(decision, decision), gate.get("winner_uid"), gate.get("z"))
 
     def audit_ledger(self, progress: Progress) -> Report:
         return self._choice.judge(lambda choice: audit_ledger(RoundsPublisher(choice.site()), Miner(), progress))

@@ -55,12 +55,14 @@ def _fate(finding: Finding) -> str:
 
 
 def _row(label: str, page: str, result: Result) -> dict[str, Any]:
+    warnings = count(result.warnings, "warning") if result.warnings else ""
     return {
         "label": label,
         "page": page if result.verdict else None,
         "status": result.verdict if result.status in (Status.PASSED, Status.MISMATCH) else WORDS[result.status],
         "tone": _TONES.get(result.status, "skipped"),
-        "note": result.trouble or result.note,
+        "note": result.trouble or result.note or warnings,
+        "warnings": warnings,
         "outcome": result.outcome,
     }
 
