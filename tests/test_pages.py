@@ -55,7 +55,7 @@ def test_text_stays_text_and_loses_only_backticks(text):
     "pieces",
     [
         ["model.", "language_model.", "layers.", "12.", "mlp.", "weight"],
-        ["/", "checkpoints/", f"{HASH}.", "json"],
+        ["/checkpoints/", f"{HASH}.", "json"],
         ["public/", "rounds/", "r000001/", "batch.json"],
         ["[0.0932617188,0.0932617188,0.09375]"],
         ["weights.bounds"],

@@ -150,3 +150,13 @@ def test_hostile_text_stays_text(cli, both_protocols, tmp_path, monkeypatch, kee
     edit(both_protocols / "mining.json", "schema", HOSTILE)
     assert "unknown-protocol" in watch.visit().kinds
     assert_all_is_text(watch, cli, tmp_path)
+
+
+def test_a_figure_that_breaks_a_chart_does_not_hide_the_verdict(cli, site, tmp_path, monkeypatch):
+    monkeypatch.setattr("replay.rendering.charts.gauge", lambda gate: gate and 1 / 0)
+    edit(turn_file(site, 1), "training.objective_loss", plus(0.5))
+    watch = Watch(cli, tmp_path, site, "--depth", "documents")
+    watch.expect(1, "mismatch")
+    for name in ("steps/turn-1", "findings/1"):
+        assert "objective_loss" in watch.page(name).text
+        assert "charts are left out" in watch.page(name).text

@@ -11,7 +11,7 @@ from rich.console import Console
 from replay.commands import shared, turn
 from replay.commands.archive import MAX_INTERVAL_SECONDS
 from replay.commands.shared import option
-from replay.errors import InputError, ReplayError, explain
+from replay.errors import InputError, explain
 from replay.wording import printable, redact
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ def watch(
         try:
             has_backlog = visit_and_show(AUDITING_SECONDS, even_if_quiet=is_first).has_backlog
             is_first = False
-        except (ReplayError, OSError) as error:
+        except Exception as error:
             has_backlog = False
             TerminalProgress().note(f"{redact(explain(error))} (trying again in {interval:g} s)")
         if not has_backlog:

@@ -3,9 +3,12 @@
 import json
 import os
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from replay.errors import explain
 from replay.rendering.page import render_page
 from replay.rendering.site.front import FINDINGS_IN_FEED, front_view
 from replay.rendering.templates import template
@@ -32,14 +35,16 @@ class SiteFolder:
         return {page for page in pages if f"{page}.json" in files}
 
     def write_report(self, state: State, page: Page, report: Report) -> None:
+        report, html = _report_page(state, page, report, None)
         self._write_json(page.name, _with_origin(report, page))
-        self._write(f"{page.name}.html", _report_page(state, page, report, None))
+        self._write(f"{page.name}.html", html)
 
     def write_finding(self, state: State, finding: Finding, report: Report | None) -> None:
         page = Page(finding.page, finding.found_at, finding.command)
         if report:
+            report, html = _report_page(state, page, report, finding)
             self._write_json(page.name, finding_as_json(state, finding) | {"report": _with_origin(report, page)})
-            self._write(f"{page.name}.html", _report_page(state, page, report, finding))
+            self._write(f"{page.name}.html", html)
             return
         self._write_json(page.name, finding_as_json(state, finding))
         written = self.written()
@@ -74,8 +79,14 @@ def _with_origin(report: Report, page: Page) -> dict[str, Any]:
     return report.to_dict() | {"audited_at": moment(page.audited_at), "command": page.command}
 
 
-def _report_page(state: State, page: Page, report: Report, finding: Finding | None) -> str:
+def _report_page(state: State, page: Page, report: Report, finding: Finding | None) -> tuple[Report, str]:
+    """The report as it could be shown, and its page. A published figure that breaks a chart must not hide a verdict."""
     earlier = [each for each in state.findings if page.name in each.subjects]
-    return render_page(
-        report, "site/report.html", state=state, page=page, finding=finding, earlier=earlier, moment=moment
-    )
+    render = partial(render_page, name="site/report.html", state=state, page=page, finding=finding, earlier=earlier)
+    try:
+        json.dumps(report.to_dict(), allow_nan=False)
+        return report, render(report, moment=moment)
+    except Exception as error:
+        note = f"The figures and charts are left out: {explain(error)}."
+        bare = replace(report, summary=(*report.summary, note), sections={})
+        return bare, render(bare, moment=moment)
