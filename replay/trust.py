@@ -65,6 +65,8 @@ WARNING = (Basis.SUMMARY, Basis.ODDITY)
 class Finding:
     basis: Basis
     text: str
+    gist: str | None = None
+    """What is wrong, if the text also quotes things that change while that stays the same."""
 
 
 @dataclass(frozen=True)
@@ -175,7 +177,7 @@ def conclude(check_id: str, findings: Sequence[Finding], proved: str, *, advice:
         return redact(join_truncated(dict.fromkeys(texts), FINDINGS_SHOWN, "; "))
 
     if accusations := joined(*ACCUSING):
-        complaints = dict.fromkeys(finding.text for finding in findings if finding.basis in ACCUSING)
+        complaints = dict.fromkeys(each.gist or each.text for each in findings if each.basis in ACCUSING)
         return Check(check_id, "fail", accusations, advice=advice, complaints=tuple(complaints))
     if joined(*DOUBTING):
         return Check(check_id, "warn", joined(*DOUBTING, *BLOCKING), undecided=True, advice=advice)

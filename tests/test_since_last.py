@@ -144,3 +144,10 @@ def test_a_range_keeps_the_date_the_source_and_what_each_turn_said(turn, site):
     out = turn("1..3").out
     assert ["2", "consistent", "red", "2", f"{entry['z']:.4g}", "1"] in [line.split() for line in out.splitlines()]
     assert "`replay turn 1`" in out
+
+
+def test_an_undecided_turn_that_cannot_be_read_is_never_up_to_date(daily, site):
+    delay(site / "gate/reveal/1.json")
+    assert daily()[0] == 3
+    turn_file(site, 1).write_text("{")
+    assert daily() == daily() == (2, {1: "no report"})

@@ -1,18 +1,29 @@
 """`replay watch`: what is due, what is a finding, and what each does to the exit code."""
 
 import json
+import shlex
 import shutil
 import time
+from dataclasses import replace
 
 import pytest
 
 from replay.audit import audit
+from replay.sources.site import Site
 from replay.store.files import locked
-from replay.watch import announce, auditing, desk, records, schedule
+from replay.store.store import Store
+from replay.watch import announce, auditing, desk, rota, schedule
 from replay.watch.visit import LOCK_NAME
-from simulator import histories
+from simulator import histories, lies
+from simulator.publisher import LIVELY, start
+from simulator.rounds import histories as round_histories
+from simulator.rounds.histories import PLAIN
+from simulator.rounds.lies import LIES
+from simulator.rounds.plans import Plan, entrants
+from simulator.rounds.run import Run
+from simulator.wire import hashed
 from tests.helpers import DELETE, edit, load, lora_round_file, other_hex, plus, turn_file
-from tests.watching import Watch
+from tests.watching import ATOM, Watch
 
 DAY_SECONDS = 24 * 3600
 
@@ -93,7 +104,7 @@ def test_a_visit_with_nothing_new_audits_nothing_and_leaves_every_steps_page(rem
 
 
 def test_records_take_turns_and_a_day_brings_all_of_them(remote, server, turns, monkeypatch, wait_days):
-    monkeypatch.setattr(records, "FILES_A_VISIT", 2)
+    monkeypatch.setattr(rota, "FILES_A_VISIT", 2)
     remote.expect(0)
 
     def asked():
@@ -109,16 +120,16 @@ def test_records_take_turns_and_a_day_brings_all_of_them(remote, server, turns, 
 
 
 def test_one_edit_brings_all_records_to_be_compared_and_many_share_a_finding(remote, turns, monkeypatch):
-    monkeypatch.setattr(records, "FILES_A_VISIT", 0)
+    monkeypatch.setattr(rota, "FILES_A_VISIT", 0)
     remote.expect(0)
     for epoch in (1, 2, 4, 5, 8):
         turn_file(turns, epoch).unlink()
     (finding,) = remote.expect(3, "deletion").announced
-    assert (finding["title"], len(finding["details"])) == ("5 turns: 5 records were deleted after the audit", 5)
+    assert (finding["title"], len(finding["details"])) == ("5 turns: 5 audited records were deleted", 5)
 
 
 def test_an_edit_that_the_ledger_comes_upon_is_found_on_that_visit(remote, turns, monkeypatch):
-    monkeypatch.setattr(records, "FILES_A_VISIT", 0)
+    monkeypatch.setattr(rota, "FILES_A_VISIT", 0)
     remote.expect(0)
     edit(turn_file(turns, 3), "decision.decided_at", 1)
     remote.expect(0)
@@ -130,7 +141,7 @@ def test_an_edit_that_the_ledger_comes_upon_is_found_on_that_visit(remote, turns
 def test_a_batch_that_is_replaced_or_deleted_is_found(remote, turns, monkeypatch, is_large):
     remote.expect(0)
     if is_large:
-        monkeypatch.setattr(records, "BYTES_A_VISIT", 1)
+        monkeypatch.setattr(rota, "BYTES_A_VISIT", 1)
     first, second = (next(turns.glob(f"k1/turns/{epoch}/docs/*")) for epoch in (1, 2))
     first.write_bytes(first.read_bytes() + b"\n")
     second.unlink()
@@ -466,3 +477,165 @@ def test_wrong_usage_is_one_line_and_overwrites_nothing(watch, cli, turns):
     refused()("watch.json", "upgrade")
     (watch.out / "watch.json").write_text('{"format": "grpo-replay-watch", "ver')
     refused()("watch.json", "damaged")
+
+
+def test_a_record_that_never_answers_holds_up_no_other(remote, server, turns):
+    remote.expect(0)
+    server.fault = lambda request: request.name == "/k1/turns/1/turn.json" and request.reply(500)
+    remote.expect(2, "unreadable")
+    remote.acknowledge()
+    assert "some files cannot be read" in remote.expect(0).report["scope"]
+    assert remote.page("index").text.startswith("incomplete")
+    turn_file(turns, 4).unlink()
+    remote.expect(3, "deletion")
+
+
+@pytest.mark.parametrize("part", ["/docs/", "/turn.json"])
+def test_a_refusal_is_no_deletion_and_the_record_is_still_watched(remote, server, turns, part):
+    remote.expect(0)
+    server.fault = lambda request: part in request.name and request.reply(403)
+    remote.expect(2, "unreadable")
+    server.fault = lambda request: False
+    next(path for path in turns.glob("k1/turns/2/**/*.json") if part in str(path)).unlink()
+    remote.expect(3, "deletion")
+
+
+def test_a_site_that_refuses_its_turns_is_not_merely_late(remote, server):
+    server.fault = lambda request: request.name.endswith("turn.json") and request.reply(403)
+    assert remote.expect(2, "unreadable").counts == {"turns": {"undecided": 5, "awaited": 3}}
+
+
+def test_a_manifest_alone_is_no_pass(watch, turns):
+    for name in ("gate.json", "k1.json", "gate/index.json", "k1/turns/index.json"):
+        (turns / name).unlink()
+    watch.expect(2, "unreadable")
+
+
+def test_a_step_loses_its_pass_and_its_page_when_its_file_is_spoilt(watch, turns):
+    watch.expect(0)
+    (turns / "gate/index.json").unlink()
+    edit(turn_file(turns, 3), "training", "x")
+    assert watch.expect(2, "edit", "undecided", "unreadable").counts == {"turns": {"passed": 7, "undecided": 1}}
+    assert load(watch.out / "steps/turn-3.json")["verdict"] == "inconclusive"
+
+
+def test_a_shallower_run_leaves_a_deeper_mismatch(cli, tmp_path, wait_days):
+    run = start(tmp_path / "run", "llama")
+    run.publish(1, run.trainer(LIVELY, sizes=(4,)), lie=lies.planted("down_proj"))
+    watch = Watch(cli, tmp_path, run.site)
+    watch.expect(1, "mismatch")
+    pages = watch.step_files()
+    edit(run.site / "gate.json", "note", "news")
+    wait_days(1)
+    watch.expect(1, flags=("--depth", "documents"))
+    assert watch.step_files() == pages
+    edit(turn_file(run.site, 1), "decision.decided_at", 1)
+    assert watch.expect(1, "edit", flags=("--depth", "documents")).counts == {"turns": {"mismatch": 1}}
+
+
+def test_a_depth_is_not_claimed_for_steps_that_have_not_reached_it(watch, monkeypatch):
+    watch.expect(0, flags=("--depth", "documents"))
+    monkeypatch.setattr(desk.Desk, "is_out_of_time", property(lambda self: len(self.audited) >= 3))
+    assert watch.expect(0).counts == {"turns": {"passed": 3, "queued": 5}}
+    assert "3 of 8 steps passed at depth weights" in watch.page("index").text
+
+
+def test_dropping_a_lying_row_does_not_close_its_mismatch(watch, turns, store_root):
+    edit(turns / "gate.json", "entries.1.commitment", other_hex)
+    watch.visit()
+    edit(turns / "gate.json", "entries.1", DELETE)
+    shutil.rmtree(store_root)
+    assert watch.visit().counts["turns"]["mismatch"] == 1
+
+
+def test_leaving_a_misgraded_reply_out_of_its_list_is_an_edit_and_closes_nothing(cli, tmp_path):
+    run = Run(tmp_path / "run")
+    for plan in (*PLAIN[:3], replace(PLAIN[3], lie=LIES["reply-misgraded"])):
+        run.publish(plan)
+    watch = Watch(cli, tmp_path, run.site)
+    watch.expect(1, "mismatch")
+    file = run.site / "public/rollouts/gate/r000004/meta.json"
+    (head,) = [each for each in load(file)["files"] if each["role"] == "head"]
+    sums = {"rows": head["rows"], "bytes": head["bytes"], "sha256": hashed(json.dumps({head["key"]: head["sha256"]}))}
+    file.write_text(json.dumps(load(file) | sums | {"files": [head]}))
+    visited = watch.expect(1, "edit")
+    assert "after a mismatch was found there (finding 1)" in visited.announced[0]["title"]
+    assert load(watch.out / "steps/round-r000004.json")["verdict"] == "consistent"
+    assert visited.counts["rounds"]["mismatch"] == 1
+
+
+def test_a_rewritten_outcome_is_an_edit_even_if_the_store_is_lost(rounds, rounds_site, store_root):
+    rounds.expect(0)
+    shutil.rmtree(store_root)
+    edit(lora_round_file(rounds_site, 6), "round_seed", "0" * 64)
+    assert "edit" in rounds.visit().kinds
+
+
+def test_naming_a_far_round_does_not_make_the_others_old(rounds, rounds_site):
+    rounds.expect(0)
+    edit(rounds_site / "public/pull_index.json", "files", lambda files: [*files, "public/rounds/r000900/round.json"])
+    lora_round_file(rounds_site, 3).unlink()
+    assert "deletion" in rounds.visit().kinds + rounds.visit().kinds
+
+
+def test_a_doubt_on_the_ledger_that_is_gone_by_the_next_visit_is_never_announced(rounds, rounds_site):
+    chain = rounds_site / "public/head_chain.json"
+    whole = chain.read_bytes()
+    edit(chain, "head_version_id", other_hex)
+    rounds.expect(3)
+    chain.write_bytes(whole)
+    rounds.expect(0)
+
+
+def test_a_wrong_payee_is_announced_once_although_the_list_moves(cli, tmp_path):
+    watch = Watch(cli, tmp_path, tmp_path / "run/site", "--depth", "documents")
+    run = round_histories.plain(tmp_path / "run", "wrong-payout")
+    watch.expect(1, "mismatch")
+    watch.acknowledge()
+    listed = load(run.site / "mining.json")["paid_kings"]
+    for fate in ("wins", "weak"):
+        run.publish(Plan(entrants(fate, "weak"), lie=LIES["wrong-payout"]))
+        watch.expect(0)
+    assert load(run.site / "mining.json")["paid_kings"] != listed
+
+
+def test_a_deletion_is_dated_by_the_source_and_not_by_the_stores_copy(cli, rounds_site, serve, tmp_path, wait_days):
+    url = serve(rounds_site).url
+    first = Watch(cli, tmp_path / "first", url, "--depth", "documents").expect(0)
+    (rounds_site / "public/rounds/r000001/batch.json").unlink()
+    wait_days(5)
+    later = Watch(cli, tmp_path, url, "--depth", "documents")
+    (finding,) = later.visit().announced + later.visit().announced
+    assert f" at {first.report['watch']['visited_at'][:10]}" in finding["details"][0]
+
+
+def test_a_finding_can_be_reproduced_from_the_store_after_the_site_has_changed(remote, turns, cli, wait_days):
+    honest = falsify(turns, 4)
+    (mismatch,) = remote.expect(1, "mismatch").announced
+    wait_days(1)
+    turn_file(turns, 4).write_bytes(honest)
+    (edited,) = remote.expect(3, "edit").announced
+    assert cli(*shlex.split(mismatch["command"])[1:]).code == 0
+    for finding in (mismatch, edited):
+        assert cli(*shlex.split(finding["archived_command"])[1:]).code == 1
+    assert remote.feed()[0].findtext(f"{ATOM}summary").startswith("No longer holds")
+
+
+def test_quiet_prints_only_what_needs_attention(watch, turns, cli):
+    ran = cli(*watch.arguments("--once", "--quiet"))
+    assert (ran.code, ran.out, ran.err) == (0, "", "")
+    turn_file(turns, 1).unlink()
+    assert "deleted" in cli(*watch.arguments("--once", "--quiet")).out
+
+
+def test_the_turns_key_is_the_last_one_archived_however_many_manifests_of_rounds_follow(
+    cli, turns, server, rounds_site
+):
+    archive = Site(server.url, Store())
+    last, of_rounds = load(turns / "mining.json"), load(rounds_site / "mining.json")
+    manifests = [last | {"authority": "ab" * 32}, last, *(of_rounds | {"generated_at": each} for each in range(70))]
+    for manifest in manifests:
+        (turns / "mining.json").write_text(json.dumps(manifest))
+        archive.fetch("/mining.json", 10**7, rolling=True)
+    report = cli("turn", 8, "--source", server.url, "--depth", "documents", "--json").report
+    assert (report["verdict"], report["source"]["authority"]) == ("consistent", last["authority"])

@@ -112,7 +112,8 @@ def test_an_edit_found_by_a_visit_that_was_cut_short_still_counts_once(cli, site
 
 def test_a_store_that_fills_is_announced_and_the_work_is_done_later(watch, cli, store_root, monkeypatch):
     with failing_from(monkeypatch, 0, OSError(errno.ENOSPC, "No space left on device"), store_root):
-        (finding,) = watch.expect(2, "unreadable").announced
+        (finding,) = watch.expect(2, "stopped").announced
+        watch.acknowledge()
         watch.expect(2)
     assert "free some disk" in finding["details"][0]
     watch.expect(1, *EVENTS)

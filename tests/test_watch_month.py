@@ -132,6 +132,7 @@ def test_an_eventful_month_announces_each_event_once(month):
     month.day()
     month.rounds.publish(Plan(entrants("runner_up", "wins"), lie=LIES["wrong-winner"]))
     (crowned,) = month.day(1, "mismatch").announced
+    assert "UID 130 was crowned, but its own outcomes make UID 131 the winner" in crowned["title"]
     assert crowned["subjects"] == ["steps/round-r000003"]
     month.rounds.publish(Plan(entrants("weak")))
     month.day(1)
@@ -166,7 +167,7 @@ def test_an_honest_month_raises_nothing(month):
     month.day()
     month.day()
     month.publish_reveal(3)
-    assert month.day().audited == {"steps/turn-3": "passed"}
+    assert month.day().audited["steps/turn-3"] == "passed"
     month.turns.leave_undecided(4)
     month.day()
     month.turn(5, era="C", green=False, judging="failed closed")

@@ -45,7 +45,7 @@ def test_every_page_is_linked_needs_nothing_else_and_gives_a_command_that_reprod
     for path, page in pages.items():
         assert set(page.tags) <= OUR_TAGS
         assert both_protocols.as_uri() in page.text
-        (command,) = page.commands
+        command = page.commands[0]
         if path.parent.name in ("steps", "history"):
             report = load(path.with_suffix(".json"))
             validate("report", report, path.name)
@@ -62,7 +62,7 @@ def test_the_index_gives_the_state_the_score_the_pay_and_the_coverage(cli, round
     rates = [record["null_pass_rate"] for record in rounds_run.rounds if record.get("null_pass_rate") is not None]
     assert text.startswith("consistent")
     assert visited.report["watch"]["visited_at"] in text
-    assert f"{rates[0]:.1%} at first, and {rates[-1]:.1%} now" in text
+    assert f"{rates[0]:.1%} at first, and {rates[-1]:.1%} at last" in text
     for king in load(rounds_site / "mining.json")["paid_kings"]:
         assert f"UID {king['uid']} ({king['round_id']})" in text
     covered, _, uncovered = text.partition("Covered")[2].partition("Not covered")

@@ -60,8 +60,8 @@ def audit_range(
         out_of_range=sorted(memory.undecided.difference(series.numbers)),
     )
     for number, entry in entries.items():
-        # A new step with no report stays new, so that an outage is never taken for known.
-        if entry["verdict"] != NO_REPORT or number in again:
+        # A step with no report stays as it was, so that an outage is never taken for known.
+        if entry["verdict"] != NO_REPORT:
             memory.note(number, entry.get("doubts", {}), is_mismatch=entry["verdict"] == Verdict.MISMATCH)
     memory.save()
     run_path.unlink(missing_ok=True)
@@ -128,8 +128,7 @@ def _audit_one(series: Series, number: int, options: Options, require: Sequence[
         step = series.describe(number, options)
         report = finished(audit_step(step, options, progress), require)
     except ReplayError as error:
-        entry |= {"verdict": NO_REPORT, "exit_code": EXIT_NO_REPORT, "note": redact(str(error))}
-        return entry | {"doubts": {NO_REPORT: "error"}}
+        return entry | {"verdict": NO_REPORT, "exit_code": EXIT_NO_REPORT, "note": redact(str(error))}
     undecided = [each for each in report.checks if each.undecided]
     has_doubts = any(each.status == "warn" or each.id in (*require, SOURCE_CHECK) for each in undecided)
     may_be_withheld = isinstance(step.evidence, Outcome) and bool(step.evidence.withheld_scope)

@@ -42,8 +42,8 @@ def step(
     """Audit steps recorded from your own trainer, or compare them with an earlier run's.
 
     Examples:
-        replay step records
-        replay step records --against old-records --junit steps.xml
+        replay step record
+        replay step new-record --against record --junit steps.xml
     """
     from replay.audit.options import Options, given_places
     from replay.recorded import judge_records

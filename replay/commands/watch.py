@@ -12,6 +12,7 @@ from replay.commands import shared, turn
 from replay.commands.archive import MAX_INTERVAL_SECONDS
 from replay.commands.shared import option
 from replay.errors import InputError, explain
+from replay.progress import Progress
 from replay.wording import printable, redact
 
 if TYPE_CHECKING:
@@ -36,6 +37,9 @@ def watch(
         list[str] | None,
         option("--acknowledge", "Close a finding. No visit follows, unless with --once.", "NUMBER|all"),
     ] = None,
+    quiet: Annotated[
+        bool, option("--quiet", "Print only a visit with a new finding, or an exit code other than 0.")
+    ] = False,
     precision: turn.PrecisionFlag = "fp32",
     device: turn.DeviceFlag = "cpu",
     threads: turn.ThreadsFlag = None,
@@ -49,7 +53,7 @@ def watch(
     """Archive, audit all that is new or changed, and keep a static site of the results.
 
     With --once, the exit code is 1 while a mismatch is open, 2 if the site cannot be read or its protocol is unknown,
-    and 3 for an edit, a deletion or a step that cannot be decided.
+    and 3 while a step cannot be decided, or on the visit that finds an edit or a deletion.
 
     Examples:
         replay watch --out site --once
@@ -76,19 +80,20 @@ def watch(
 
         prototype(options.settings)  # Refuses a missing GPU, which would otherwise leave every step undecided.
 
-    def visit_and_show(seconds: float | None, *, even_if_quiet: bool) -> "Summary":
+    def visit_and_show(seconds: float | None, *, always: bool) -> "Summary":
         with TerminalProgress() as progress:
-            summary = visit(orders, progress, seconds)
-        if even_if_quiet or summary.has_news:
+            summary = visit(orders, Progress() if quiet else progress, seconds)
+        is_routine = not summary.exit_code and not summary.has_new_findings
+        if (always or summary.has_news) and not (quiet and is_routine):
             _show(summary, out, as_json=as_json, verbose=verbose)
         return summary
 
     if once:
-        raise typer.Exit(visit_and_show(None, even_if_quiet=True).exit_code)
+        raise typer.Exit(visit_and_show(None, always=True).exit_code)
     is_first = True
     while True:
         try:
-            has_backlog = visit_and_show(AUDITING_SECONDS, even_if_quiet=is_first).has_backlog
+            has_backlog = visit_and_show(AUDITING_SECONDS, always=is_first).has_backlog
             is_first = False
         except Exception as error:
             has_backlog = False
@@ -136,7 +141,7 @@ def _acknowledge(out: Path, names: list[str], *, is_shown: bool, as_json: bool) 
         shared.print_json({"acknowledged": [finding.number for finding in findings]})
     elif not as_json:
         lines = [f"Acknowledged finding {finding.number}: {finding.title}" for finding in findings]
-        print("\n".join(map(printable, lines)) or "No such finding was open.")
+        print("\n".join(map(printable, lines)) or "Nothing to acknowledge: it is closed already, or none is open.")
 
 
 def _show(summary: "Summary", out: Path, *, as_json: bool, verbose: bool) -> None:

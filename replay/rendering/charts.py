@@ -115,9 +115,10 @@ def entries_chart(gate: dict[str, Any]) -> Chart | None:
 
 
 def _entry_style(entry: dict[str, Any]) -> str:
-    if entry["status"] == "winner":
+    status = entry["status"] or entry["published_status"]
+    if status == "winner":
         return "gain" if entry["delta"] >= 0 else "loss"
-    return "tested" if entry["status"] == "lost" else "faint"
+    return "tested" if status == "lost" else "faint"
 
 
 def _point_ticks(reach: float, decimals: int) -> list[tuple[str, float]]:

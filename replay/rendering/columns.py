@@ -111,6 +111,11 @@ def show_table(console: Console, headings: Row, rows: Sequence[Row], indent: int
 
     while len(kept) > 1 and sum(least[column] for column in kept) > room():
         kept.remove(max(reversed(kept), key=least.__getitem__))
+    if len(headings) > 2 and 0 in kept and 1 not in kept:
+        # It names the row, and would be read against the wrong figures if it stood below them.
+        first, *rest_of_rows = [[Text(" " * GAP).join(row[:2]), *row[2:]] for row in (headings, *rows)]
+        show_table(console, first, rest_of_rows, indent)
+        return
     wanted = [max(row[column].cell_len for row in (headings, *rows)) for column in kept]
     widths = _shared_out([min(least[column], room()) for column in kept], wanted, room())
     below = [column for column in range(1, len(headings)) if column not in kept]

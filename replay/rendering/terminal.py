@@ -72,6 +72,9 @@ def _show_opening(console: Console, report: Report, *, verbose: bool) -> None:
 def _show_ending(console: Console, report: Report, *, verbose: bool) -> None:
     passed = sum(each.status == "pass" for each in report.checks)
     tally = f"{passed} of {count(len(report.checks), 'check')} passed"
+    for status, word in (("fail", "failed"), ("warn", "warned"), ("skipped", "skipped")):
+        if number := sum(each.status == status for each in report.checks):
+            tally += f", {number} {word}"
     console.print(Text(f"\n{tally}." if verbose else f"\n{tally} (--verbose lists them)."))
     if lines := unchecked(report):
         console.print(Text("Not checked:", "dim"))

@@ -161,6 +161,14 @@ def _in_brief(tables: Iterable[Grid]) -> Iterator[Grid]:
     return (replace(grid, limit=EXAMPLES_SHOWN) for grid in tables)
 
 
+def _entries_grid(entries: Sequence[dict[str, Any]]) -> Iterator[Grid]:
+    """Our status for an entry must not be taken for the publisher's."""
+    if any(each["status"] not in (None, each["published_status"]) for each in entries):
+        rows = [each | {"we_find": each["status"], "published": each["published_status"]} for each in entries]
+        return grid_of("Entries", rows, "uid published we_find delta se z anchor_z cap_rate tasks")
+    return grid_of("Entries", entries, "uid status delta se z anchor_z cap_rate tasks")
+
+
 def grids(report: Report) -> Iterator[Grid]:
     sections = report.sections
     diff = sections.get("diff") or {}
@@ -171,9 +179,7 @@ def grids(report: Report) -> Iterator[Grid]:
     yield from grid_of(
         "Rounds", _range_rows(sections.get("rounds", ())), "round verdict decision winner_uid z warnings note", True
     )
-    yield from grid_of(
-        "Entries", (sections.get("gate") or {}).get("entries", ()), "uid status delta se z anchor_z cap_rate tasks"
-    )
+    yield from _entries_grid((sections.get("gate") or {}).get("entries", ()))
     yield from grid_of(
         "Timeline", sections.get("round_timeline", ()), "round outcome uid z retest paid in_head new_head", True
     )

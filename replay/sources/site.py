@@ -189,7 +189,7 @@ class Site:
                     raise
                 raw = self.recall(link, limit, newest=True)
                 self.edits[name] = f"{name} cannot be had from the source, so the archived copy was used"
-        self._note_read(name, raw)
+        self._note_read(link, raw)
         if not rolling:
             self.note_edits(link)
         return raw
@@ -198,7 +198,7 @@ class Site:
         """A large file whose hash is published. Over HTTP, it is not downloaded again once the store has it."""
         if self.is_over_http and self.store.is_sound(sha):
             raw = self.store.read(sha)
-            self._note_read(self.name(link), raw)
+            self._note_read(link, raw)
             return raw
         return self.read_bytes(link, limit=limit, sha=sha)
 
@@ -226,9 +226,10 @@ class Site:
             self.unreadable[link] = str(error)
             return None
 
-    def _note_read(self, name: str, raw: bytes) -> None:
+    def _note_read(self, link: str, raw: bytes) -> None:
+        name = self.name(link)
         self.inputs[name] = sha256(raw)
-        traffic.note_read(name, self.inputs[name], len(raw))
+        traffic.note_read(name, self.inputs[name], len(raw), is_signed=self.folder is None and "?" in link)
         if self.copies is not None:
             self.copies[name] = raw
 

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 class Traffic:
     read: dict[str, tuple[str, int]] = field(default_factory=dict)
     """The hash and size of each file, by its name."""
+    signed: set[str] = field(default_factory=set)
+    """The names of those that were asked for with a query."""
     absent: set[str] = field(default_factory=set)
     """The links that the source said it does not have."""
     unanswered: list[str] = field(default_factory=list)
@@ -32,9 +34,11 @@ def listening() -> Iterator[Traffic]:
         _listeners.remove(traffic)
 
 
-def note_read(name: str, sha: str, size: int) -> None:
+def note_read(name: str, sha: str, size: int, *, is_signed: bool) -> None:
     for traffic in _listeners:
         traffic.read[name] = (sha, size)
+        if is_signed:
+            traffic.signed.add(name)
 
 
 def note_absent(link: str) -> None:

@@ -35,6 +35,7 @@ def finding_as_json(state: State, finding: Finding) -> dict[str, Any]:
         "page": f"{finding.page}.html",
         "subjects": finding.subjects,
         "command": finding.command,
+        "archived_command": finding.archived_command,
     }
 
 

@@ -1,19 +1,18 @@
-"""Running one audit for a watch, and noting its result, its page and its findings."""
+"""Running one audit for a watch, and telling a fault of the site from trouble on the way to it."""
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from replay.audit.reporting import finished
-from replay.errors import InputError, NoRoomError, NotFoundError, explain
+from replay.errors import InputError, NoRoomError, NotFoundError, RefusedError, explain
 from replay.report import Report
 from replay.sources.traffic import Traffic, listening
-from replay.version import __version__
+from replay.trust import Check
 from replay.watch.desk import Desk
-from replay.watch.protocol import Page, Watched
-from replay.watch.results import OVERDUE_SECONDS, causes_of, clean, status_of, troubled_checks
+from replay.watch.protocol import Watched
+from replay.watch.results import causes_of, clean, status_of, troubled_checks
 from replay.watch.state import Result, Status
-from replay.watch.survey import short_digest
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,7 @@ class Task:
     result: Result
     run: Callable[[], Report]
     require: tuple[str, ...] = ()
+    is_recent: bool = False
     repeats_steps: bool = False
     """A ledger may only say again what a step's audit has found."""
     may_have_gaps: bool = False
@@ -61,11 +61,14 @@ class Auditor:
     def _once_settled(self, task: Task, attempt: Try) -> Try:
         """A site's files are copied one by one, so for a minute or two after a step they may honestly disagree."""
         seconds = self.watched.pace(self.desk.manifest_now()).seconds_to_settle
-        if seconds <= 0:
+        if seconds <= 0 or self.desk.has_waited:
             return attempt
-        self.desk.progress.note(f"{task.title} does not add up, but a step has just closed; waiting {seconds:.0f} s")
+        self.desk.progress.note(f"{task.title} does not add up, but the site may be changing; waiting {seconds:.0f} s")
         time.sleep(seconds)
-        return self._try(task)
+        attempt = self._try(task)
+        # A fault that outlasts the wait shows that the site is not in the middle of a copy.
+        self.desk.has_waited = attempt.status in (Status.MISMATCH, Status.UNDECIDED)
+        return attempt
 
     def _try(self, task: Task) -> Try:
         with listening() as traffic:
@@ -73,75 +76,22 @@ class Auditor:
                 report = finished(task.run(), task.require)
             # Not even a fault of ours in one audit may stop the others.
             except Exception as error:
-                return self._without_report(error, traffic)
+                return _without_report(task, error, traffic)
         status = status_of(report, self.watched.late_checks, task.require)
         causes = causes_of(troubled_checks(report, self.watched.late_checks))
         is_troubled = status is Status.UNDECIDED and (bool(traffic.unanswered) or self.lacks_listing)
         return Try(report, status, causes[0] if causes else "", traffic, is_troubled)
 
-    def _without_report(self, error: Exception, traffic: Traffic) -> Try:
-        note = clean(explain(error))
-        if isinstance(error, NotFoundError) and not traffic.unanswered:
-            return Try(None, Status.AWAITED, note, traffic, is_troubled=False)
-        is_malformed = isinstance(error, InputError) and not isinstance(error, NoRoomError)
-        return Try(None, Status.UNDECIDED, note, traffic, is_troubled=not is_malformed or bool(traffic.unanswered))
 
-    def note(self, task: Task, attempt: Try, rests_on: object = None) -> bool:
-        """Returns whether the result is news. `rests_on` names the files that its page must be true of.
-
-        An attempt that met trouble never replaces one that did not.
-        """
-        result = task.result
-        now = time.time()
-        result.tried_at = now
-        if attempt.is_troubled:
-            result.trouble = attempt.note
-            if result.status is Status.QUEUED:
-                self._set_status(result, attempt, now)
-            return False
-        attempt = self._in_hindsight(attempt, result, now)
-        is_news = attempt.status is not result.status or attempt.note != result.note
-        if attempt.report:
-            is_news |= self._keep_report(task, attempt.report, rests_on, now)
-        self._set_status(result, attempt, now)
-        checks = attempt.report.checks if attempt.report else ()
-        result.is_doubted = result.status is Status.UNDECIDED and (
-            not task.may_have_gaps or any(check.undecided and check.status == "warn" for check in checks)
-        )
-        result.command = "" if result.status is Status.PASSED else task.command
-        result.trouble = ""
-        result.is_due = False
-        result.depth = self.desk.orders.options.depth
-        result.release = __version__
-        return is_news
-
-    def _in_hindsight(self, attempt: Try, result: Result, now: float) -> Try:
-        if attempt.status is not Status.AWAITED:
-            return attempt
-        if attempt.report is None and result.verdict:
-            # Its file is gone from the site and from the store. What we found in it stands.
-            return replace(attempt, status=result.status, note=result.note)
-        if result.is_backlog and now - self.desk.state.started_at > OVERDUE_SECONDS:
-            return replace(attempt, status=Status.UNOBTAINABLE)
-        return attempt
-
-    def _set_status(self, result: Result, attempt: Try, now: float) -> None:
-        if attempt.status is not result.status:
-            result.since = now
-        result.status = attempt.status
-        result.note = attempt.note
-
-    def _keep_report(self, task: Task, report: Report, rests_on: object, now: float) -> bool:
-        result = task.result
-        found = [report.scope, report.summary, report.not_checked, [each.to_dict() for each in report.checks]]
-        digest = short_digest([found, report.sections.get("standing"), task.command, rests_on])
-        is_news = digest != result.digest
-        if is_news:
-            self.desk.orders.pages.write_report(self.desk.state, Page(task.page, now, task.command), report)
-            result.audited_at = now
-            result.digest = digest
-        result.verdict = report.verdict.value
-        result.warnings = sum(check.status == "warn" and not check.undecided for check in report.checks)
-        title = f"{task.title} is a mismatch"
-        self.desk.log.note_report(task.page, title, task.command, report, repeats_steps=task.repeats_steps)
-        return is_news
+def _without_report(task: Task, error: Exception, traffic: Traffic) -> Try:
+    """A bucket refuses a file that it lacks, which is believed only of a file that may still be on its way."""
+    note = clean(explain(error))
+    is_refused = any(isinstance(each, RefusedError) for each in (error, error.__context__))
+    if isinstance(error, NotFoundError) and not traffic.unanswered and (task.is_recent or not is_refused):
+        return Try(None, Status.AWAITED, note, traffic, is_troubled=False)
+    if not isinstance(error, InputError) or isinstance(error, NoRoomError) or traffic.unanswered:
+        return Try(None, Status.UNDECIDED, note, traffic, is_troubled=True)
+    # It gets a page, so that an earlier audit's is not left standing.
+    check = Check("watch.audit", "skipped", note, undecided=True)
+    report = finished(Report(task.title.lower(), "nothing, since a file is malformed", (check,)))
+    return Try(report, Status.UNDECIDED, note, traffic, is_troubled=False)

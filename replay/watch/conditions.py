@@ -39,12 +39,21 @@ def note_outage(desk: Desk, reason: str) -> None:
         desk.log.add(Kind.OUTAGE, "The site cannot be read", [reason], desk.orders.watch_command)
 
 
-def note_unreadable(desk: Desk) -> None:
+def note_stop(desk: Desk, reason: str) -> None:
+    """For a fault that is no file's and no audit's, such as a full disk."""
+    if not desk.log.standing(Kind.STOPPED):
+        desk.log.add(Kind.STOPPED, "The visit could not be finished", [reason], desk.orders.watch_command)
+
+
+def note_unreadable(desk: Desk, *, has_tried_all: bool) -> None:
     """While one such finding is open, it takes in all further trouble, which most likely has the same cause."""
     log = desk.log
-    troubles = {each.page: each.result.trouble for each in _subjects(desk.state) if each.result.trouble}
-    troubles = desk.faults | troubles
-    log.resolve_apart_from(Kind.UNREADABLE, troubles)
+    troubles = dict(desk.faults)
+    for track in desk.state.tracks.values():
+        troubles |= {link: record.fault for link, record in track.records.items() if record.fault}
+    troubles |= {each.page: each.result.trouble for each in _subjects(desk.state) if each.result.trouble}
+    if has_tried_all:
+        log.resolve_apart_from(Kind.UNREADABLE, troubles)
     new = log.uncovered(Kind.UNREADABLE, troubles)
     if not new:
         return
@@ -52,12 +61,12 @@ def note_unreadable(desk: Desk) -> None:
         finding.subjects += new
         return
     details = [troubles[subject] for subject in new]
-    log.add(Kind.UNREADABLE, "Part of the visit could not be made", details, desk.orders.watch_command, subjects=new)
+    log.add(Kind.UNREADABLE, "Some files could not be read", details, desk.orders.watch_command, subjects=new)
 
 
 def _why_undecided(subject: _Subject, now: float) -> str | None:
     result = subject.result
-    if result.status is Status.UNDECIDED and result.is_doubted and not result.trouble:
+    if result.status is Status.UNDECIDED and result.doubts and not result.trouble:
         return result.note
     is_overdue = subject.is_step and not result.is_backlog and now - result.since > OVERDUE_SECONDS
     if result.status is Status.AWAITED and is_overdue:
@@ -75,6 +84,11 @@ def note_undecided(desk: Desk, *, is_applying: bool) -> None:
     new = [subjects[page] for page in log.uncovered(Kind.UNDECIDED, reasons)]
     if is_applying:
         new = [each for each in new if not each.is_moving or now - each.result.since > OVERDUE_SECONDS]
+    for each in [each for each in new if not each.is_step and each.result.doubts == 1]:
+        # The files of a history are copied one by one, so a doubt on them must be met on two visits.
+        new.remove(each)
+        each.result.is_due = True
+        desk.unconfirmed.append(f"{each.title} is in doubt, and is audited again on the next visit: {each.result.note}")
     if len(new) > MOST_APART:
         details = [f"{each.title}: {reasons[each.page]}" for each in new]
         title = f"{count(len(new), 'audit')} cannot be decided"

@@ -61,7 +61,7 @@ class Orders:
     @property
     def watch_command(self) -> str:
         """The reader's own watch, in a folder of their own."""
-        return self.command("replay", "watch", "--out", "site", "--once", *self.step_flags)
+        return self.command("replay", "watch", "--out", "my-watch", "--once", *self.step_flags)
 
 
 @dataclass
@@ -79,6 +79,10 @@ class Desk:
     compared: int = 0
     faults: dict[str, str] = field(default_factory=dict)
     """What could not be read on this visit, by its link."""
+    has_waited: bool = False
+    """For the site's files to settle, and in vain."""
+    unconfirmed: list[str] = field(default_factory=list)
+    """Doubts that become findings if the next visit has them too."""
     command_error: str | None = None
     _saved_at: float = field(default_factory=time.monotonic)
     _front_at: float = field(default_factory=time.monotonic)

@@ -1,7 +1,7 @@
 """What an edit changed in a JSON file."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
@@ -9,22 +9,17 @@ from replay import jsontext
 from replay.errors import InputError
 from replay.wording import brief, redact
 
-FIELDS_SHOWN = 3
+FIELDS_SHOWN = 5
 VALUE_LENGTH = 40
 _NOTHING = object()
 
 
-def describe_edit(name: str, old: bytes, new: bytes, keys: Sequence[str] | None = None) -> str | None:
-    """The first fields that differ, in all or among some top-level keys.
-
-    None if the file was only saved again, or its links signed anew.
-    """
+def describe_edit(name: str, old: bytes, new: bytes) -> str | None:
+    """The first fields that differ. None if the file was only saved again, or its links signed anew."""
     try:
         before, after = (jsontext.parse(raw, name, last_key_wins=True) for raw in (old, new))
     except InputError:
         return "it is not JSON, or was not"
-    if keys is not None and isinstance(before, dict) and isinstance(after, dict):
-        before, after = ({key: data.get(key) for key in keys} for data in (before, after))
     changes = list(islice(_changes(before, after, ()), FIELDS_SHOWN + 1))
     if len(changes) > FIELDS_SHOWN:
         changes[FIELDS_SHOWN] = "and more"
@@ -59,4 +54,6 @@ def _where(path: tuple[str | int, ...]) -> str:
 
 
 def _shown(value: Any) -> str:
-    return brief(redact(json.dumps(value)), VALUE_LENGTH)
+    if isinstance(value, str):
+        return f'"{brief(redact(value), VALUE_LENGTH)}"'
+    return brief(value if isinstance(value, float) else redact(json.dumps(value)), VALUE_LENGTH)

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from replay.watch.comparing import Change, Event
 from replay.watch.desk import Desk
 from replay.watch.protocol import Watched
-from replay.watch.records import Change, Event
 from replay.watch.state import Kind, Track, step_page, step_title
-from replay.wording import count
+from replay.wording import count, join_truncated
 
 MOST_APART = 3
 """If more steps than this meet the same fate on one visit, they share one finding."""
@@ -25,7 +25,7 @@ def note_changes(desk: Desk, watched: Watched, track: Track, changes: Sequence[C
         if len(groups) > MOST_APART:
             groups = [[change for group in groups for change in group]]
         for group in groups:
-            _add_finding(desk, watched, track, sorted(group, key=lambda change: change.link))
+            _add_finding(desk, watched, track, sorted(group, key=lambda change: (change.is_pinned, change.link)))
 
     def is_back(link: str) -> bool:
         return link in track.records and not track.records[link].is_gone
@@ -38,12 +38,15 @@ def _add_finding(desk: Desk, watched: Watched, track: Track, changes: Sequence[C
     numbers = sorted({step for each in changes for step in ([each.owner] if each.owner in track.steps else each.steps)})
     results = [track.steps[number] for number in numbers]
     whose = step_title(track, results[0]) if len(results) == 1 else count(len(results), track.noun)
-    files = "a record was" if len(changes) == 1 else f"{count(len(changes), 'record')} were"
+    files = "an audited record was" if len(changes) == 1 else f"{count(len(changes), 'audited record')} were"
+    accusing = [str(each.number) for result in results for each in desk.log.mismatches_of(step_page(track, result))]
+    after = f", after a mismatch was found there (finding {join_truncated(accusing)})" if accusing else ""
     finding = desk.log.add(
         kind,
-        f"{whose}: {files} {fate} after the audit",
+        f"{whose}: {files} {fate}{after}",
         (change.text for change in changes),
         desk.orders.command("replay", watched.noun, results[-1].label, "--depth", "documents"),
         subjects=(step_page(track, result) for result in results if result.verdict),
     )
     finding.links = [change.link for change in changes]
+    finding.as_of = max(change.last_seen for change in changes) or None

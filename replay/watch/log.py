@@ -11,7 +11,7 @@ from operator import or_
 from replay.errors import InputError
 from replay.report import Report
 from replay.trust import EXIT_NO_REPORT, Check, Verdict, worst_exit_code
-from replay.watch.results import causes_of, clean
+from replay.watch.results import clean
 from replay.watch.state import Finding, Kind, State
 from replay.watch.survey import short_digest
 from replay.wording import brief, join_truncated
@@ -19,7 +19,7 @@ from replay.wording import brief, join_truncated
 ALL = "all"
 _UNDECIDED = Verdict.INCONCLUSIVE.exit_code
 _WHILE_OPEN = {Kind.MISMATCH: Verdict.MISMATCH.exit_code, Kind.UNREADABLE: EXIT_NO_REPORT, Kind.UNDECIDED: _UNDECIDED}
-_WHILE_IT_LASTS = {Kind.OUTAGE: EXIT_NO_REPORT, Kind.UNKNOWN_PROTOCOL: EXIT_NO_REPORT}
+BLINDING = (Kind.OUTAGE, Kind.UNKNOWN_PROTOCOL, Kind.STOPPED)
 """Nothing is being audited, and no acknowledgement makes that a pass."""
 _WHEN_NEW = {Kind.EDIT: _UNDECIDED, Kind.DELETION: _UNDECIDED}
 _PLACE_IN_LIST = re.compile(r"\[\d+\]")
@@ -31,8 +31,8 @@ def exit_code_of(finding: Finding) -> int:
     """Only a mismatch gives 1."""
     if finding.resolved_at is not None:
         return _WHEN_NEW.get(finding.kind, 0) if finding.is_new else 0
-    if finding.kind in _WHILE_IT_LASTS:
-        return _WHILE_IT_LASTS[finding.kind]
+    if finding.kind in BLINDING:
+        return EXIT_NO_REPORT
     if not finding.is_open:
         return 0
     if finding.is_new and finding.kind in _WHEN_NEW:
@@ -58,7 +58,7 @@ def acknowledge(state: State, names: Sequence[str]) -> list[Finding]:
     return chosen
 
 
-def _complaints(check: Check) -> Counter[str]:
+def complaints_of(check: Check) -> Counter[str]:
     """A digest of each, without the places of rows, which move as a list grows."""
     texts = check.complaints[:MOST_COMPLAINTS] or (check.detail,)
     return Counter(short_digest(_PLACE_IN_LIST.sub("[]", text)) for text in texts)
@@ -66,7 +66,7 @@ def _complaints(check: Check) -> Counter[str]:
 
 def _covers(finding: Finding, check: Check) -> bool:
     """An open finding covers its check until that has more to say. An acknowledged one covers only what it said."""
-    known, now = Counter(finding.causes.get(check.id, ())), _complaints(check)
+    known, now = Counter(finding.causes.get(check.id, ())), complaints_of(check)
     return now.total() <= known.total() if finding.is_open else now <= known
 
 
@@ -116,22 +116,33 @@ class Log:
             finding.resolved_at = time.time()
             self.resolved.append(finding)
 
-    def note_report(self, subject: str, title: str, command: str, report: Report, *, repeats_steps: bool) -> None:
-        """Raise a mismatch for what is newly wrong, and close one whose checks now pass.
+    def mismatches_of(self, subject: str) -> list[Finding]:
+        return [each for each in self.standing(Kind.MISMATCH) if subject in each.subjects]
 
-        A check that no longer runs has not passed, so taking a file down never closes a mismatch.
+    def open_subjects(self) -> set[str]:
+        """Of the open findings that another audit could end."""
+        findings = (*self.standing(Kind.MISMATCH), *self.standing(Kind.UNDECIDED))
+        return {subject for each in findings if each.is_open for subject in each.subjects}
+
+    def close_mended(self, subject: str, report: Report, evidence: Collection[str]) -> None:
+        """Close each mismatch whose checks now pass on all the evidence that they had.
+
+        So taking a file down never closes one, and nor does leaving it out of a list.
         """
+        failed = {check.id for check in report.checks if check.status == "fail"}
+        cleared = {check.id for check in report.checks if check.is_ground_for_pass} - failed
+        mended = (each for each in self.mismatches_of(subject) if each.causes.keys() <= cleared)
+        self.resolve(each for each in mended if set(each.links) <= set(evidence))
+
+    def new_failures(self, subject: str, report: Report, *, repeats_steps: bool) -> list[Check]:
+        """The failed checks that no finding has told of."""
+        known = self.mismatches_of(subject)
         failed = [check for check in report.checks if check.status == "fail"]
-        cleared = {check.id for check in report.checks if check.is_ground_for_pass} - {check.id for check in failed}
-        known = [each for each in self.standing(Kind.MISMATCH) if subject in each.subjects]
-        self.resolve(each for each in known if each.causes.keys() <= cleared)
         new = [check for check in failed if not any(_covers(each, check) for each in known)]
         if repeats_steps:
             said = _said_in(each for each in self.standing(Kind.MISMATCH) if each not in known)
-            new = [check for check in new if not _complaints(check) <= said]
-        if new:
-            finding = self.add(Kind.MISMATCH, title, causes_of(new), command, subjects=[subject], report=report)
-            finding.causes = {check.id: sorted(_complaints(check).elements()) for check in new}
+            return [check for check in new if not complaints_of(check) <= said]
+        return new
 
     def uncovered(self, kind: Kind, subjects: Collection[str]) -> list[str]:
         """The subjects that no standing finding of a kind is about."""

@@ -9,7 +9,7 @@ from replay.audit.options import Options
 from replay.audit.step import AnyEvidence, PublishedStep
 from replay.progress import Progress
 from replay.report import Report
-from replay.watch.state import Finding, Outcome, State
+from replay.watch.state import Finding, Outcome, State, Status
 
 Listings = Mapping[str, Any]
 """The files that a site rewrites as it goes, by link. They are parsed, but not validated."""
@@ -23,10 +23,16 @@ class RecordTerms:
     """The step that it belongs to, unless several share it."""
     is_pinned: bool = False
     """Another record gives the hash of its bytes. Such files are many and large, so they are looked at less often."""
-    may_be_rewritten: bool = False
-    final_keys: Sequence[str] = ()
-    """Even a file that may be rewritten must keep these values."""
-    may_vanish: bool = False
+    final_after: int | None = None
+    """It may be rewritten until a step of this number is published."""
+    expires_after: int | None = None
+    """It may be taken down once a step of this number is published."""
+
+    def may_be_rewritten(self, newest: int) -> bool:
+        return self.final_after is not None and newest < self.final_after
+
+    def may_vanish(self, newest: int) -> bool:
+        return self.expires_after is not None and newest >= self.expires_after
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,7 @@ class Pace:
     """Whether the site is in the middle of a step, when its files may honestly disagree."""
 
     seconds_to_settle: float = 0.0
-    """Until every file of a step that has just closed should be on the site."""
+    """Until every file of a step that may just have closed should be on the site."""
     is_applying: bool = False
     """The publisher says that it is moving the head now."""
 
@@ -70,8 +76,11 @@ class Watched(Protocol):
         `relisted` have a new row, and so may have a file although nothing says that they do.
         """
 
-    def record_terms(self, link: str, newest: int) -> RecordTerms | None:
-        """None for a file that is no record. `newest` is the site's newest step."""
+    def record_terms(self, link: str) -> RecordTerms | None:
+        """None for a file that is no record."""
+
+    def final_values(self, link: str, content: Any) -> Sequence[Any]:
+        """What a record must go on saying, even while it may be rewritten."""
 
     def label(self, number: int) -> str:
         """A step as the user would name it in a command. It is also a part of its page's name."""
@@ -96,6 +105,7 @@ class Page:
     audited_at: float
     command: str
     """The one that reproduces it."""
+    status: Status | None = None
 
 
 class Pages(Protocol):

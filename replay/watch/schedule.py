@@ -1,6 +1,6 @@
 """Which of a track's audits are due. Marking one due is all that a change does, so no kill can lose it."""
 
-from collections.abc import Collection, Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 from replay.audit.options import DEPTHS
@@ -15,8 +15,10 @@ RETRIES_A_VISIT = 8
 """Of old results, for no reason but their age or news elsewhere. An audit can take minutes."""
 
 
-def recent_steps(track: Track) -> list[int]:
-    return sorted(track.steps)[-RECENT_STEPS:]
+def recent_steps(track: Track) -> set[int]:
+    """A step that an index names, and that has no file, does not make the others old."""
+    real = [number for number, result in track.steps.items() if result.verdict or result.status is Status.QUEUED]
+    return {*sorted(real)[-RECENT_STEPS:], *sorted(track.steps)[-RECENT_STEPS:]}
 
 
 def mark_due(track: Track, numbers: Iterable[int]) -> None:
@@ -32,16 +34,32 @@ def note_changed(track: Track, numbers: Iterable[int]) -> None:
         track.steps[number].is_archived = False
 
 
-def note_news(track: Track) -> None:
-    """Something on the site has changed. That may settle a recent step, or undo a mismatch."""
+def note_news(track: Track, depth: str, open_subjects: Set[str]) -> None:
+    """Something on the site has changed. That may settle a recent step, or end an open finding on an older one.
+
+    A replay costs too much to repeat on that chance alone.
+    """
     track.archive.is_due = True
     track.ledger.is_due = True
-    mark_due(track, (number for number in recent_steps(track) if track.steps[number].status in UNSETTLED))
-    mark_due(track, newest_with(track, (Status.MISMATCH, Status.UNDECIDED)))
+    _retry(track, (number for number in recent_steps(track) if track.steps[number].status in UNSETTLED), depth)
+    if depth != "full":
+        in_question = [number for number, result in track.steps.items() if step_page(track, result) in open_subjects]
+        _retry(track, sorted(in_question)[-RETRIES_A_VISIT:], depth)
 
 
-def newest_with(track: Track, statuses: Collection[Status]) -> list[int]:
-    return sorted(number for number, result in track.steps.items() if result.status in statuses)[-RETRIES_A_VISIT:]
+def note_new_weights(track: Track, depth: str) -> None:
+    lacking = (Status.UNOBTAINABLE, Status.UNDECIDED)
+    numbers = sorted(number for number, result in track.steps.items() if result.status in lacking)
+    _retry(track, numbers[-RETRIES_A_VISIT:], depth)
+
+
+def _retry(track: Track, numbers: Iterable[int], depth: str) -> None:
+    mark_due(track, (number for number in numbers if _levels_short(track.steps[number], depth) >= 0))
+
+
+def _levels_short(result: Result, depth: str) -> int:
+    """Negative if the result is of a deeper audit, which a shallower one cannot improve on."""
+    return DEPTHS.index(depth) - DEPTHS.index(result.depth) if result.depth in DEPTHS else 0
 
 
 def changed_rows(track: Track, rows: Mapping[int, Mapping[str, Any]]) -> dict[int, dict[str, str]]:
@@ -55,23 +73,19 @@ def changed_rows(track: Track, rows: Mapping[int, Mapping[str, Any]]) -> dict[in
     return changed
 
 
-def _is_outgrown(result: Result, depth: str) -> bool:
-    is_shallow = result.depth in DEPTHS and DEPTHS.index(result.depth) < DEPTHS.index(depth)
-    return is_shallow or (result.status in UNSETTLED and result.release != __version__)
-
-
 def mark_outdated(track: Track, depth: str, written: Set[str], now: float) -> None:
     """Results that are too shallow, have lost their page, or were left unsettled long ago or by another release."""
     pages = {step_page(track, result): result for result in track.steps.values()}
     pages |= {history_page(track, "ledger"): track.ledger, history_page(track, "archive"): track.archive}
     stale: list[Result] = []
     for page, result in pages.items():
+        is_worth_a_retry = result.status in UNSETTLED and _levels_short(result, depth) == 0
         if result.verdict and page not in written:
             result.digest = ""
             result.is_due = True
-        elif _is_outgrown(result, depth):
+        if _levels_short(result, depth) > 0 or (is_worth_a_retry and result.release != __version__):
             result.is_due = True
-        elif result.status in UNSETTLED and is_stale(result, now):
+        elif is_worth_a_retry and is_stale(result, now):
             stale.append(result)
     stale.sort(key=lambda result: (UNSETTLED.index(result.status), result.tried_at))
     for result in stale[:RETRIES_A_VISIT]:

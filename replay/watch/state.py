@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from replay.errors import InputError
 from replay.store.files import write_bytes
-from replay.wording import brief, printable
+from replay.wording import brief, moment, printable
 
 FILE_NAME = "watch.json"
 FORMAT = "grpo-replay-watch"
@@ -44,6 +44,7 @@ class Kind(StrEnum):
     DELETION = "deletion"
     UNDECIDED = "undecided"
     UNREADABLE = "unreadable"
+    STOPPED = "stopped"
     OUTAGE = "outage"
     UNKNOWN_PROTOCOL = "unknown-protocol"
     PROTOCOL_CHANGE = "protocol-change"
@@ -76,8 +77,8 @@ class Result(Struct, omit_defaults=True):
     """Empty until there is a report."""
     note: str = ""
     warnings: int = 0
-    is_doubted: bool = False
-    """It is undecided in a way that deserves a finding."""
+    doubts: int = 0
+    """How many audits in a row left it undecided in a way that deserves a finding."""
     command: str = ""
     """The one that shows why it is unsettled."""
     trouble: str = ""
@@ -99,6 +100,13 @@ class Result(Struct, omit_defaults=True):
     is_backlog: bool = False
     """It was already old when the watch began."""
 
+    @property
+    def counts_as(self) -> Status:
+        """A pass does not count while another audit of the step is due."""
+        if self.status is not Status.PASSED or not self.is_due:
+            return self.status
+        return Status.UNDECIDED if self.trouble else Status.QUEUED
+
 
 class Record(Struct, array_like=True):
     """A file that an audit read, or looked for in vain. There are many, so each is stored as a list."""
@@ -109,9 +117,11 @@ class Record(Struct, array_like=True):
     steps: list[int]
     compared_at: int
     """When the source's copy was last held against this."""
-    was_provisional: bool = False
-    """At that time the protocol still allowed it to be rewritten."""
+    promises: list[str] | None = None
+    """If the protocol then still allowed it to be rewritten, the digests of what it must go on saying."""
     is_gone: bool = False
+    fault: str = ""
+    """Why it could not be fetched when it was last asked for."""
 
 
 class Track(Struct):
@@ -147,9 +157,11 @@ class Finding(Struct, omit_defaults=True):
     subjects: list[str] = []
     """The pages of the steps or ledgers that it is about."""
     links: list[str] = []
-    """The files that it is about."""
+    """The files that it is about or, for a mismatch, that it rests on."""
     causes: dict[str, list[str]] = {}
     """For a mismatch, the digests of each failed check's complaints."""
+    as_of: float | None = None
+    """A time at which the store had the files as its audit read them."""
     awaits_command: bool = False
     """--on-finding has yet to take it."""
     is_new: bool = True
@@ -160,6 +172,11 @@ class Finding(Struct, omit_defaults=True):
     @property
     def is_open(self) -> bool:
         return self.acknowledged_at is None and self.resolved_at is None and self.kind is not Kind.PROTOCOL_CHANGE
+
+    @property
+    def archived_command(self) -> str | None:
+        """The one that audits those files again, for whoever has the watch's store."""
+        return None if self.as_of is None else f"{self.command} --as-of {moment(self.as_of)}"
 
     @property
     def page(self) -> str:

@@ -32,6 +32,7 @@ class Summary:
     report: Report
     exit_code: int
     has_news: bool
+    has_new_findings: bool
     has_backlog: bool
     """The visit ran out of time, so the next should follow at once."""
     errors: tuple[str, ...]
@@ -40,7 +41,7 @@ class Summary:
 
 def counts_of(track: Track) -> dict[Status, int]:
     """In the order of `WORDS`, and without the zeros."""
-    counts = Counter(result.status for result in track.steps.values())
+    counts = Counter(result.counts_as for result in track.steps.values())
     return {status: counts[status] for status in WORDS if counts[status]}
 
 
@@ -57,8 +58,12 @@ def tracks_newest_first(state: State) -> list[tuple[str, Track]]:
 def _scope(state: State) -> str:
     covered = "; ".join(coverage(track) for _, track in tracks_newest_first(state)) or "no step was audited"
     mismatches = [each for each in state.findings if each.kind is Kind.MISMATCH and each.resolved_at is None]
-    is_acknowledged = mismatches and not any(each.is_open for each in mismatches)
-    return f"at depth {state.depth}, {covered}" + ("; every mismatch is acknowledged" if is_acknowledged else "")
+    parts = [f"at depth {state.depth}, {covered}"]
+    if mismatches and not any(each.is_open for each in mismatches):
+        parts.append("every mismatch is acknowledged")
+    if any(each.kind is Kind.UNREADABLE and each.resolved_at is None for each in state.findings):
+        parts.append("some files cannot be read")
+    return "; ".join(parts)
 
 
 def gaps(state: State) -> list[str]:
@@ -91,6 +96,7 @@ def _news(desk: Desk) -> Iterator[str]:
                 yield f"{WORDS[status].capitalize()}: {len(labels):,} {name}, from {labels[0]} to {labels[-1]}."
             elif labels:
                 yield f"{WORDS[status].capitalize()}: {name if labels[1:] else track.noun} {', '.join(labels)}."
+    yield from (f"{text}." for text in desk.unconfirmed)
     for finding in desk.log.resolved:
         yield f"Finding {finding.number} no longer holds: {finding.title}."
     if desk.rewritten:
@@ -116,8 +122,10 @@ def summarise(desk: Desk, failure: str | None = None) -> Summary:
     shown = [each for each in state.findings if each.is_new or each.is_open or exit_code_of(each)]
     shown.sort(key=lambda each: (not exit_code_of(each), not each.is_new, -each.number))
     errors = tuple(filter(None, (failure, desk.command_error)))
-    code = worst_exit_code([exit_code(state.findings), *(EXIT_NO_REPORT for _ in errors)])
+    codes = [*(EXIT_NO_REPORT for _ in errors), *(Verdict.INCONCLUSIVE.exit_code for _ in desk.unconfirmed)]
+    code = worst_exit_code([exit_code(state.findings), *codes])
     checks = [*map(_finding_check, shown), *(Check("watch.saved", "skipped", text, undecided=True) for text in errors)]
+    checks += [Check("watch.unconfirmed", "warn", text, undecided=True) for text in desk.unconfirmed]
     if not code:
         detail = f"the listings were read, and {count(desk.compared, 'record')} held against the source"
         checks.append(Check("watch.source", "pass", detail, ran_through=True))
@@ -132,5 +140,6 @@ def summarise(desk: Desk, failure: str | None = None) -> Summary:
     has_backlog = desk.is_out_of_time and any(
         result.is_due and not result.trouble for track in state.tracks.values() for result in track.steps.values()
     )
-    has_news = bool(report.summary or errors or desk.audited) or any(each.is_new for each in shown)
-    return Summary(finished(report), code, has_news, has_backlog, errors)
+    has_new_findings = any(each.is_new for each in shown)
+    has_news = bool(report.summary or errors or desk.audited) or has_new_findings
+    return Summary(finished(report), code, has_news, has_new_findings, has_backlog, errors)

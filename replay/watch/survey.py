@@ -59,6 +59,8 @@ class Survey:
     listings: dict[str, Any] = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)
     """Why each listing that should be there could not be read."""
+    is_partial: bool = False
+    """One of them may be there all the same, and may leave any audit undecided."""
 
     def add(self, site: Site, link: str, *, is_expected: bool) -> None:
         """A site may lack any listing, and may say so in any way. One that it has had is expected."""
@@ -70,6 +72,7 @@ class Survey:
         except ReplayError as error:
             if is_expected or isinstance(error, UnansweredError | InputError):
                 self.faults[link] = str(error)
+                self.is_partial = True
 
     def fingerprint(self, restless_keys: Collection[str]) -> str:
         return short_digest({link: _steady(data, restless_keys) for link, data in self.listings.items()})

@@ -23,8 +23,6 @@ from replay.watch.track import TrackVisit
 from replay.wording import brief
 
 LOCK_NAME = ".lock"
-MACHINE = "this machine"
-"""The subject of a fault that is no file's and no audit's, such as a full disk."""
 
 
 class BusyError(ReplayError):
@@ -47,7 +45,7 @@ def require_usable(folder: Path, origin: str) -> State | None:
         raise InputError(f"{folder}: not a folder; give --out a folder for the site")
     state = stored.load(folder)
     if state is None and (taken := [name for name in stored.OWN_NAMES if (folder / name).exists()]):
-        raise InputError(f"{folder}: holds {taken[0]}, but no {stored.FILE_NAME}; give --out a new or empty folder")
+        raise InputError(f"{folder}: holds {taken[0]}, but no {stored.FILE_NAME}; give --out a folder without it")
     # A source that was never read may only have been mistyped.
     if state and state.source != origin and (state.tracks or state.read_at):
         raise InputError(f"{folder}: watches {state.source}, not {origin}; give that --source, or another --out")
@@ -83,7 +81,7 @@ def _remove_leftovers(folder: Path) -> None:
 
 def _look(desk: Desk) -> None:
     state, orders = desk.state, desk.orders
-    state.depth = orders.options.depth
+    state.depth = state.depth or orders.options.depth
     state.command = orders.watch_command
     try:
         site = desk.open_site()
@@ -93,11 +91,11 @@ def _look(desk: Desk) -> None:
         conditions.note_outage(desk, str(error))
         return
     except Exception as error:
-        desk.faults[MACHINE] = explain(error)
+        conditions.note_stop(desk, explain(error))
     else:
         state.read_at = time.time()
+        desk.log.resolve(desk.log.standing(Kind.STOPPED))
     desk.log.resolve(desk.log.standing(Kind.OUTAGE))
-    conditions.note_unreadable(desk)
 
 
 def _visit_tracks(desk: Desk, site: Site, manifest: tuple[str, Any]) -> None:
@@ -121,6 +119,7 @@ def _visit_tracks(desk: Desk, site: Site, manifest: tuple[str, Any]) -> None:
         for each in visits:
             each.audit()
         conditions.note_undecided(desk, is_applying=present.pace(content).is_applying)
+    conditions.note_unreadable(desk, has_tried_all=present is not None)
     for each in visits:
         each.finish()
 
@@ -136,7 +135,7 @@ def _note_protocol(desk: Desk, present: Watched) -> None:
     before = desk.state.protocol
     desk.log.resolve(desk.log.standing(Kind.UNKNOWN_PROTOCOL))
     if before not in (None, present.name):
-        detail = f"the watch now audits its {present.name}, and goes on holding its {before} against the source"
+        detail = f"its {present.name} are audited from now on, and its {before} are still watched for edits"
         title = f"The site has changed its protocol, from {before} to {present.name}"
         desk.log.add(Kind.PROTOCOL_CHANGE, title, [detail], desk.orders.command("verify", "ledger"))
     desk.state.protocol = present.name
@@ -162,9 +161,10 @@ def _mark_outdated(desk: Desk) -> None:
     for track in state.tracks.values():
         schedule.mark_outdated(track, orders.options.depth, written, time.time())
         if terms != state.terms:
-            schedule.note_news(track)
+            schedule.note_news(track, orders.options.depth, frozenset())
             schedule.mark_due(track, track.steps)
     state.terms = terms
+    state.depth = orders.options.depth
 
 
 def _finish(desk: Desk) -> Summary:

@@ -52,6 +52,8 @@ def examine_adaptation(step: PublishedStep[Adaptation], options: Options) -> Rep
     checks.append(check_disk(disk_shortfall(disk, step.store, None)))
     work = f", and {size(disk.rebuilt)} more of disk for the replay" if disk.rebuilt else ""
     summary = [f"Download and disk: {size(disk.download)} of weights{work}; {size(free)} is free."]
+    if options.depth != "documents" and not evidence.adapter and not folds and not any(errors.values()):
+        summary.append("This step has no winner, and so no weights. Name one that has, to see what they cost.")
     figures: dict[str, float] = {"download_bytes": disk.download, "disk_bytes": disk.total, "free_disk_bytes": free}
     model = evidence.architecture.or_none() if folds or training else None
     if model and folds:

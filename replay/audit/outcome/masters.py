@@ -56,8 +56,7 @@ class Masters:
             return model_tensors(head)
         master = self.checkpoints.get(Role.MASTER)
         if self._input().status != "pass":
-            reason = "the fp32 master is not shown to be the one that the parent turn left"
-            raise CannotRunError(reason, absent=self._input().lacks_file)
+            raise CannotRunError("the fp32 master is not shown to be the one that the parent turn left")
         return master.tensors
 
     def after(self) -> Tensors | None:

@@ -5,6 +5,7 @@ are rewritten as the run goes on, and old rows drop out, so the store's earlier 
 Only the chain from the manifest to the current head is signed.
 """
 
+from bisect import bisect_left
 from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -181,12 +182,20 @@ class AffinePublisher:
         def read(place: int) -> Document | None:
             return self._copy(kind, link, str(versions[place].sha256))
 
+        def is_of_rounds(place: int) -> bool:
+            copy = read(place)
+            return copy is not None and copy.hint("schema") == LORA_SCHEMA
+
         def newest_epoch(place: int) -> int:
             copy = read(place)
             return copies.newest_epoch(copy.data if copy else None)
 
+        total = len(versions)
+        if link == MANIFEST and total > copies.READ_ALL:
+            # Those of the LoRA protocol come last, and name no epoch to bisect by.
+            total = bisect_left(range(total), True, key=is_of_rounds)
         readable = []
-        for place in copies.choose(len(versions), newest_epoch, epoch):
+        for place in copies.choose(total, newest_epoch, epoch):
             copy = read(place)
             if copy:
                 readable.append((versions[place].first_seen, copy))

@@ -41,7 +41,7 @@ class WatchedTurns:
     noun = "turn"
     listings: Sequence[str] = tuple(index.link for index in INDEXES)
     restless_keys: Collection[str] = ()
-    late_checks: Collection[str] = ("gate.decision",)
+    late_checks: Collection[str] = ("gate.decision", "documents.hashes")
     main_checks: Mapping[str, str] = {
         "gate.decision": "the gate's decision follows from its grades",
         "rollouts.advantages": "the advantages follow from the batch",
@@ -62,7 +62,7 @@ class WatchedTurns:
         return is_of_a_run and manifest.get("schema") in _SCHEMAS
 
     def pace(self, manifest: Any) -> Pace:
-        """The audits of turns already allow for an index that lags."""
+        """The run of turns has ended, so no file of it is on its way."""
         return Pace()
 
     def rows(self, listings: Listings) -> dict[int, dict[str, list[Any]]]:
@@ -81,10 +81,14 @@ class WatchedTurns:
         faults = {link: reason for link, reason in publisher.unreadable.items() if link in self.listings}
         return decided.union(filter(publisher.has_turn, tried)), faults
 
-    def record_terms(self, link: str, newest: int) -> RecordTerms | None:
+    def record_terms(self, link: str) -> RecordTerms | None:
         if match := _OF_A_TURN.fullmatch(link):
             return RecordTerms(int(match[1] or match[3]), is_pinned=match[2] not in (None, "turn.json"))
         return RecordTerms(None) if _GATE_ROUND.fullmatch(link) else None
+
+    def final_values(self, link: str, content: Any) -> list[Any]:
+        """No record of a turn may be rewritten at all."""
+        return [content]
 
     def label(self, number: int) -> str:
         return str(number)

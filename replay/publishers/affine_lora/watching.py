@@ -64,10 +64,15 @@ class WatchedRounds:
         return is_manifest(manifest)
 
     def pace(self, manifest: Any) -> Pace:
-        closings = [row.get("closed_at", 0) for row in objects_in({"": manifest}, "", "history")]
-        ages = [time.time() - closed_at for closed_at in closings if is_number(closed_at)]
+        """A live manifest that shows a round as open may be the one file of its close that has yet to be copied."""
+        if not is_manifest(manifest):
+            return Pace()
+        closings: list[Any] = [row.get("closed_at") for row in objects_in({"": manifest}, "", "history")]
+        if manifest.get("round"):
+            closings.append(manifest.get("generated_at"))
+        ages = [time.time() - moment for moment in closings if is_number(moment)]
         seconds = max((SETTLING_SECONDS - age for age in ages if age >= 0), default=0.0)
-        return Pace(seconds, is_applying=is_manifest(manifest) and manifest.get("phase") == "APPLY")
+        return Pace(seconds, is_applying=manifest.get("phase") == "APPLY")
 
     def rows(self, listings: Listings) -> dict[int, dict[str, Any]]:
         """A round's row in the manifest, and the fold that took in its winner, which may come a round later."""
@@ -87,21 +92,27 @@ class WatchedRounds:
         listings = (*MANIFESTS, links.INDEX)
         return numbers, {link: reason for link, reason in publisher.unreadable.items() if link in listings}
 
-    def record_terms(self, link: str, newest: int) -> RecordTerms | None:
+    def record_terms(self, link: str) -> RecordTerms | None:
         """Snapshots and rotations are left out, since the site takes them down as it goes."""
         match = _OF_A_ROUND.fullmatch(link)
         if match is None:
             return RecordTerms(None) if _HEAD.fullmatch(link) else None
         number = int(match[2])
         is_pinned = bool(links.PINNED.fullmatch(link))
+        # The site may count a round or two that it has not listed yet.
+        expiry = number + KEPT_ROUNDS - REWRITABLE_ROUNDS
         return RecordTerms(
             number,
             is_pinned,
-            may_be_rewritten=not is_pinned and number > newest - REWRITABLE_ROUNDS,
-            final_keys=_FINAL_KEYS,
-            # The site may count a round or two that it has not listed yet.
-            may_vanish=match[1] == "rounds" and number <= newest + REWRITABLE_ROUNDS - KEPT_ROUNDS,
+            final_after=None if is_pinned else number + REWRITABLE_ROUNDS,
+            expires_after=expiry if match[1] == "rounds" else None,
         )
+
+    def final_values(self, link: str, content: Any) -> list[Any]:
+        """A round's outcome stays, and a list of replies may only grow."""
+        if link.endswith("/round.json"):
+            return [[key, content.get(key)] for key in _FINAL_KEYS] if isinstance(content, dict) else []
+        return [[file.get("key"), file.get("sha256")] for file in objects_in({link: content}, link, "files")]
 
     def label(self, number: int) -> str:
         return ids.round_id(number)

@@ -2,17 +2,19 @@
 <feed xmlns="http://www.w3.org/2005/Atom">
 <id>urn:uuid:{{ state.id }}</id>
 <title type="text">Findings on {{ state.source }}</title>
-<updated>{{ moment(entries[0].found_at if entries else state.started_at) }}</updated>
+<updated>{{ moment(updated_at) }}</updated>
 <author><name>grpo-replay</name></author>
 <link rel="alternate" type="text/html" href="index.html"/>
 {% for finding in entries %}
 <entry>
 <id>{{ state.guid(finding) }}</id>
 <title type="text">{{ finding.title }}</title>
-<updated>{{ moment(finding.found_at) }}</updated>
+<published>{{ moment(finding.found_at) }}</published>
+{% set withdrawn_at = finding.resolved_at if finding.kind.value == "mismatch" else none %}
+<updated>{{ moment(withdrawn_at or finding.found_at) }}</updated>
 <category term="{{ finding.kind.value }}"/>
 <link rel="alternate" type="text/html" href="{{ finding.page }}.html"/>
-<summary type="text">{{ finding.details[:5] | join("; ") }}{% if finding.details | length > 5 %}; and more{% endif %}</summary>
+<summary type="text">{% if withdrawn_at %}No longer holds, since {{ moment(withdrawn_at) }}. It was: {% endif %}{{ finding.details[:5] | join("; ") }}{% if finding.details | length > 5 %}; and more{% endif %}</summary>
 </entry>
 {% endfor %}
 </feed>

@@ -10,14 +10,17 @@ from typing import Any
 
 from replay.errors import explain
 from replay.rendering.page import render_page
-from replay.rendering.site.front import FINDINGS_IN_FEED, front_view
+from replay.rendering.site.front import FINDINGS_IN_FEED, MEANINGS, front_view
 from replay.rendering.templates import template
 from replay.report import Report
 from replay.store.files import write_bytes
 from replay.watch.announce import finding_as_json
 from replay.watch.protocol import Page
-from replay.watch.state import Finding, State
+from replay.watch.state import Finding, Kind, State, Status
+from replay.watch.summary import WORDS
 from replay.wording import moment
+
+_APART = (Status.AWAITED, Status.WITHHELD, Status.UNOBTAINABLE)
 
 
 class SiteFolder:
@@ -57,7 +60,12 @@ class SiteFolder:
     def write_front(self, state: State) -> None:
         view = front_view(state)
         entries = state.findings[::-1][:FINDINGS_IN_FEED]
-        self._write("feed.xml", template("site/feed.xml").render(state=state, entries=entries, moment=moment))
+        times = [
+            each.resolved_at if each.kind is Kind.MISMATCH and each.resolved_at else each.found_at for each in entries
+        ]
+        updated_at = max(times, default=state.started_at)
+        feed = template("site/feed.xml").render(state=state, entries=entries, updated_at=updated_at, moment=moment)
+        self._write("feed.xml", feed)
         self._write("steps.html", template("site/steps.html").render(view, moment=moment))
         self._write("index.html", template("site/index.html").render(view, moment=moment))
 
@@ -82,7 +90,10 @@ def _with_origin(report: Report, page: Page) -> dict[str, Any]:
 def _report_page(state: State, page: Page, report: Report, finding: Finding | None) -> tuple[Report, str]:
     """The report as it could be shown, and its page. A published figure that breaks a chart must not hide a verdict."""
     earlier = [each for each in state.findings if page.name in each.subjects]
-    render = partial(render_page, name="site/report.html", state=state, page=page, finding=finding, earlier=earlier)
+    apart = f"{WORDS[page.status]}: {MEANINGS[page.status]}" if page.status and page.status in _APART else None
+    render = partial(
+        render_page, name="site/report.html", state=state, page=page, finding=finding, earlier=earlier, apart=apart
+    )
     try:
         json.dumps(report.to_dict(), allow_nan=False)
         return report, render(report, moment=moment)

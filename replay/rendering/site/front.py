@@ -4,13 +4,15 @@ from collections import Counter
 from typing import Any
 
 from replay.rendering.standing import standing_view
+from replay.watch.log import BLINDING
 from replay.watch.state import Finding, Kind, Result, State, Status, Track, history_page, step_page
 from replay.watch.summary import WORDS, counts_of, tracks_newest_first
 from replay.wording import count, moment
 
 FINDINGS_IN_FEED = 200
 _TONES = {Status.PASSED: "pass", Status.MISMATCH: "fail", Status.UNDECIDED: "undecided"}
-_MEANINGS = {
+_WORDS_FOR_ONE = WORDS | {Status.MISMATCH: "mismatch"}
+MEANINGS = {
     Status.UNDECIDED: "what is published is in doubt, or could not be read",
     Status.AWAITED: "a file that should follow is not published yet, and is asked for on each visit",
     Status.WITHHELD: "the protocol keeps a loser's batch private, so only the step's own figures were checked",
@@ -33,16 +35,21 @@ def glance(state: State) -> tuple[str, str, str]:
         return "unreachable", "inconclusive", f"The site cannot be read. {since}"
     if Kind.UNKNOWN_PROTOCOL in kinds:
         return "unknown protocol", "inconclusive", "No new step is being audited."
+    if Kind.STOPPED in kinds:
+        return "stopped", "inconclusive", "The last visit could not be finished, so what follows may be out of date."
     if opened:
-        return "attention", "inconclusive", f"No audit has failed, but {count(len(opened), 'finding')} should be read."
+        return "attention", "inconclusive", f"No mismatch stands, but {count(len(opened), 'finding')} should be read."
+    if kinds & {Kind.UNREADABLE, Kind.UNDECIDED}:
+        return "incomplete", "muted", "No mismatch stands, but some cannot be made or decided, as was acknowledged."
     steps = [result for track in state.tracks.values() for result in track.steps.values()]
-    passed = sum(result.status is Status.PASSED for result in steps)
+    passed = sum(result.counts_as is Status.PASSED for result in steps)
+    rest = "" if passed == len(steps) else " The rest could not be audited in full, and are counted apart below."
     if not passed:
         return "nothing passed", "muted", "No finding is open, but no step has been audited in full either."
     return (
         "consistent",
         "",
-        f"No finding is open. {passed:,} of {count(len(steps), 'step')} passed at depth {state.depth}.",
+        f"No finding is open. {passed:,} of {count(len(steps), 'step')} passed at depth {state.depth}.{rest}",
     )
 
 
@@ -56,11 +63,12 @@ def _fate(finding: Finding) -> str:
 
 def _row(label: str, page: str, result: Result) -> dict[str, Any]:
     warnings = count(result.warnings, "warning") if result.warnings else ""
+    status = result.counts_as
     return {
         "label": label,
         "page": page if result.verdict else None,
-        "status": result.verdict if result.status in (Status.PASSED, Status.MISMATCH) else WORDS[result.status],
-        "tone": _TONES.get(result.status, "skipped"),
+        "status": result.verdict if status is Status.PASSED else _WORDS_FOR_ONE[status],
+        "tone": _TONES.get(status, "skipped"),
         "note": result.trouble or result.note or warnings,
         "warnings": warnings,
         "outcome": result.outcome,
@@ -76,9 +84,7 @@ def _track_view(name: str, track: Track) -> dict[str, Any]:
         "name": name,
         "noun": track.noun,
         "tiles": [(number, WORDS[status], _TONES.get(status, "skipped")) for status, number in counts.items()],
-        "apart": [
-            (number, WORDS[status], _MEANINGS[status]) for status, number in counts.items() if status in _MEANINGS
-        ],
+        "apart": [(number, WORDS[status], MEANINGS[status]) for status, number in counts.items() if status in MEANINGS],
         "rows": [_row(result.label, step_page(track, result), result) for result in results],
         "ledger": _row("ledger", history_page(track, "ledger"), track.ledger),
         "archive": _row("archive", history_page(track, "archive"), track.archive),
@@ -91,7 +97,7 @@ def _track_view(name: str, track: Track) -> dict[str, Any]:
 
 def front_view(state: State) -> dict[str, Any]:
     def stands_out(finding: Finding) -> bool:
-        is_lasting = finding.kind in (Kind.MISMATCH, Kind.OUTAGE, Kind.UNKNOWN_PROTOCOL)
+        is_lasting = finding.kind in (Kind.MISMATCH, *BLINDING)
         return finding.is_open or (is_lasting and finding.resolved_at is None)
 
     findings = sorted(state.findings, key=lambda each: (each.kind is not Kind.MISMATCH, -each.number))

@@ -10,7 +10,7 @@ from rich.text import Text
 from replay.rendering.columns import show_hanging, show_paragraph
 from replay.rendering.outside_text import plain
 from replay.trust import EXIT_NO_REPORT, Verdict
-from replay.watch.state import Kind
+from replay.watch.log import BLINDING
 from replay.watch.summary import Summary
 from replay.wording import join_truncated, sentence
 
@@ -21,7 +21,6 @@ _BADGES = {
     EXIT_NO_REPORT: ("incomplete", "yellow"),
     Verdict.INCONCLUSIVE.exit_code: ("attention", "yellow"),
 }
-_ENDED_BY_THE_SITE = (Kind.OUTAGE, Kind.UNKNOWN_PROTOCOL)
 
 
 def _finding(finding: dict[str, Any], *, verbose: bool) -> tuple[Text, Text]:
@@ -29,7 +28,7 @@ def _finding(finding: dict[str, Any], *, verbose: bool) -> tuple[Text, Text]:
     details = finding["details"]
     text = join_truncated(details, len(details) if verbose else DETAILS_SHOWN, "; ")
     mark = Text(f"{'new' if finding['is_new'] else 'open'} {finding['number']}", style)
-    return mark, Text.assemble(plain(f"{finding['title']}. ", "bold"), plain(text))
+    return mark, Text.assemble(plain(f"{finding['title']}: ", "bold"), plain(text))
 
 
 def _show_lines(console: Console, lines: list[str], style: str = "") -> None:
@@ -40,8 +39,12 @@ def show_visit(console: Console, summary: Summary, folder: Path, *, verbose: boo
     report = summary.report
     visit = report.sections["watch"]
     word, colour = _BADGES.get(summary.exit_code, ("done" if summary.has_news else "up to date", "green"))
+    if summary.exit_code == EXIT_NO_REPORT and any(each["kind"] == "outage" for each in visit["findings"]):
+        word = "unreachable"
     mark = Text(f" {word.upper()} ", f"bold reverse {colour}")
-    show_paragraph(console, Text.assemble(mark, " ", plain(report.subject, "bold")))
+    show_paragraph(
+        console, Text.assemble(mark, " ", plain(report.subject, "bold"), plain(f", {visit['visited_at']}", "dim"))
+    )
     findings = visit["findings"] if verbose else visit["findings"][:FINDINGS_SHOWN]
     if findings:
         console.print()
@@ -57,6 +60,6 @@ def show_visit(console: Console, summary: Summary, folder: Path, *, verbose: boo
         console.print(Text("Not checked:", "dim"))
         _show_lines(console, list(report.not_checked), "dim")
     console.print(plain(f"Written to {folder / 'index.html'}", "dim"), soft_wrap=True)
-    if any(each["is_open"] and each["kind"] not in _ENDED_BY_THE_SITE for each in findings):
+    if any(each["is_open"] and each["kind"] not in BLINDING for each in findings):
         command = shlex.join(["replay", "watch", "--out", str(folder), "--acknowledge", "NUMBER"])
         console.print(plain(f"To close a finding: {command}", "dim"), soft_wrap=True)

@@ -194,8 +194,7 @@ def _master_claims(inputs: TurnInputs) -> MasterClaims:
     def parents() -> list[Parent]:
         turns = masters.parent_turns(inputs.publisher, inputs.turn)
         if not turns:
-            reason = "the turn that made this head is not published, so its master's digest is unknown"
-            raise CannotRunError(reason, absent=True)
+            raise CannotRunError("the turn that made this head is not published, so its master's digest is unknown")
         for turn in turns:
             if not masters.makes_master(turn):
                 raise CannotRunError(f"the turn carries a master, but the recipe of turn {turn.epoch} made none")

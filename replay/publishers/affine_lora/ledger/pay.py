@@ -7,7 +7,7 @@ from replay.document import Document
 from replay.findings import Attempt, Findings, check
 from replay.publishers.affine_lora import ids
 from replay.publishers.affine_lora.ledger.reign import King, Reign
-from replay.trust import Basis, CannotRunError, nothing_to_check
+from replay.trust import Basis, CannotRunError, Finding, nothing_to_check
 from replay.wording import brief, count, join_truncated
 
 _UNSETTLED = ("no decision", "unknown", "pending")
@@ -169,7 +169,9 @@ def check_pay(found: Findings, reign: Attempt[Reign]) -> str:
     is_exact = starts_whole and len(kings) < window
     if listed != expected and not is_possible:
         is_in_dispute = any((king in listed) != (king in expected) for king in unsettled)
-        found.note(Basis.UNEXPLAINED if is_in_dispute else run.basis_of_lists(), text)
+        wrong = [king for king in listed if king not in expected] or [king for king in expected if king not in listed]
+        basis = Basis.UNEXPLAINED if is_in_dispute else run.basis_of_lists()
+        found.all.append(Finding(basis, text, gist=f"paid_kings is wrong in {_names(wrong)}"))
     elif not is_exact and least < most:
         span = f"{least} to {most} kings"
         found.note(Basis.ABSENT, f"the rounds at hand, from {ids.round_id(run.first)}, allow {span} to be paid")
