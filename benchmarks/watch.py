@@ -2,11 +2,12 @@
 
 python -m benchmarks.watch [--steps 2000] [--protocol turns|rounds] [--keep DIR]
 
-Times are of the whole command, from the start of Python. `--keep` holds the site, and the watch, for another run.
+Times are of the whole command, from the start of Python. `--keep` holds the site for another run.
 """
 
 import argparse
 import json
+import shutil
 import socket
 import subprocess
 import sys
@@ -37,10 +38,7 @@ def served(site: Path, port: int) -> Iterator[str]:
             server.terminate()
 
 
-def port_for(out: Path) -> int:
-    """A watch is tied to its source's address."""
-    if state := stored.load(out):
-        return int(state.source.rpartition(":")[2])
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
 
@@ -63,9 +61,11 @@ def age_records(out: Path) -> None:
 
 def run(folder: Path, protocol: str, steps: int) -> None:
     site, out = folder / "site", folder / "watch"
+    for earlier in (out, folder / "cache"):
+        shutil.rmtree(earlier, ignore_errors=True)
     if not site.exists():
         (histories if protocol == "turns" else round_histories).long_run(folder, steps)
-    with served(site, port_for(out)) as url:
+    with served(site, free_port()) as url:
 
         def visit() -> Measured:
             arguments = ["cli.py", "watch", "--once", "--json", "--out", out, "--source", url]

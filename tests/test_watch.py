@@ -117,6 +117,11 @@ def test_records_take_turns_and_a_day_brings_all_of_them(remote, server, turns, 
     assert len(first) <= 5
     wait_days(1)
     assert len(asked()) == 8
+    monkeypatch.setattr(rota, "OVERDUE_A_VISIT", 6)
+    wait_days(1)
+    today = asked()
+    wait_days(1)
+    assert len(today) < len(today | asked()) == 8
 
 
 def test_one_edit_brings_all_records_to_be_compared_and_many_share_a_finding(remote, turns, monkeypatch):

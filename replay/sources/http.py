@@ -41,6 +41,7 @@ class Http:
         # links if it prepared a request, and read a redirect's whole body, however long, if it sent one.
         self._session = requests.Session()
         self._adapter = DeadlineAdapter()
+        self._settings: dict[tuple[str, ...], Any] = {}
 
     def read(self, url: str, limit: int, *, fresh: bool = False) -> bytes:
         """A JSON document, and never an error page. With `fresh`, it is fetched past any cache."""
@@ -102,10 +103,16 @@ class Http:
             raise SourceError(f"{public_name(url)}: refused, since a public site may not link to a private address")
         try:
             request = requests.Request("GET", url, headers=headers).prepare()
-            settings: Any = self._session.merge_environment_settings(url, {}, True, None, None)
-            return self._adapter.send_by(deadline, request, **settings)
+            return self._adapter.send_by(deadline, request, **self._settings_for(url))
         except (requests.RequestException, TimeoutError, ValueError) as error:
             raise _why_unanswered(error, public_name(url)) from None
+
+    def _settings_for(self, url: str) -> Any:
+        """Once for each server. Reading them from the environment takes a third as long as a small request."""
+        server = urlsplit(url)[:2]
+        if server not in self._settings:
+            self._settings[server] = self._session.merge_environment_settings(url, {}, True, None, None)
+        return self._settings[server]
 
 
 def _unseen_by_caches(url: str) -> str:

@@ -11,6 +11,8 @@ BYTES_A_VISIT = 8 * 2**20
 """Each queue's turn ends at whichever of the two comes first. A larger pinned file is only asked for its size."""
 LONGEST_UNSEEN_SECONDS = 20 * 3600
 """Short of a day, so that a daily job compares every record that is not pinned."""
+OVERDUE_A_VISIT = 2400
+"""So that a visit's time does not grow without end. A longer run takes a daily job more than one day to go through."""
 
 
 @dataclass
@@ -43,13 +45,14 @@ def queues_of(records: Records) -> Queues:
 def due(records: Records, steps: Collection[int]) -> list[str]:
     """Those whose turn it is, and the main records of these steps. In a folder, every main record is due."""
     queues = queues_of(records)
-
-    def is_urgent(link: str) -> bool:
-        record = records.track.records[link]
-        is_overdue = record.compared_at < records.now - LONGEST_UNSEEN_SECONDS
-        return records.site.folder is not None or is_overdue or any(step in steps for step in record.steps)
-
-    urgent = filter(is_urgent, (*queues.main, *queues.awaited))
+    known = records.track.records
+    watched_closely = sorted((*queues.main, *queues.awaited), key=lambda link: known[link].compared_at)
+    if records.site.folder:
+        urgent = watched_closely
+    else:
+        overdue = [link for link in watched_closely if known[link].compared_at < records.now - LONGEST_UNSEEN_SECONDS]
+        of_steps = [link for link in watched_closely if any(step in steps for step in known[link].steps)]
+        urgent = [*of_steps, *overdue[:OVERDUE_A_VISIT]]
     in_turn = (link for queue in (queues.main, queues.awaited, queues.rest) for link in _turn(records, queue))
     return list(dict.fromkeys([*urgent, *in_turn, *queues.faulty]))
 
