@@ -7,6 +7,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from replay.publishers.standing import StepStanding, standing_section
+from replay.rendering.standing import standing_view
 from replay.schema import validate
 from tests.helpers import change, edit, fields, load, lora_round_file, plus, turn_file
 from tests.watching import ATOM, Page, Watch
@@ -62,7 +64,7 @@ def test_the_index_gives_the_state_the_score_the_pay_and_the_coverage(cli, round
     rates = [record["null_pass_rate"] for record in rounds_run.rounds if record.get("null_pass_rate") is not None]
     assert text.startswith("consistent")
     assert visited.report["watch"]["visited_at"] in text
-    assert f"{rates[0]:.1%} at first, and {rates[-1]:.1%} at last" in text
+    assert f"{rates[0]:.1%} at first, and {rates[-1]:.1%} most recently" in text
     for king in load(rounds_site / "mining.json")["paid_kings"]:
         assert f"UID {king['uid']} ({king['round_id']})" in text
     covered, _, uncovered = text.partition("Covered")[2].partition("Not covered")
@@ -160,3 +162,11 @@ def test_a_figure_that_breaks_a_chart_does_not_hide_the_verdict(cli, site, tmp_p
     for name in ("steps/turn-1", "findings/1"):
         assert "objective_loss" in watch.page(name).text
         assert "charts are left out" in watch.page(name).text
+
+
+def test_the_newest_of_many_miners_are_drawn_on_their_own_stretch_of_the_run():
+    steps = [StepStanding(str(number), None, [number // 10]) for number in range(1000)]
+    newest, whole = standing_view(standing_section("turn", steps, []))["pay"]
+    assert (newest["first"], whole["first"], len(whole["miners"])) == ("turn 880", "turn 0", 100)
+    assert [(each["uid"], each["steps"]) for each in newest["miners"]] == [(uid, 10) for uid in range(99, 87, -1)]
+    assert newest["miners"][-1]["bars"] == [{"x": 0, "width": pytest.approx(100 / 12, abs=0.01), "span": "880 to 889"}]

@@ -1,8 +1,8 @@
 """The charts of a ledger's `standing` section: the head's score, and who was paid, over the steps."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from statistics import fmean
 from typing import Any
 
@@ -13,6 +13,9 @@ MEANS_SHOWN = 20
 """How many windows of the running mean span the chart."""
 NARROWEST_SPELL = 0.8
 """In percent, so that one step of thousands can still be seen."""
+MINERS_SHOWN = 12
+
+Spell = Mapping[str, int]
 
 
 def _x(place: float, steps: int) -> float:
@@ -43,19 +46,43 @@ def _score_chart(scores: Sequence[float | None]) -> dict[str, Any] | None:
     }
 
 
-def _miners(standing: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Those who were paid last come first."""
+def _pay_chart(standing: Mapping[str, Any], spells: Mapping[int, Sequence[Spell]], start: int) -> dict[str, Any]:
+    """A row for each miner, on an axis from the step at `start` to the last."""
     steps = standing["steps"]
-    bars: dict[int, list[dict[str, Any]]] = {}
-    paid_for: Counter[int] = Counter()
-    for spell in sorted(standing["pay_spells"], key=lambda spell: (-spell["last"], -spell["first"])):
-        length = spell["last"] - spell["first"] + 1
-        width = max(_x(length, len(steps)), NARROWEST_SPELL)
-        x = min(_x(spell["first"], len(steps)), 100 - width)
+    shown = len(steps) - start
+
+    def bar(spell: Spell) -> dict[str, Any]:
+        first = max(spell["first"], start)
+        width = max(_x(spell["last"] - first + 1, shown), NARROWEST_SPELL)
         span = f"{steps[spell['first']]} to {steps[spell['last']]}"
-        bars.setdefault(spell["uid"], []).append({"x": x, "width": width, "span": span})
-        paid_for[spell["uid"]] += length
-    return [{"uid": uid, "bars": of_miner, "steps": paid_for[uid]} for uid, of_miner in bars.items()]
+        return {"x": min(_x(first - start, shown), 100 - width), "width": width, "span": span}
+
+    miners = [
+        {
+            "uid": uid,
+            "bars": [bar(spell) for spell in of_miner if spell["last"] >= start],
+            "steps": sum(spell["last"] - spell["first"] + 1 for spell in of_miner),
+        }
+        for uid, of_miner in spells.items()
+    ]
+    return {
+        "miners": miners,
+        "first": _named(standing["noun"], steps[start]),
+        "last": _named(standing["noun"], steps[-1]),
+        "label_width": max(len(f"UID {uid}") for uid in spells),
+    }
+
+
+def _pay_charts(standing: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Those who were paid last come first. If there are many, the newest also get a chart of their own time."""
+    spells: dict[int, list[Spell]] = {}
+    for spell in sorted(standing["pay_spells"], key=lambda spell: (-spell["last"], -spell["first"])):
+        spells.setdefault(spell["uid"], []).append(spell)
+    if len(spells) <= MINERS_SHOWN:
+        return [_pay_chart(standing, spells, 0)] if spells else []
+    newest = dict(islice(spells.items(), MINERS_SHOWN))
+    start = min(of_miner[0]["first"] for of_miner in newest.values())
+    return [_pay_chart(standing, newest, start), _pay_chart(standing, spells, 0)]
 
 
 def _named(noun: str, label: str) -> str:
@@ -73,6 +100,6 @@ def standing_view(standing: Mapping[str, Any] | None) -> dict[str, Any] | None:
         "last": _named(noun, standing["steps"][-1]),
         "height": HEIGHT,
         "scores": _score_chart(standing["head_scores"]),
-        "miners": _miners(standing),
+        "pay": _pay_charts(standing),
         "paid_now": [(each["uid"], _named(noun, each["step"])) for each in standing["paid_now"]],
     }

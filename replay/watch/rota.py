@@ -50,8 +50,9 @@ def due(records: Records, steps: Collection[int]) -> list[str]:
     if records.site.folder:
         urgent = watched_closely
     else:
-        overdue = [link for link in watched_closely if known[link].compared_at < records.now - LONGEST_UNSEEN_SECONDS]
-        of_steps = [link for link in watched_closely if any(step in steps for step in known[link].steps)]
+        of_steps = dict.fromkeys(link for link in watched_closely if any(step in steps for step in known[link].steps))
+        too_long_ago = records.now - LONGEST_UNSEEN_SECONDS
+        overdue = [link for link in watched_closely if known[link].compared_at < too_long_ago and link not in of_steps]
         urgent = [*of_steps, *overdue[:OVERDUE_A_VISIT]]
     in_turn = (link for queue in (queues.main, queues.awaited, queues.rest) for link in _turn(records, queue))
     return list(dict.fromkeys([*urgent, *in_turn, *queues.faulty]))
