@@ -79,7 +79,7 @@ class Check:
     advice: bool = False
     """It cannot fail, so its passing is no ground for a verdict."""
     ran_through: bool = False
-    """It looked at all that it is for. If it then only warned, it is as good a ground as a pass."""
+    """It looked at all that there is for it. If it then only warned, it is as good a ground as a pass."""
     lacks_file: bool = False
     """It is undecided only because a file is absent. Nothing that the site did publish is in doubt."""
     complaints: tuple[str, ...] = field(default=(), compare=False, repr=False)
@@ -183,7 +183,10 @@ def conclude(check_id: str, findings: Sequence[Finding], proved: str, *, advice:
         return Check(check_id, "warn", joined(*DOUBTING, *BLOCKING), undecided=True, advice=advice)
     if gaps := joined(*BLOCKING):
         lacks_file = not joined(Basis.UNREAD, Basis.COPY)
-        return Check(check_id, "skipped", gaps, undecided=True, advice=advice, lacks_file=lacks_file)
+        ran_through = lacks_file and bool(proved)
+        return Check(
+            check_id, "skipped", gaps, undecided=True, advice=advice, ran_through=ran_through, lacks_file=lacks_file
+        )
     if warnings := joined(*WARNING):
         return Check(check_id, "warn", warnings, advice=advice, ran_through=bool(proved))
     return Check(check_id, "pass", proved, advice=advice, ran_through=True)

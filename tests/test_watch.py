@@ -644,3 +644,102 @@ def test_the_turns_key_is_the_last_one_archived_however_many_manifests_of_rounds
         archive.fetch("/mining.json", 10**7, rolling=True)
     report = cli("turn", 8, "--source", server.url, "--depth", "documents", "--json").report
     assert (report["verdict"], report["source"]["authority"]) == ("consistent", last["authority"])
+
+
+def test_rounds_that_could_not_be_fetched_still_make_the_old_ones_expire(cli, serve, tmp_path, monkeypatch):
+    monkeypatch.setattr("replay.publishers.affine_lora.watching.KEPT_ROUNDS", 4)
+    run = Run(tmp_path / "run")
+    server = serve(run.site)
+    watch = Watch(cli, tmp_path, server.url, "--depth", "documents")
+    for _ in range(2):
+        run.publish(Plan(entrants("weak"), replies=False))
+    watch.expect(0)
+    for _ in range(2):
+        run.publish(Plan(entrants("weak"), replies=False))
+    lora_round_file(run.site, 1).unlink()
+    server.fault = lambda request: request.name.endswith(("3/round.json", "4/round.json")) and request.reply(500)
+    watch.expect(2, "unreadable")
+    server.fault = lambda request: False
+    assert watch.expect(0).counts == {"rounds": {"passed": 4}}
+
+
+def test_a_step_that_is_gone_does_not_pass_at_a_depth_that_it_never_had(watch, turns, store_root):
+    watch.expect(0, flags=("--depth", "documents"))
+    turn_file(turns, 1).unlink()
+    shutil.rmtree(store_root)
+    assert watch.expect(3, "deletion").counts == {"turns": {"passed": 7, "unobtainable": 1}}
+
+
+def test_an_acknowledged_doubt_covers_no_other(rounds, rounds_site):
+    edit(rounds_site / "public/head_chain.json", "head_version_id", other_hex)
+    rounds.expect(3)
+    rounds.expect(3, "undecided")
+    rounds.acknowledge()
+    rounds.expect(0)
+    edit(rounds_site / "mining.json", "kings", "x")
+    rounds.expect(3, "undecided")
+
+
+def test_a_file_that_fails_again_is_announced_again(remote, server):
+    remote.expect(0)
+    failing = {"/k1/turns/1/turn.json", "/k1/turns/2/turn.json"}
+    server.fault = lambda request: request.name in failing and request.reply(403)
+    remote.expect(2, "unreadable")
+    remote.acknowledge()
+    failing.remove("/k1/turns/2/turn.json")
+    remote.expect(0)
+    failing.add("/k1/turns/2/turn.json")
+    remote.expect(2, "unreadable")
+
+
+def test_a_corrected_record_closes_its_mismatch_although_its_row_has_dropped_out(watch, turns):
+    honest = falsify(turns, 1)
+    watch.expect(1, "mismatch")
+    edit(turns / "k1.json", "turns", lambda rows: rows[1:])
+    turn_file(turns, 1).write_bytes(honest)
+    assert watch.expect(3, "edit").counts == {"turns": {"passed": 8}}
+
+
+def test_corrected_pay_closes_its_mismatch_although_the_oldest_rounds_are_gone(rounds, rounds_site, monkeypatch):
+    monkeypatch.setattr("replay.publishers.affine_lora.ledger.audit.KEPT_ROUNDS", 4)
+    manifest = rounds_site / "mining.json"
+    for number in (1, 2):
+        shutil.rmtree(lora_round_file(rounds_site, number).parent)
+    edit(manifest, "history", lambda rows: rows[2:])
+    edit(rounds_site / "public/pull_index.json", "files", [])
+    assert "the ledger of rounds could not be checked in full" in rounds.expect(0).report["scope"]
+    honest = manifest.read_bytes()
+    edit(manifest, "paid_kings.0.uid", 77)
+    rounds.expect(1, "mismatch")
+    edit(manifest, "paid_kings.0.uid", 78)
+    rounds.expect(1, "mismatch")
+    manifest.write_bytes(honest)
+    rounds.expect(0)
+
+
+def test_a_moving_head_excuses_no_malformed_round(rounds, rounds_site):
+    edit(rounds_site / "mining.json", "phase", "APPLY")
+    edit(lora_round_file(rounds_site, 5), "entries", "x")
+    assert "undecided" in rounds.visit().kinds
+
+
+@pytest.mark.parametrize("old, new", [("{", '{"promoted": true, '), ('"promoted": false', '"promoted": 0')])
+def test_an_edit_that_python_would_not_see_is_an_edit(watch, turns, old, new):
+    watch.expect(0)
+    file = turn_file(turns, 2)
+    file.write_text(file.read_text().replace(old, new, 1))
+    watch.expect(3, "edit", "undecided")
+
+
+def test_a_bad_weight_file_is_one_finding_for_the_archive_and_the_steps(remote, turns):
+    head = turns / "checkpoints" / load(turn_file(turns, 1))["training"]["input_checkpoint"]
+    shard = next(head.glob("*.safetensors"))
+    whole = shard.read_bytes()
+    shard.write_bytes(whole[:-1] + b"\x55")
+    assert remote.expect(1, "mismatch").counts["turns"]["mismatch"] == 3
+    # The archive does not look at old steps again, and its passing must not clear them.
+    edit(turns / "gate.json", "note", "news")
+    assert remote.visit().code == 1
+    shard.write_bytes(whole)
+    edit(turns / "gate.json", "note", "more news")
+    assert remote.expect(0).counts == {"turns": {"passed": 8}}

@@ -88,6 +88,7 @@ def test_an_eventful_month_announces_each_event_once(month):
     month.publish_reveal(4)
     make_red(month.reveal(4))
     (late,) = month.day(1, "mismatch").announced
+    assert "published as GREEN, but its own grades give RED" in late["title"]
     assert late["subjects"] == ["steps/turn-4"]
     assert any(detail.startswith("gate.decision") for detail in late["details"])
     # The ledger fails for the same cause, which is not announced twice.

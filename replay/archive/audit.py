@@ -30,6 +30,8 @@ class Archiver:
     rechecks: bool = True
     """False for a caller that looks for edits itself, and wants only what is new."""
     saves_weights: bool = True
+    names_store: bool = True
+    """False for a report that will be published."""
     has_news: bool = False
     """Whether the last visit was the first, or saved or found something."""
     _visits: int = 0
@@ -62,9 +64,10 @@ class Archiver:
             "newly_edited": newly_edited,
             "checkpoints_saved": saver.saved,
         }
+        where = f", in {site.store.root}" if self.names_store else ""
         summary = (
             f"{count(len(after), 'file')} are archived, {len(new):,} of them new; "
-            f"{count(len(saver.saved), 'set')} of weights saved now, in {site.store.root}."
+            f"{count(len(saver.saved), 'set')} of weights saved now{where}."
         )
         report = Report(
             subject=f"archive of {site.origin}",

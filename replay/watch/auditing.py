@@ -26,8 +26,8 @@ class Task:
     run: Callable[[], Report]
     require: tuple[str, ...] = ()
     is_recent: bool = False
-    repeats_steps: bool = False
-    """A ledger may only say again what a step's audit has found."""
+    is_history: bool = False
+    """It is of all the steps, and may find what one step's own audit does."""
     may_have_gaps: bool = False
     """Dead links are ordinary in an archive, so only a doubt of what it did fetch is worth a finding."""
 

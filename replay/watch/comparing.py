@@ -29,6 +29,7 @@ class Event(Enum):
     """As the protocol allows."""
     ARRIVED = auto()
     RESTORED = auto()
+    """It says what it said, after an absence or in other bytes."""
 
 
 @dataclass(frozen=True)
@@ -125,8 +126,9 @@ class Comparer:
         except NotFoundError as error:
             return self._absent(link, record, terms, error)
         was_gone, record.is_gone = record.is_gone, False
-        edit = None if sha256(raw) == record.sha256 else self._edited(link, record, terms, raw)
-        return edit or (Change(Event.RESTORED, link, record.steps) if was_gone else None)
+        if sha256(raw) != record.sha256:
+            return self._edited(link, record, terms, raw) or Change(Event.RESTORED, link, record.steps)
+        return Change(Event.RESTORED, link, record.steps) if was_gone else None
 
     def _absent(self, link: str, record: Record, terms: RecordTerms, error: NotFoundError) -> Change | None:
         if terms.may_vanish(self.records.newest_read):

@@ -4,7 +4,7 @@ Each is worked out from the state at the end of a visit, so a kill neither loses
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from replay.watch.desk import Desk
@@ -13,6 +13,9 @@ from replay.watch.results import OVERDUE_SECONDS
 from replay.watch.schedule import recent_steps
 from replay.watch.state import Kind, Result, State, Status, history_page, step_page, step_title
 from replay.wording import count, moment
+
+APPLYING_SECONDS = 3600
+"""Our choice: the longest that a doubt is held back while the publisher says that it is moving the head."""
 
 
 @dataclass(frozen=True)
@@ -53,15 +56,16 @@ def note_unreadable(desk: Desk, *, has_tried_all: bool) -> None:
         troubles |= {link: record.fault for link, record in track.records.items() if record.fault}
     troubles |= {each.page: each.result.trouble for each in _subjects(desk.state) if each.result.trouble}
     if has_tried_all:
-        log.resolve_apart_from(Kind.UNREADABLE, troubles)
-    new = log.uncovered(Kind.UNREADABLE, troubles)
+        log.forget_mended(Kind.UNREADABLE, troubles)
+    new = log.uncovered(Kind.UNREADABLE, dict.fromkeys(troubles, ()))
     if not new:
         return
-    if finding := next((each for each in log.standing(Kind.UNREADABLE) if each.is_open), None):
-        finding.subjects += new
-        return
-    details = [troubles[subject] for subject in new]
-    log.add(Kind.UNREADABLE, "Some files could not be read", details, desk.orders.watch_command, subjects=new)
+    finding = next((each for each in log.standing(Kind.UNREADABLE) if each.is_open), None)
+    if finding is None:
+        details = [troubles[subject] for subject in new]
+        title = "Some files could not be read"
+        finding = log.add(Kind.UNREADABLE, title, details, desk.orders.watch_command, subjects=new)
+    finding.causes |= {subject: [] for subject in new}
 
 
 def _why_undecided(subject: _Subject, now: float) -> str | None:
@@ -74,26 +78,36 @@ def _why_undecided(subject: _Subject, now: float) -> str | None:
     return None
 
 
+def _may_be_in_motion(subject: _Subject, now: float) -> bool:
+    """Whether moving the head could explain it. That never takes long, and never spoils a field."""
+    result = subject.result
+    return subject.is_moving and set(result.doubts.values()) == {"warn"} and now - result.since < APPLYING_SECONDS
+
+
 def note_undecided(desk: Desk, *, is_applying: bool) -> None:
-    """While the publisher is moving the head, a new doubt on what that touches is not yet a finding."""
+    """A history's files are copied one by one, so a doubt on them must be met on two visits to be a finding."""
     log, now = desk.log, time.time()
     subjects = {each.page: each for each in _subjects(desk.state)}
     reasons = {page: reason for page, each in subjects.items() if (reason := _why_undecided(each, now))}
     untried = {page for page, each in subjects.items() if each.result.trouble}
-    log.resolve_apart_from(Kind.UNDECIDED, reasons.keys() | untried)
-    new = [subjects[page] for page in log.uncovered(Kind.UNDECIDED, reasons)]
-    if is_applying:
-        new = [each for each in new if not each.is_moving or now - each.result.since > OVERDUE_SECONDS]
-    for each in [each for each in new if not each.is_step and each.result.doubts == 1]:
-        # The files of a history are copied one by one, so a doubt on them must be met on two visits.
-        new.remove(each)
-        each.result.is_due = True
-        desk.unconfirmed.append(f"{each.title} is in doubt, and is audited again on the next visit: {each.result.note}")
-    if len(new) > MOST_APART:
-        details = [f"{each.title}: {reasons[each.page]}" for each in new]
-        title = f"{count(len(new), 'audit')} cannot be decided"
-        log.add(Kind.UNDECIDED, title, details, new[0].result.command, subjects=(each.page for each in new))
-        return
-    for each in new:
-        title = f"{each.title} cannot be decided"
-        log.add(Kind.UNDECIDED, title, [reasons[each.page]], each.result.command, subjects=[each.page])
+    log.forget_mended(Kind.UNDECIDED, reasons.keys() | untried)
+    confirmed = []
+    for page in log.uncovered(Kind.UNDECIDED, {page: subjects[page].result.doubts for page in reasons}):
+        subject = subjects[page]
+        if is_applying and _may_be_in_motion(subject, now):
+            continue
+        if subject.is_step or subject.result.times_doubted > 1:
+            confirmed.append(subject)
+        else:
+            subject.result.is_due = True
+            desk.unconfirmed.append(f"{subject.title} is in doubt, and is audited again next time: {reasons[page]}")
+    for group in [confirmed] if len(confirmed) > MOST_APART else [[each] for each in confirmed]:
+        _add_undecided(desk, group, reasons)
+
+
+def _add_undecided(desk: Desk, group: Sequence[_Subject], reasons: Mapping[str, str]) -> None:
+    first = group[0]
+    title = f"{count(len(group), 'audit') if group[1:] else first.title} cannot be decided"
+    details = [f"{each.title}: {reasons[each.page]}" for each in group] if group[1:] else [reasons[first.page]]
+    finding = desk.log.add(Kind.UNDECIDED, title, details, first.result.command, subjects=(each.page for each in group))
+    finding.causes = {each.page: sorted(each.result.doubts) for each in group}

@@ -17,9 +17,9 @@ _NOTHING = object()
 def describe_edit(name: str, old: bytes, new: bytes) -> str | None:
     """The first fields that differ. None if the file was only saved again, or its links signed anew."""
     try:
-        before, after = (jsontext.parse(raw, name, last_key_wins=True) for raw in (old, new))
+        before, after = (jsontext.parse(raw, name) for raw in (old, new))
     except InputError:
-        return "it is not JSON, or was not"
+        return "it is not valid JSON, or was not"
     changes = list(islice(_changes(before, after, ()), FIELDS_SHOWN + 1))
     if len(changes) > FIELDS_SHOWN:
         changes[FIELDS_SHOWN] = "and more"
@@ -40,7 +40,7 @@ def _changes(old: Any, new: Any, path: tuple[str | int, ...]) -> Iterator[str]:
         yield f"{_where(path)} was added"
     elif new is _NOTHING:
         yield f"{_where(path)} was removed"
-    elif old != new and _unsigned(old) != _unsigned(new):
+    elif _unsigned(old) != _unsigned(new) or isinstance(old, bool) != isinstance(new, bool):
         yield f"{_where(path)} went from {_shown(old)} to {_shown(new)}"
 
 

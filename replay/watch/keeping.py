@@ -1,14 +1,16 @@
 """Keeping what an audit found: its result in the state, its page, and its findings."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from replay.audit.options import DEPTHS
 from replay.report import Report
+from replay.trust import Check
 from replay.version import __version__
 from replay.watch.auditing import Task, Try
 from replay.watch.desk import Desk
-from replay.watch.log import complaints_of
+from replay.watch.log import MOST_COMPLAINTS, complaints_of
 from replay.watch.protocol import Page
 from replay.watch.results import OVERDUE_SECONDS, causes_of
 from replay.watch.state import Kind, Result, Status
@@ -34,7 +36,9 @@ def keep(desk: Desk, task: Task, attempt: Try, evidence: Mapping[str, object] | 
     attempt = _in_hindsight(desk, task, attempt, now)
     is_news = is_news or (attempt.status, attempt.note) != (result.status, result.note)
     _set_status(result, attempt, now)
-    result.doubts = result.doubts + 1 if _is_doubted(task, attempt) else 0
+    if attempt.report:
+        result.doubts = _doubts(task, attempt.status, attempt.report)
+    result.times_doubted = result.times_doubted + 1 if result.doubts else 0
     result.command = "" if result.status is Status.PASSED else task.command
     result.trouble = ""
     result.is_due = False
@@ -43,10 +47,11 @@ def keep(desk: Desk, task: Task, attempt: Try, evidence: Mapping[str, object] | 
     return is_news
 
 
-def _is_doubted(task: Task, attempt: Try) -> bool:
-    checks = attempt.report.checks if attempt.report else ()
-    has_doubt = any(check.undecided and check.status == "warn" for check in checks)
-    return attempt.status is Status.UNDECIDED and (has_doubt or not task.may_have_gaps)
+def _doubts(task: Task, status: Status, report: Report) -> dict[str, str]:
+    undecided: dict[str, str] = {check.id: check.status for check in report.checks if check.undecided}
+    if status is not Status.UNDECIDED or (task.may_have_gaps and "warn" not in undecided.values()):
+        return {}
+    return undecided or {"watch.audit": "skipped"}
 
 
 def _in_hindsight(desk: Desk, task: Task, attempt: Try, now: float) -> Try:
@@ -58,8 +63,11 @@ def _in_hindsight(desk: Desk, task: Task, attempt: Try, now: float) -> Try:
     if attempt.status is not Status.AWAITED:
         return attempt
     if attempt.report is None and result.verdict:
-        # Its file is gone from the site and from the store. What we found in it stands.
-        return replace(attempt, status=result.status, note=result.note)
+        # Its file is gone from the site and from the store. What we found in it stands, as deep as that went.
+        is_deep_enough = result.depth in DEPTHS[DEPTHS.index(desk.orders.options.depth) :]
+        if is_deep_enough:
+            return replace(attempt, status=result.status, note=result.note)
+        return replace(attempt, status=Status.UNOBTAINABLE)
     if result.is_backlog and now - desk.state.started_at > OVERDUE_SECONDS:
         return replace(attempt, status=Status.UNOBTAINABLE)
     return attempt
@@ -74,13 +82,19 @@ def _set_status(result: Result, attempt: Try, now: float) -> None:
 
 def _keep_findings(desk: Desk, task: Task, report: Report, evidence: Mapping[str, object]) -> None:
     log = desk.log
-    log.close_mended(task.page, report, evidence)
-    if failed := log.new_failures(task.page, report, repeats_steps=task.repeats_steps):
+    log.close_mended(task.page, report, evidence, is_history=task.is_history)
+    if failed := log.new_failures(task.page, report, is_history=task.is_history):
         title = f"{task.title} is a mismatch{_in_plain_words(report)}"
         finding = log.add(Kind.MISMATCH, title, causes_of(failed), task.command, subjects=[task.page], report=report)
         finding.causes = {check.id: sorted(complaints_of(check).elements()) for check in failed}
-        finding.links = sorted(evidence)
+        finding.links = _named_in(failed, evidence)
         finding.as_of = None if task.may_have_gaps else finding.found_at
+
+
+def _named_in(failed: Sequence[Check], evidence: Mapping[str, object]) -> list[str]:
+    """The evidence that the complaints speak of. They may name a record by its file's name alone."""
+    said = " ".join(text for check in failed for text in (check.detail, *check.complaints[:MOST_COMPLAINTS]))
+    return sorted(link for link, read in evidence.items() if (link.rpartition("/")[2] if read else link) in said)
 
 
 def _in_plain_words(report: Report) -> str:

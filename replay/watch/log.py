@@ -3,7 +3,7 @@
 import re
 import time
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from operator import or_
@@ -12,7 +12,7 @@ from replay.errors import InputError
 from replay.report import Report
 from replay.trust import EXIT_NO_REPORT, Check, Verdict, worst_exit_code
 from replay.watch.results import clean
-from replay.watch.state import Finding, Kind, State
+from replay.watch.state import Finding, Kind, State, is_step_page
 from replay.watch.survey import short_digest
 from replay.wording import brief, join_truncated
 
@@ -25,6 +25,9 @@ _WHEN_NEW = {Kind.EDIT: _UNDECIDED, Kind.DELETION: _UNDECIDED}
 _PLACE_IN_LIST = re.compile(r"\[\d+\]")
 MOST_COMPLAINTS = 200
 """Of one check, as a finding remembers them."""
+
+Conditions = Mapping[str, Collection[str]]
+"""By subject, the ids of the checks that are held up, if it has any."""
 
 
 def exit_code_of(finding: Finding) -> int:
@@ -65,9 +68,10 @@ def complaints_of(check: Check) -> Counter[str]:
 
 
 def _covers(finding: Finding, check: Check) -> bool:
-    """An open finding covers its check until that has more to say. An acknowledged one covers only what it said."""
+    """An acknowledged finding covers only what it said. An open one also covers that in partly other words."""
     known, now = Counter(finding.causes.get(check.id, ())), complaints_of(check)
-    return now.total() <= known.total() if finding.is_open else now <= known
+    is_reworded = finding.is_open and now.total() <= known.total() and bool(now & known)
+    return now <= known or is_reworded
 
 
 def _said_in(findings: Iterable[Finding]) -> Counter[str]:
@@ -124,31 +128,48 @@ class Log:
         findings = (*self.standing(Kind.MISMATCH), *self.standing(Kind.UNDECIDED))
         return {subject for each in findings if each.is_open for subject in each.subjects}
 
-    def close_mended(self, subject: str, report: Report, evidence: Collection[str]) -> None:
-        """Close each mismatch whose checks now pass on all the evidence that they had.
+    def close_mended(self, subject: str, report: Report, evidence: Collection[str], *, is_history: bool) -> None:
+        """Close each mismatch whose checks now pass, with all the evidence that they complained of.
 
-        So taking a file down never closes one, and nor does leaving it out of a list.
+        So taking a file down never closes a step's, and nor does leaving it out of a list. A history ordinarily lacks
+        its oldest files, so there it is enough that a check ran to its end.
         """
         failed = {check.id for check in report.checks if check.status == "fail"}
-        cleared = {check.id for check in report.checks if check.is_ground_for_pass} - failed
-        mended = (each for each in self.mismatches_of(subject) if each.causes.keys() <= cleared)
+        cleared = {
+            check.id
+            for check in report.checks
+            if check.is_ground_for_pass or (is_history and check.lacks_file and check.ran_through)
+        }
+        mended = (each for each in self.mismatches_of(subject) if each.causes.keys() <= cleared - failed)
         self.resolve(each for each in mended if set(each.links) <= set(evidence))
 
-    def new_failures(self, subject: str, report: Report, *, repeats_steps: bool) -> list[Check]:
-        """The failed checks that no finding has told of."""
+    def new_failures(self, subject: str, report: Report, *, is_history: bool) -> list[Check]:
+        """The failed checks that no finding has told of. Two steps may fail in the same words for two causes."""
         known = self.mismatches_of(subject)
-        failed = [check for check in report.checks if check.status == "fail"]
-        new = [check for check in failed if not any(_covers(each, check) for each in known)]
-        if repeats_steps:
-            said = _said_in(each for each in self.standing(Kind.MISMATCH) if each not in known)
-            return [check for check in new if not complaints_of(check) <= said]
+        others = [each for each in self.standing(Kind.MISMATCH) if each not in known]
+        said = _said_in(each for each in others if is_history or not is_step_page(each.subjects[0]))
+        new = []
+        for check in (check for check in report.checks if check.status == "fail"):
+            if finding := next((each for each in known if _covers(each, check)), None):
+                complaints = complaints_of(check)
+                if not complaints <= Counter(finding.causes[check.id]):
+                    finding.causes[check.id] = sorted(complaints.elements())
+            elif not complaints_of(check) <= said:
+                new.append(check)
         return new
 
-    def uncovered(self, kind: Kind, subjects: Collection[str]) -> list[str]:
-        """The subjects that no standing finding of a kind is about."""
-        covered = {subject for each in self.standing(kind) for subject in each.subjects}
-        return [subject for subject in subjects if subject not in covered]
+    def uncovered(self, kind: Kind, present: Conditions) -> list[str]:
+        """The subjects that no finding of a kind has told of. An acknowledged one covers only what it knew."""
+        covered = {
+            subject
+            for finding in self.standing(kind)
+            for subject, known in finding.causes.items()
+            if finding.is_open or set(present.get(subject, ())) <= set(known)
+        }
+        return [subject for subject in present if subject not in covered]
 
-    def resolve_apart_from(self, kind: Kind, subjects: Collection[str]) -> None:
-        """Close each finding of a kind that is about none of these subjects any longer."""
-        self.resolve(each for each in self.standing(kind) if not any(name in subjects for name in each.subjects))
+    def forget_mended(self, kind: Kind, subjects: Collection[str]) -> None:
+        """Keep in each finding of a kind only these subjects, and close one that is left with none."""
+        for finding in self.standing(kind):
+            finding.causes = {subject: known for subject, known in finding.causes.items() if subject in subjects}
+        self.resolve(each for each in self.standing(kind) if not each.causes)

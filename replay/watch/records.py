@@ -23,14 +23,14 @@ class Records:
     newest_read: int = 0
     """The newest step whose own file has been read. An index alone could name any number."""
     newest_hoped: int = 0
-    """The same, or one that is new in an index and has not been asked for yet."""
+    """The same, or one in an index that has not been found to lack its file."""
 
     def count_steps(self) -> None:
         """Call it once the track has this visit's new steps."""
         steps = self.track.steps
         self.newest_read = max((number for number, result in steps.items() if result.verdict), default=0)
-        queued = (number for number, result in steps.items() if result.status is Status.QUEUED)
-        self.newest_hoped = max(self.newest_read, max(queued, default=0))
+        unread = (number for number, result in steps.items() if result.status is Status.QUEUED or result.trouble)
+        self.newest_hoped = max(self.newest_read, max(unread, default=0))
 
     def terms(self, link: str) -> RecordTerms | None:
         return self.watched.record_terms(link)

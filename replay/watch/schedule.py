@@ -1,6 +1,6 @@
 """Which of a track's audits are due. Marking one due is all that a change does, so no kill can lose it."""
 
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
 from replay.audit.options import DEPTHS
@@ -25,6 +25,13 @@ def mark_due(track: Track, numbers: Iterable[int]) -> None:
     for number in numbers:
         if number in track.steps:
             track.steps[number].is_due = True
+
+
+def forget_depths(track: Track) -> None:
+    """Under other terms, no step has been audited to any depth."""
+    for result in track.steps.values():
+        result.depth = ""
+        result.is_due = True
 
 
 def note_changed(track: Track, numbers: Iterable[int]) -> None:
@@ -73,12 +80,22 @@ def changed_rows(track: Track, rows: Mapping[int, Mapping[str, Any]]) -> dict[in
     return changed
 
 
+def _by_page(track: Track) -> dict[str, Result]:
+    pages = {step_page(track, result): result for result in track.steps.values()}
+    return pages | {history_page(track, "ledger"): track.ledger, history_page(track, "archive"): track.archive}
+
+
+def note_closed_mismatch(track: Track, has_finding: Callable[[str], bool]) -> None:
+    """A mismatch with no finding of its own was told of in another's, which may be the one that has closed."""
+    for page, result in _by_page(track).items():
+        if result.status is Status.MISMATCH and not has_finding(page):
+            result.is_due = True
+
+
 def mark_outdated(track: Track, depth: str, written: Set[str], now: float) -> None:
     """Results that are too shallow, have lost their page, or were left unsettled long ago or by another release."""
-    pages = {step_page(track, result): result for result in track.steps.values()}
-    pages |= {history_page(track, "ledger"): track.ledger, history_page(track, "archive"): track.archive}
     stale: list[Result] = []
-    for page, result in pages.items():
+    for page, result in _by_page(track).items():
         is_worth_a_retry = result.status in UNSETTLED and _levels_short(result, depth) == 0
         if result.verdict and page not in written:
             result.digest = ""

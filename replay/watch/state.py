@@ -77,8 +77,10 @@ class Result(Struct, omit_defaults=True):
     """Empty until there is a report."""
     note: str = ""
     warnings: int = 0
-    doubts: int = 0
-    """How many audits in a row left it undecided in a way that deserves a finding."""
+    doubts: dict[str, str] = {}
+    """If it is undecided in a way that deserves a finding, the status of each undecided check."""
+    times_doubted: int = 0
+    """In a row."""
     command: str = ""
     """The one that shows why it is unsettled."""
     trouble: str = ""
@@ -159,7 +161,7 @@ class Finding(Struct, omit_defaults=True):
     links: list[str] = []
     """The files that it is about or, for a mismatch, that it rests on."""
     causes: dict[str, list[str]] = {}
-    """For a mismatch, the digests of each failed check's complaints."""
+    """For a mismatch, the digests of each failed check's complaints. Otherwise, what still holds of each subject."""
     as_of: float | None = None
     """A time at which the store had the files as its audit read them."""
     awaits_command: bool = False
@@ -217,6 +219,10 @@ class State(_Header):
 
 def step_page(track: Track, result: Result) -> str:
     return f"steps/{track.noun}-{result.label}"
+
+
+def is_step_page(page: str) -> bool:
+    return page.startswith("steps/")
 
 
 def step_title(track: Track, result: Result) -> str:

@@ -61,6 +61,9 @@ def _scope(state: State) -> str:
     parts = [f"at depth {state.depth}, {covered}"]
     if mismatches and not any(each.is_open for each in mismatches):
         parts.append("every mismatch is acknowledged")
+    for name, track in tracks_newest_first(state):
+        if track.steps and track.ledger.status not in (Status.PASSED, Status.MISMATCH):
+            parts.append(f"the ledger of {name} could not be checked in full")
     if any(each.kind is Kind.UNREADABLE and each.resolved_at is None for each in state.findings):
         parts.append("some files cannot be read")
     return "; ".join(parts)

@@ -20,7 +20,7 @@ from replay.watch.keeping import keep
 from replay.watch.protocol import Listings, Watched
 from replay.watch.records import Records
 from replay.watch.results import UNSETTLED, coverage_of
-from replay.watch.state import Outcome, Result, Status, Track, history_page, step_page, step_title
+from replay.watch.state import Kind, Outcome, Result, Status, Track, history_page, step_page, step_title
 from replay.watch.summary import WORDS
 from replay.watch.survey import Survey
 
@@ -119,23 +119,21 @@ class TrackVisit:
     def archive(self) -> None:
         track = self.track
         saves_weights = self.desk.orders.options.depth != "documents"
-        if (
-            saves_weights
-            and not track.archive.is_due
-            and track.archive.status in (Status.UNDECIDED, Status.UNOBTAINABLE)
-        ):
+        has_gaps = track.archive.status in (Status.UNDECIDED, Status.UNOBTAINABLE)
+        if saves_weights and has_gaps and not track.archive.is_due:
             self._save_missed_weights()
         if not track.archive.is_due:
             return
         lacks_weights = saves_weights and track.archive.depth == "documents"
         finished = {number for number, result in track.steps.items() if result.is_archived and not lacks_weights}
-        archiver = Archiver(self.desk.progress, rechecks=False, saves_weights=saves_weights)
+        archiver = Archiver(self.desk.progress, rechecks=False, saves_weights=saves_weights, names_store=False)
         task = Task(
             history_page(track, "archive"),
             f"The archive of {self.watched.name}",
             self.desk.orders.command("replay", "archive"),
             track.archive,
             lambda: archiver.visit(self.watched.archive(finished)),
+            is_history=True,
             may_have_gaps=True,
         )
         keep(self.desk, task, self._auditor.audit(task))
@@ -153,18 +151,18 @@ class TrackVisit:
             schedule.note_new_weights(self.track, self.desk.orders.options.depth)
 
     def audit(self) -> None:
-        """The steps, then the ledger. If they come upon an edit, what it makes due is audited too."""
+        """The steps, then the ledger. If they come upon an edit or close a finding, what that makes due follows."""
         self._audit_steps()
         self._audit_ledger()
-        if self._compare_suspects():
-            self._audit_steps()
-            self._audit_ledger()
-
-    def _compare_suspects(self) -> bool:
         suspects = sorted(self._suspects - self._comparer.asked)
         if suspects:
             self._compare(suspects)
-        return bool(suspects)
+        has_closed = any(each.kind is Kind.MISMATCH for each in self.desk.log.resolved)
+        if has_closed:
+            schedule.note_closed_mismatch(self.track, lambda page: bool(self.desk.log.mismatches_of(page)))
+        if suspects or has_closed:
+            self._audit_steps()
+            self._audit_ledger()
 
     def _audit_ledger(self) -> None:
         track = self.track
@@ -176,7 +174,7 @@ class TrackVisit:
             self.desk.orders.command("verify", "ledger", "--protocol", self.watched.name),
             track.ledger,
             lambda: self.watched.audit_ledger(self.desk.progress),
-            repeats_steps=True,
+            is_history=True,
         )
         attempt = self._auditor.audit(task)
         keep(self.desk, task, attempt)

@@ -162,7 +162,7 @@ def _mark_outdated(desk: Desk) -> None:
         schedule.mark_outdated(track, orders.options.depth, written, time.time())
         if terms != state.terms:
             schedule.note_news(track, orders.options.depth, frozenset())
-            schedule.mark_due(track, track.steps)
+            schedule.forget_depths(track)
     state.terms = terms
     state.depth = orders.options.depth
 

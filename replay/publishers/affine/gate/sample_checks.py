@@ -201,5 +201,7 @@ def conclude(
     figures = ours.figures | {"h_cap_rate": ours.head_cap_rate}
     summary = explain.explain(ours.colour, figures, records.thresholds)
     section = explain.section(era, ours.colour, figures, records.thresholds, ours.differences)
-    section["published_decision"] = published
+    # A reveal comes after the decision that the miner was paid by.
+    acted_on = (claim.get("decision") for claim in records.claims if claim.document is not records.reveal)
+    section["published_decision"] = next(filter(None, acted_on), published)
     return GateAudit(checks, scope, summary, section, NOT_CHECKED, ours, grades())

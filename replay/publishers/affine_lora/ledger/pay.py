@@ -130,7 +130,8 @@ def _check_king(found: Findings, run: Reign, row: Document, king: King) -> None:
         found.optional(row, "head_version_id", confirmation["new_version_id"], basis=Basis.OUTCOME)
     standing = run.standing(king.number)
     if not standing.is_king:
-        found.note(standing.basis, f"{king} is a king, but its retest is {standing.word}")
+        is_gone = standing.word == "unknown" and king.number < run.last and run.closed(king.number + 1) is None
+        found.note(Basis.ABSENT if is_gone else standing.basis, f"{king} is a king, but its retest is {standing.word}")
 
 
 def pruning_rounds(run: Reign) -> tuple[set[int], bool]:
