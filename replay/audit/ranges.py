@@ -21,8 +21,6 @@ from replay.trust import EXIT_NO_REPORT, Check, Verdict, worst_exit_code
 from replay.version import __version__
 from replay.wording import redact
 
-__all__ = ["Series", "audit_range", "require_no_single_files"]
-
 SAVE_SECONDS = 5
 """Progress is saved after a step if this long has passed, since each save writes all of it."""
 

@@ -6,7 +6,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from replay.rendering.markup import prose, unbroken
 from replay.rendering.tables import cell_tone, layout
-from replay.wording import count, printable
+from replay.wording import count, moment, printable
 
 
 @cache
@@ -20,7 +20,7 @@ def _environment() -> Environment:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     pages.filters.update(prose=prose, unbroken=unbroken)
-    pages.globals.update(count=count, table_layout=layout, cell_tone=cell_tone)
+    pages.globals.update(count=count, moment=moment, table_layout=layout, cell_tone=cell_tone)
     return pages
 
 

@@ -37,8 +37,14 @@ def _show_checks(console: Console, checks: Sequence[Check], *, verbose: bool) ->
     show_hanging(console, items)
 
 
-def _show_bullets(console: Console, lines: Sequence[str], style: str = "") -> None:
+def show_bullets(console: Console, lines: Sequence[str], style: str = "") -> None:
     show_hanging(console, [(Text("-", style), plain(line, style)) for line in lines], gap=1)
+
+
+def show_unchecked(console: Console, lines: Sequence[str]) -> None:
+    if lines:
+        console.print(Text("Not checked:", "dim"))
+        show_bullets(console, lines, "dim")
 
 
 def show_grid(console: Console, grid: Grid, everything: bool = True) -> None:
@@ -76,9 +82,7 @@ def _show_ending(console: Console, report: Report, *, verbose: bool) -> None:
         if number := sum(each.status == status for each in report.checks):
             tally += f", {number} {word}"
     console.print(Text(f"\n{tally}." if verbose else f"\n{tally} (--verbose lists them)."))
-    if lines := unchecked(report):
-        console.print(Text("Not checked:", "dim"))
-        _show_bullets(console, lines, "dim")
+    show_unchecked(console, unchecked(report))
 
 
 def show(console: Console, report: Report, *, verbose: bool = False) -> None:
@@ -87,7 +91,7 @@ def show(console: Console, report: Report, *, verbose: bool = False) -> None:
     _show_checks(console, others, verbose=verbose)
     if report.summary:
         console.print()
-        _show_bullets(console, report.summary)
+        show_bullets(console, report.summary)
     for grid in (*defeat_grids(report, verbose=verbose), *grids(report)):
         if verbose or grid.title != _BROKEN_RULES:
             show_grid(console, grid, verbose)

@@ -122,7 +122,6 @@ def _keep_report(desk: Desk, task: Task, attempt: Try, report: Report, evidence:
     if is_news:
         page = Page(task.page, result.tried_at, task.command, attempt.status)
         desk.orders.pages.write_report(desk.state, page, report)
-        result.audited_at = page.audited_at
         result.digest = digest
     result.verdict = report.verdict.value
     result.warnings = sum(check.status == "warn" and not check.undecided for check in report.checks)

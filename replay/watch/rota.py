@@ -10,7 +10,7 @@ FILES_A_VISIT = 256
 BYTES_A_VISIT = 8 * 2**20
 """Each queue's turn ends at whichever of the two comes first. A larger pinned file is only asked for its size."""
 LONGEST_UNSEEN_SECONDS = 20 * 3600
-"""Short of a day, so that a daily job compares every record that is not pinned."""
+"""Short of a day, so that each visit of a daily job finds yesterday's records due."""
 OVERDUE_A_VISIT = 2400
 """So that a visit's time does not grow without end. A longer run takes a daily job more than one day to go through."""
 

@@ -21,12 +21,6 @@ def recent_steps(track: Track) -> set[int]:
     return {*sorted(real)[-RECENT_STEPS:], *sorted(track.steps)[-RECENT_STEPS:]}
 
 
-def mark_due(track: Track, numbers: Iterable[int]) -> None:
-    for number in numbers:
-        if number in track.steps:
-            track.steps[number].is_due = True
-
-
 def forget_depths(track: Track) -> None:
     """Under other terms, no step has been audited to any depth."""
     for result in track.steps.values():
@@ -61,7 +55,9 @@ def note_new_weights(track: Track, depth: str) -> None:
 
 
 def _retry(track: Track, numbers: Iterable[int], depth: str) -> None:
-    mark_due(track, (number for number in numbers if _levels_short(track.steps[number], depth) >= 0))
+    for number in numbers:
+        if _levels_short(track.steps[number], depth) >= 0:
+            track.steps[number].is_due = True
 
 
 def _levels_short(result: Result, depth: str) -> int:

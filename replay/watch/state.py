@@ -90,8 +90,6 @@ class Result(Struct, omit_defaults=True):
     since: float = 0.0
     """When it came to this status."""
     tried_at: float = 0.0
-    audited_at: float = 0.0
-    """The date on its page, which an attempt that finds the same leaves alone."""
     digest: str = ""
     """Of what the report found."""
     outcome: Outcome = Outcome()

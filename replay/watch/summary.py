@@ -10,7 +10,7 @@ from replay.report import Report
 from replay.trust import EXIT_NO_REPORT, Check, Verdict, worst_exit_code
 from replay.watch.announce import finding_as_json
 from replay.watch.desk import Desk
-from replay.watch.log import exit_code, exit_code_of
+from replay.watch.log import Log, exit_code, exit_code_of
 from replay.watch.state import Finding, Kind, State, Status, Track, step_page
 from replay.wording import count, join_truncated, moment
 
@@ -55,16 +55,17 @@ def tracks_newest_first(state: State) -> list[tuple[str, Track]]:
     return sorted(state.tracks.items(), key=lambda item: item[0] != state.protocol)
 
 
-def _scope(state: State) -> str:
+def _scope(log: Log) -> str:
+    state = log.state
     covered = "; ".join(coverage(track) for _, track in tracks_newest_first(state)) or "no step was audited"
-    mismatches = [each for each in state.findings if each.kind is Kind.MISMATCH and each.resolved_at is None]
+    mismatches = log.standing(Kind.MISMATCH)
     parts = [f"at depth {state.depth}, {covered}"]
     if mismatches and not any(each.is_open for each in mismatches):
         parts.append("every mismatch is acknowledged")
     for name, track in tracks_newest_first(state):
         if track.steps and track.ledger.status not in (Status.PASSED, Status.MISMATCH):
             parts.append(f"the ledger of {name} could not be checked in full")
-    if any(each.kind is Kind.UNREADABLE and each.resolved_at is None for each in state.findings):
+    if log.standing(Kind.UNREADABLE):
         parts.append("some files cannot be read")
     return "; ".join(parts)
 
@@ -134,7 +135,7 @@ def summarise(desk: Desk, failure: str | None = None) -> Summary:
         checks.append(Check("watch.source", "pass", detail, ran_through=True))
     report = Report(
         subject=f"watch of {state.source}",
-        scope=_scope(state),
+        scope=_scope(desk.log),
         checks=tuple(checks),
         summary=tuple(_news(desk)),
         not_checked=tuple(gaps(state)),

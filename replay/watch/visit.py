@@ -53,8 +53,10 @@ def require_usable(folder: Path, origin: str) -> State | None:
 
 
 def visit(orders: Orders, progress: Progress, seconds: float | None = None) -> Summary:
-    """After `seconds`, no further step is begun. Raises only if the folder cannot be used at all."""
-    require_usable(orders.folder, orders.origin)
+    """After `seconds`, no further step is begun. Raises only if the folder cannot be used at all.
+
+    Call `require_usable` once beforehand, so that no lock file is left in a folder that is then refused.
+    """
     with _holding(orders.folder, wait=False):
         state = require_usable(orders.folder, orders.origin)
         if state is None or state.source != orders.origin:

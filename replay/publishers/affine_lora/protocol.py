@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from replay.audit.fixtures import Copier
     from replay.audit.options import Options
     from replay.audit.preview.proposal import Proposal
-    from replay.audit.ranges import Series
+    from replay.audit.series import Series
     from replay.audit.step import PublishedStep
     from replay.publishers.affine_lora.gate.audit import Asked
     from replay.publishers.submission import Submission

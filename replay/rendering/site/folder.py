@@ -52,9 +52,7 @@ class SiteFolder:
         self._write_json(page.name, finding_as_json(state, finding))
         written = self.written()
         subjects = [name for name in finding.subjects if name in written]
-        html = template("site/finding.html").render(
-            state=state, page=page, finding=finding, subjects=subjects, moment=moment
-        )
+        html = template("site/finding.html").render(state=state, page=page, finding=finding, subjects=subjects)
         self._write(f"{page.name}.html", html)
 
     def write_front(self, state: State) -> None:
@@ -64,10 +62,10 @@ class SiteFolder:
             each.resolved_at if each.kind is Kind.MISMATCH and each.resolved_at else each.found_at for each in entries
         ]
         updated_at = max(times, default=state.started_at)
-        feed = template("site/feed.xml").render(state=state, entries=entries, updated_at=updated_at, moment=moment)
+        feed = template("site/feed.xml").render(state=state, entries=entries, updated_at=updated_at)
         self._write("feed.xml", feed)
-        self._write("steps.html", template("site/steps.html").render(view, moment=moment))
-        self._write("index.html", template("site/index.html").render(view, moment=moment))
+        self._write("steps.html", template("site/steps.html").render(view))
+        self._write("index.html", template("site/index.html").render(view))
 
     def write_summary(self, report: Report) -> None:
         self._write_json("report", report.to_dict())
@@ -96,8 +94,8 @@ def _report_page(state: State, page: Page, report: Report, finding: Finding | No
     )
     try:
         json.dumps(report.to_dict(), allow_nan=False)
-        return report, render(report, moment=moment)
+        return report, render(report)
     except Exception as error:
         note = f"The figures and charts are left out: {explain(error)}."
         bare = replace(report, summary=(*report.summary, note), sections={})
-        return bare, render(bare, moment=moment)
+        return bare, render(bare)

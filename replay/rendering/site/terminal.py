@@ -9,6 +9,7 @@ from rich.text import Text
 
 from replay.rendering.columns import show_hanging, show_paragraph
 from replay.rendering.outside_text import plain
+from replay.rendering.terminal import show_bullets, show_unchecked
 from replay.trust import EXIT_NO_REPORT, Verdict
 from replay.watch.log import BLINDING
 from replay.watch.summary import Summary
@@ -31,10 +32,6 @@ def _finding(finding: dict[str, Any], *, verbose: bool) -> tuple[Text, Text]:
     return mark, Text.assemble(plain(f"{finding['title']}: ", "bold"), plain(text))
 
 
-def _show_lines(console: Console, lines: list[str], style: str = "") -> None:
-    show_hanging(console, [(Text("-", style), plain(line, style)) for line in lines], gap=1)
-
-
 def show_visit(console: Console, summary: Summary, folder: Path, *, verbose: bool = False) -> None:
     report = summary.report
     visit = report.sections["watch"]
@@ -55,10 +52,8 @@ def show_visit(console: Console, summary: Summary, folder: Path, *, verbose: boo
     lines = [*report.summary, sentence(report.scope)]
     if not summary.has_news and not summary.exit_code:
         lines.insert(0, "Nothing is new.")
-    _show_lines(console, lines)
-    if report.not_checked:
-        console.print(Text("Not checked:", "dim"))
-        _show_lines(console, list(report.not_checked), "dim")
+    show_bullets(console, lines)
+    show_unchecked(console, report.not_checked)
     console.print(plain(f"Written to {folder / 'index.html'}", "dim"), soft_wrap=True)
     if any(each["is_open"] and each["kind"] not in BLINDING for each in findings):
         command = shlex.join(["replay", "watch", "--out", str(folder), "--acknowledge", "NUMBER"])
